@@ -1,0 +1,51 @@
+"""One algorithm a file, each a pure function of arrays."""
+
+from tfa_optreg.rules.adabelief import AdaBelief
+from tfa_optreg.rules.adagrad_da import AdagradDA
+from tfa_optreg.rules.adam import Adam, AdamW, LazyAdam
+from tfa_optreg.rules.adan import Adan
+from tfa_optreg.rules.ademamix import AdEMAMix
+from tfa_optreg.rules.adopt import ADOPT
+from tfa_optreg.rules.base import Rule
+from tfa_optreg.rules.cocob import COCOB
+from tfa_optreg.rules.conditional_gradient import ConditionalGradient
+from tfa_optreg.rules.lamb import LAMB
+from tfa_optreg.rules.lars import LARS
+from tfa_optreg.rules.madgrad import MADGRAD
+from tfa_optreg.rules.muon import Muon
+from tfa_optreg.rules.novograd import NovoGrad
+from tfa_optreg.rules.prodigy import Prodigy
+from tfa_optreg.rules.proximal_adagrad import ProximalAdagrad
+from tfa_optreg.rules.rectified_adam import RectifiedAdam
+from tfa_optreg.rules.schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
+from tfa_optreg.rules.sgdw import SGDW
+from tfa_optreg.rules.signum import Signum
+from tfa_optreg.rules.soap import SOAP
+from tfa_optreg.rules.yogi import Yogi
+
+BUILT_IN: tuple[type[Rule], ...] = (
+    AdaBelief,
+    AdagradDA,
+    Adam,
+    AdamW,
+    Adan,
+    AdEMAMix,
+    ADOPT,
+    COCOB,
+    ConditionalGradient,
+    LAMB,
+    LARS,
+    LazyAdam,
+    MADGRAD,
+    Muon,
+    NovoGrad,
+    Prodigy,
+    ProximalAdagrad,
+    RectifiedAdam,
+    ScheduleFreeAdamW,
+    ScheduleFreeSGD,
+    SGDW,
+    Signum,
+    SOAP,
+    Yogi,
+)

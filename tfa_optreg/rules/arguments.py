@@ -1,0 +1,182 @@
+"""The kinds of argument that a rule can declare, and the checks that each kind implies."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import re
+import types
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
+
+from typing_extensions import Self
+
+
+class Check:
+    """Turns a value as typed into its clean form, or raises."""
+
+    def clean(self, name: str, value: Any) -> Any:
+        raise NotImplementedError
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy scalar or constant tensor as a Python number; anything else as it is."""
+    if hasattr(value, "__array__") and hasattr(value, "numpy") and not hasattr(value, "assign"):
+        value = value.numpy()
+    return value.item() if getattr(value, "ndim", None) == 0 and hasattr(value, "item") else value
+
+
+@dataclasses.dataclass(frozen=True)
+class Number(Check):
+    """A finite number in a range. One that `varies` may also be a schedule, a callable or a variable."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    ends: str = "[]"
+    whole: bool = False
+    varies: bool = False
+
+    def __str__(self) -> str:
+        text = "a whole number" if self.whole else "a number"
+        if self.high < math.inf:
+            text += f" in {self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
+        elif self.low > -math.inf:
+            text += f" {'>=' if self.ends[0] == '[' else '>'} {self.low:g}"
+        return text + (", a schedule or a callable" if self.varies else "")
+
+    def clean(self, name: str, value: Any) -> Any:
+        value = _plain(value)
+        if self.varies and not isinstance(value, type) and (callable(value) or getattr(value, "shape", None) == ()):
+            return value
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be {self}. Received: {name}={value!r}")
+        number = float(value)
+        excluded = [end for end, bracket in zip((self.low, self.high), self.ends, strict=True) if bracket in "()"]
+        in_range = math.isfinite(number) and self.low <= number <= self.high and number not in excluded
+        if not in_range or (self.whole and not number.is_integer()):
+            raise ValueError(f"{name} must be {self}. Received: {name}={value!r}")
+        return int(number) if self.whole else number
+
+
+class _Epsilon(Check):
+    def clean(self, name: str, value: Any) -> float:
+        # Keras 2 and Addons read None and 0 as Keras's own epsilon; a true 0 would divide 0 by 0.
+        return float(Number(0).clean(name, 0 if value is None else value) or 1e-7)
+
+
+class _Patterns(Check):
+    def clean(self, name: str, value: Any) -> tuple[str, ...]:
+        if value is None:
+            return ()
+        several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+        return tuple(_pattern(name, pattern) for pattern in (value if several else [value]))
+
+
+class _Factors(Check):
+    def clean(self, name: str, value: Any) -> tuple[tuple[str, float], ...]:
+        # Configs hold pairs, as a file need not keep the order of a dict's keys.
+        pairs = list(value.items()) if isinstance(value, Mapping) else [] if value is None else value
+        if not isinstance(pairs, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
+            raise TypeError(f"{name} must be a dict from pattern to factor. Received: {name}={value!r}")
+        return tuple((_pattern(name, key), Number(0).clean(f"{name}[{key!r}]", factor)) for key, factor in pairs)
+
+
+def _pattern(name: str, pattern: Any) -> str:
+    if isinstance(pattern, re.Pattern):
+        return f"(?i:{pattern.pattern})" if pattern.flags & re.IGNORECASE else str(pattern.pattern)
+    if not isinstance(pattern, str):
+        raise TypeError(f"{name} takes regular expressions as strings. Received: {pattern!r}")
+    if not pattern.strip():
+        raise ValueError(f"{name} has an empty pattern, which would match every variable. Use '.*' for that.")
+    try:
+        re.compile(pattern.strip())
+    except re.error as error:
+        raise ValueError(f"{name} has an invalid regular expression, {pattern!r}: {error}") from None
+    return pattern.strip()
+
+
+def matches(patterns: Iterable[str], path: str) -> bool:
+    return any(re.search(pattern, path) for pattern in patterns)
+
+
+# These three may vary during training, and reach `Rule.update` as scalar arrays.
+Rate: TypeAlias = Annotated[Any, Number(0, varies=True)]
+Fraction: TypeAlias = Annotated[Any, Number(0, 1, "[)", varies=True)]
+Share: TypeAlias = Annotated[Any, Number(0, 1, varies=True)]
+
+NonNegative: TypeAlias = Annotated[float, Number(0)]
+Positive: TypeAlias = Annotated[float, Number(0, ends="(]")]
+Epsilon: TypeAlias = Annotated[float, _Epsilon()]
+Count: TypeAlias = Annotated[int, Number(0, whole=True)]
+Period: TypeAlias = Annotated[int, Number(1, whole=True)]
+Patterns: TypeAlias = Annotated[Any, _Patterns()]
+Factors: TypeAlias = Annotated[Any, _Factors()]
+
+
+def clean(name: str, value: Any, kind: Any) -> Any:
+    """`value` in the clean form of the annotation `kind`."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return parts[1].clean(name, value) if isinstance(parts[1], Check) else clean(name, value, parts[0])
+    if origin in (Union, types.UnionType) and len(parts) == 2 and types.NoneType in parts:
+        return None if value is None else clean(name, value, next(p for p in parts if p is not types.NoneType))
+    if origin is Literal:
+        for choice in parts:
+            if str(value).strip().lower() == str(choice).lower():
+                return choice
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, parts))}. Received: {name}={value!r}")
+    if origin is tuple:
+        kinds = parts[:1] * len(value) if Ellipsis in parts and isinstance(value, list | tuple) else parts
+        if not isinstance(value, list | tuple) or len(value) != len(kinds):
+            raise TypeError(f"{name} must be a {kind}. Received: {name}={value!r}")
+        return tuple(clean(name, item, item_kind) for item, item_kind in zip(value, kinds, strict=True))
+    if kind is bool:
+        if _plain(value) not in (0, 1):
+            raise TypeError(f"{name} must be True or False. Received: {name}={value!r}")
+        return bool(value)
+    if kind in (int, float):
+        return Number(whole=kind is int).clean(name, value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+@functools.cache
+def kinds(cls: type) -> dict[str, Any]:
+    """Each argument's annotation. A rate or a decay declared as a plain float may still vary."""
+    hints = get_type_hints(cls, include_extras=True)
+    names = [field.name for field in dataclasses.fields(cls) if field.init]
+    return {n: Rate if n in ("learning_rate", "weight_decay") and hints[n] is float else hints[n] for n in names}
+
+
+def _checks(kind: Any) -> list[Any]:
+    return [kind] if isinstance(kind, Check) else [check for part in get_args(kind) for check in _checks(part)]
+
+
+@functools.cache
+def varying(cls: type) -> tuple[str, ...]:
+    """The arguments that may change from step to step."""
+    return tuple(n for n, kind in kinds(cls).items() if any(getattr(c, "varies", False) for c in _checks(kind)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """A frozen dataclass that checks and cleans its fields by their annotations."""
+
+    def __post_init__(self) -> None:
+        for name, kind in kinds(type(self)).items():
+            object.__setattr__(self, name, clean(name, getattr(self, name), kind))
+
+    def _with(self, **values: Any) -> Self:
+        """A copy with other values, unchecked."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **values)
+        return copy
+
+
+def patterns_of(arguments: Arguments) -> list[tuple[str, str]]:
+    """Every pattern given, with its argument's name."""
+    return [
+        (name, item if isinstance(item, str) else item[0])
+        for name, kind in kinds(type(arguments)).items()
+        if kind in (Patterns, Factors)
+        for item in getattr(arguments, name)
+    ]

@@ -1,0 +1,93 @@
+"""What every algorithm is: arguments, slots and a pure update."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeAlias
+
+from tfa_optreg.ops import Array
+from tfa_optreg.rules.arguments import Arguments
+
+State: TypeAlias = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A piece of state. Slots' names and order are part of the saved format.
+
+    Attributes:
+        name: Its key in `state`.
+        shape: None for the weight's shape, `()` for a scalar, or any other shape.
+        initial: The number that it starts from, or "weight" for a copy of the weight.
+    """
+
+    name: str
+    shape: tuple[int, ...] | None = None
+    initial: float | Literal["weight"] = 0.0
+
+
+@dataclass(frozen=True)
+class Rule(Arguments):
+    """An optimizer's maths. Subclass it as a frozen dataclass whose fields are the arguments.
+
+    Attributes:
+        lazy_by_default: The default of `lazy_update`.
+        supports_lazy: False where a variable's rows cannot be updated on their own.
+    """
+
+    lazy_by_default: ClassVar[bool] = False
+    supports_lazy: ClassVar[bool] = True
+
+    # False where `learning_rate` is no step size, so that `lr_multipliers` scales the move instead.
+    _rate_scales_step: ClassVar[bool] = True
+
+    # Pairs of an argument's old name, which still works, and its present one.
+    _former_names: ClassVar[tuple[tuple[str, str], ...]] = ()
+
+    def slots(self) -> list[Slot]:
+        """The state kept for each variable."""
+        return []
+
+    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+        """The new weight and the slots that changed. `step` counts from 1, in the weight's type."""
+        raise NotImplementedError(f"{type(self).__name__} must define update(weight, gradient, state, step).")
+
+    def for_variable(self, path: str, shape: tuple[int, ...]) -> "Rule":
+        """The rule that one variable follows, where that depends on its name or shape."""
+        return self
+
+    def compiles(self) -> bool:
+        """False keeps XLA away from this rule."""
+        return True
+
+    def shared_slots(self) -> list[Slot]:
+        """Scalars common to all variables. `measure` and `update` find them in `state`."""
+        return []
+
+    def measure(self, weight: Array, gradient: Array, state: State, step: Array) -> State:
+        """One variable's part of the sums that `update_shared` needs."""
+        return {}
+
+    def update_shared(self, sums: State, shared: State, step: Array) -> State:
+        """The shared slots that changed. Runs after every `measure` and before any `update`."""
+        return {}
+
+    def for_evaluation(self, weight: Array, state: State, step: Array) -> tuple[Array, State]:
+        """The weight to evaluate with, after `step` steps, where that is not the one trained."""
+        return weight, {}
+
+    def for_training(self, weight: Array, state: State, step: Array) -> tuple[Array, State]:
+        """Undoes `for_evaluation`. With this defined, `fit` ends on the evaluation weights."""
+        return weight, {}
+
+
+@dataclass(frozen=True)
+class Follower(Rule):
+    """A rule that runs after another optimizer's step and gets no gradient: a wrapper's maths."""
+
+    def is_due(self, step: Array) -> Array:
+        """Whether to run after this step, which is given as an integer."""
+        return step > 0
+
+
+def defines(rule: Rule, method: str) -> bool:
+    """Whether a rule has its own version of an optional method."""
+    return getattr(type(rule), method) is not getattr(Rule, method)

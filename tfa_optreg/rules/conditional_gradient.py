@@ -1,0 +1,42 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from tfa_optreg import ops
+from tfa_optreg.ops import Array
+from tfa_optreg.rules.arguments import Epsilon, Rate
+from tfa_optreg.rules.base import Rule, State
+from tfa_optreg.rules.pieces import as_matrix
+
+
+@dataclass(frozen=True)
+class ConditionalGradient(Rule):
+    """Frank-Wolfe steps, which keep each variable's norm within `lambda_`.
+
+        s = g / (|g| + epsilon)      (with "nuclear", u * v' for g's top singular pair)
+        w = learning_rate * w - (1 - learning_rate) * lambda_ * s
+
+    Here `learning_rate` is the share of the weight that is kept, so values near 1 move least.
+
+    Ravi et al., 2018, https://arxiv.org/abs/1803.06453
+    """
+
+    learning_rate: Rate
+    lambda_: Rate = 0.01
+    epsilon: Epsilon = 1e-7
+    ord: Literal["fro", "nuclear"] = "fro"
+
+    lazy_by_default = True
+    _rate_scales_step = False
+
+    def compiles(self) -> bool:
+        return self.ord == "fro"  # XLA's SVD is far slower than TensorFlow's.
+
+    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+        if self.ord == "fro":
+            s = gradient * (1 / (ops.norm(gradient) + self.epsilon))
+        else:
+            u, values, vt = ops.svd(as_matrix(gradient))
+            # A zero gradient has no direction, whatever vectors the decomposition returns.
+            top = (u[:, :1] * ops.sign(values[:1])) @ vt[:1]
+            s = ops.reshape(top, (-1, *gradient.shape[1:]) if len(gradient.shape) else ())
+        return self.learning_rate * weight - (1 - self.learning_rate) * self.lambda_ * s, {}

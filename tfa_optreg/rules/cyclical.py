@@ -1,0 +1,82 @@
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from tfa_optreg import ops
+from tfa_optreg.ops import Array
+from tfa_optreg.rules.arguments import (
+    Arguments,
+    NonNegative,
+    Positive,
+)
+
+
+@dataclass(frozen=True)
+class Cyclical(Arguments):
+    """A learning rate that rises and falls in a line, between two bounds.
+
+        cycle = floor(1 + step / (2 * step_size));  x = |step / step_size - 2 * cycle + 1|
+        rate = low + (high - low) * max(0, 1 - x) * scale(cycle or step)
+
+    Smith, 2015, https://arxiv.org/abs/1506.01186
+    """
+
+    initial_learning_rate: NonNegative
+    maximal_learning_rate: NonNegative
+    step_size: Positive
+
+    if TYPE_CHECKING:
+        scale_mode: str = field(init=False)
+
+    def scale(self, x: Array) -> Array:
+        return 1.0
+
+    def rate(self, step: Array) -> Array:
+        cycle = ops.floor(1 + step / (2 * self.step_size))
+        height = ops.maximum(1 - ops.abs(step / self.step_size - 2 * cycle + 1), 0.0)
+        height = height * self.scale(cycle if self.scale_mode == "cycle" else step)
+        return self.initial_learning_rate + (self.maximal_learning_rate - self.initial_learning_rate) * height
+
+
+@dataclass(frozen=True)
+class CyclicalLearningRate(Cyclical):
+    """A cyclical rate whose height is scaled by `scale_fn` of the cycle's or the step's number."""
+
+    scale_fn: Callable[[Array], Array]
+    scale_mode: Literal["cycle", "iterations"] = "cycle"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.scale_fn):
+            raise TypeError(f"scale_fn must be a function of one number. Received: scale_fn={self.scale_fn!r}")
+
+    def scale(self, x: Array) -> Array:
+        return self.scale_fn(x)
+
+
+@dataclass(frozen=True)
+class TriangularCyclicalLearningRate(Cyclical):
+    """A cyclical rate of constant height."""
+
+    scale_mode: Literal["cycle", "iterations"] = "cycle"
+
+
+@dataclass(frozen=True)
+class Triangular2CyclicalLearningRate(Cyclical):
+    """A cyclical rate whose height halves with each cycle."""
+
+    scale_mode: Literal["cycle", "iterations"] = "cycle"
+
+    def scale(self, x: Array) -> Array:
+        return 0.5 ** (x - 1)
+
+
+@dataclass(frozen=True)
+class ExponentialCyclicalLearningRate(Cyclical):
+    """A cyclical rate whose height is multiplied by `gamma` with each step."""
+
+    scale_mode: Literal["cycle", "iterations"] = "iterations"
+    gamma: Positive = 1.0
+
+    def scale(self, x: Array) -> Array:
+        return self.gamma**x

@@ -1,0 +1,79 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+from tfa_optreg import ops
+from tfa_optreg.ops import Array
+from tfa_optreg.rules.arguments import Epsilon, Fraction, Number, Positive, Rate
+from tfa_optreg.rules.base import Rule, Slot, State
+from tfa_optreg.rules.pieces import divide_or_zero, moment_slots, moments
+
+
+@dataclass(frozen=True)
+class Prodigy(Rule):
+    """Adam that finds its own step size d from the distance travelled. Leave the rate at 1.
+
+        m = mean(d * g, beta_1);  v = mean((d * g)^2, beta_2);  a = d * learning_rate
+        r = beta_3 * r + d / d0 * a * <g, first w - w>;  s = beta_3 * s + d / d0 * a * g
+        d = max(d, d_coef * r / sum(|s|))      (sums over all variables)
+        w = w - a * (m / (sqrt(v) + d * epsilon) + weight_decay * w)
+
+    `beta_3` defaults to sqrt(beta_2). `growth_rate` limits d's growth in one step. With
+    `safeguard_warmup`, s leaves the rate out. Without `decouple`, the decay is added to g.
+
+    Mishchenko and Defazio, 2023, https://arxiv.org/abs/2306.06101
+    """
+
+    learning_rate: Rate = 1.0
+    beta_1: Fraction = 0.9
+    beta_2: Fraction = 0.999
+    beta_3: Fraction | None = None
+    epsilon: Epsilon = 1e-8
+    weight_decay: Rate = 0.0
+    decouple: bool = True
+    use_bias_correction: bool = False
+    safeguard_warmup: bool = False
+    d0: Positive = 1e-6
+    d_coef: Positive = 1.0
+    growth_rate: Annotated[float, Number(1)] | None = None
+
+    supports_lazy = False
+
+    def slots(self) -> list[Slot]:
+        return [*moment_slots(), Slot("s"), Slot("start", initial="weight")]
+
+    def shared_slots(self) -> list[Slot]:
+        return [Slot("d", (), self.d0), Slot("previous_d", (), self.d0), Slot("d_max", (), self.d0), Slot("r", ())]
+
+    def step_size(self, d: Array, step: Array) -> Array:
+        correction = ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step) if self.use_bias_correction else 1.0
+        return d * self.learning_rate * correction
+
+    def faded(self, total: Array) -> Array:
+        return total * (ops.sqrt(self.beta_2) if self.beta_3 is None else self.beta_3)
+
+    def coupled(self, gradient: Array, weight: Array) -> Array:
+        return gradient if self.decouple else gradient + self.weight_decay * weight
+
+    def next_s(self, s: Array, gradient: Array, d: Array, step: Array) -> Array:
+        return self.faded(s) + d / self.d0 * (d if self.safeguard_warmup else self.step_size(d, step)) * gradient
+
+    def measure(self, weight: Array, gradient: Array, state: State, step: Array) -> State:
+        gradient, d = self.coupled(gradient, weight), state["d"]
+        progress = d / self.d0 * self.step_size(d, step) * ops.sum(gradient * (state["start"] - weight))
+        return {"progress": progress, "size": ops.sum(ops.abs(self.next_s(state["s"], gradient, d, step)))}
+
+    def update_shared(self, sums: State, shared: State, step: Array) -> State:
+        r = self.faded(shared["r"]) + sums["progress"]
+        estimate = divide_or_zero(self.d_coef * r, sums["size"])
+        d = d_max = ops.maximum(shared["d_max"], estimate)
+        if self.growth_rate is not None:
+            d = ops.where(shared["d"] > self.d0, ops.minimum(d_max, shared["d"] * self.growth_rate), d_max)
+        return {"d": d, "previous_d": shared["d"], "d_max": d_max, "r": r}
+
+    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+        gradient, d = self.coupled(gradient, weight), state["previous_d"]
+        m, v = moments(state, d * gradient, self.beta_1, self.beta_2)
+        u = m / (ops.sqrt(v) + state["d"] * self.epsilon)
+        if self.decouple:
+            u = u + self.weight_decay * weight
+        return weight - self.step_size(d, step) * u, {"m": m, "v": v, "s": self.next_s(state["s"], gradient, d, step)}

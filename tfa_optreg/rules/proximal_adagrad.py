@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+
+from tfa_optreg import ops
+from tfa_optreg.ops import Array
+from tfa_optreg.rules.arguments import NonNegative, Rate
+from tfa_optreg.rules.base import Rule, Slot, State
+from tfa_optreg.rules.pieces import divide_or_zero, proximal
+
+
+@dataclass(frozen=True)
+class ProximalAdagrad(Rule):
+    """Adagrad with L1 and L2 penalties that can set weights to exactly zero.
+
+        accumulator = accumulator + g^2;  a = learning_rate / sqrt(accumulator)
+        z = w - a * g;  w = sign(z) * max(|z| - l1 * a, 0) / (1 + l2 * a)
+
+    Duchi and Singer, 2009, https://jmlr.org/papers/v10/duchi09a.html
+    """
+
+    learning_rate: Rate = 0.001
+    initial_accumulator_value: NonNegative = 0.1
+    l1_regularization_strength: NonNegative = 0.0
+    l2_regularization_strength: NonNegative = 0.0
+
+    lazy_by_default = True
+
+    def slots(self) -> list[Slot]:
+        return [Slot("accumulator", initial=self.initial_accumulator_value)]
+
+    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+        accumulator = state["accumulator"] + ops.square(gradient)
+        rate = divide_or_zero(self.learning_rate, ops.sqrt(accumulator))
+        l1, l2 = self.l1_regularization_strength, self.l2_regularization_strength
+        return proximal(weight - rate * gradient, rate, l1, l2), {"accumulator": accumulator}

@@ -1,0 +1,123 @@
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+from tfa_optreg import ops
+from tfa_optreg.ops import Array
+from tfa_optreg.rules.arguments import Count, Epsilon, Fraction, NonNegative, Number, Rate
+from tfa_optreg.rules.base import Rule, Slot, State
+from tfa_optreg.rules.pieces import divide_or_zero, running_mean, unbiased
+
+
+@dataclass(frozen=True)
+class ScheduleFree(Rule):
+    """Steps a point z, averages it into x, and takes gradients at y, between the two.
+
+    The variable holds y, or x while its `evaluating` slot is 1.
+    """
+
+    if TYPE_CHECKING:
+        learning_rate: Rate = 0.0
+        weight_decay: Rate = 0.0
+        warmup_steps: int = 0
+        r: float = 0.0
+        weight_lr_power: float = 0.0
+
+    supports_lazy = False
+
+    def interpolation(self) -> Array:
+        """x's share in y."""
+        raise NotImplementedError
+
+    def direction(self, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+        return gradient, {}
+
+    def slots(self) -> list[Slot]:
+        return [Slot("z", initial="weight"), Slot("evaluating", ())]
+
+    def shared_slots(self) -> list[Slot]:
+        return [Slot("highest_rate", ()), Slot("weight_sum", ()), Slot("share", ())]
+
+    def rate(self, step: Array) -> Array:
+        return self.learning_rate * ops.minimum(step / max(self.warmup_steps, 1), 1.0)
+
+    def update_shared(self, sums: State, shared: State, step: Array) -> State:
+        highest_rate = ops.maximum(shared["highest_rate"], self.rate(step))
+        weight = step**self.r * highest_rate**self.weight_lr_power
+        total = shared["weight_sum"] + weight
+        return {"highest_rate": highest_rate, "weight_sum": total, "share": divide_or_zero(weight, total)}
+
+    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+        y, mode = self.for_training(weight, state, step)
+        u, slots = self.direction(gradient, state, step)
+        u = self.rate(step) * (u + self.weight_decay * y)
+        y = y + state["share"] * (state["z"] - y) + (self.interpolation() * (1 - state["share"]) - 1) * u
+        return y, {"z": state["z"] - u, **mode, **slots}
+
+    def for_evaluation(self, weight: Array, state: State, step: Array) -> tuple[Array, State]:
+        x = weight + (1 - 1 / self.interpolation()) * (state["z"] - weight)
+        is_x = (state["evaluating"] > 0) | (step < 1)
+        return ops.where(is_x, weight, x), {"evaluating": ops.minimum(step, 1.0)}
+
+    def for_training(self, weight: Array, state: State, step: Array) -> tuple[Array, State]:
+        y = weight + (1 - self.interpolation()) * (state["z"] - weight)
+        return ops.where(state["evaluating"] > 0, y, weight), {"evaluating": ops.zeros_like(step)}
+
+
+Interpolation: TypeAlias = Annotated[Any, Number(0, 1, "()", varies=True)]
+
+
+@dataclass(frozen=True)
+class ScheduleFreeSGD(ScheduleFree):
+    """SGD that needs no decaying schedule, because it evaluates an average of its path.
+
+        z = z - learning_rate * (g + weight_decay * y)      (g is taken at y)
+        x = mean of z, weighted by t^r * (highest rate so far)^weight_lr_power
+        y = momentum * x + (1 - momentum) * z
+
+    The model trains at y, and `fit` leaves it at x.
+
+    Defazio et al., 2024, https://arxiv.org/abs/2405.15682
+    """
+
+    learning_rate: Rate = 1.0
+    momentum: Interpolation = 0.9
+    weight_decay: Rate = 0.0
+    warmup_steps: Count = 0
+    r: NonNegative = 0.0
+    weight_lr_power: NonNegative = 2.0
+
+    def interpolation(self) -> Array:
+        return self.momentum
+
+
+@dataclass(frozen=True)
+class ScheduleFreeAdamW(ScheduleFree):
+    """AdamW that needs no decaying schedule, because it evaluates an average of its path.
+
+        z = z - learning_rate * (g / (sqrt(v^) + epsilon) + weight_decay * y)      (g is taken at y)
+        x = mean of z, weighted by t^r * (highest rate so far)^weight_lr_power
+        y = beta_1 * x + (1 - beta_1) * z
+
+    The model trains at y, and `fit` leaves it at x.
+
+    Defazio et al., 2024, https://arxiv.org/abs/2405.15682
+    """
+
+    learning_rate: Rate = 0.0025
+    beta_1: Interpolation = 0.9
+    beta_2: Fraction = 0.999
+    epsilon: Epsilon = 1e-8
+    weight_decay: Rate = 0.0
+    warmup_steps: Count = 0
+    r: NonNegative = 0.0
+    weight_lr_power: NonNegative = 2.0
+
+    def interpolation(self) -> Array:
+        return self.beta_1
+
+    def slots(self) -> list[Slot]:
+        return [*super().slots(), Slot("v")]
+
+    def direction(self, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+        v = running_mean(state["v"], ops.square(gradient), self.beta_2)
+        return gradient / (ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon), {"v": v}

@@ -47,6 +47,11 @@ def dtype(x: Array) -> str:
     return str(getattr(x.dtype, "name", x.dtype)).removeprefix("torch.").removesuffix("_ref")
 
 
+def shape(x: Array) -> tuple[Any, ...]:
+    """An array's or variable's sizes as integers. In a lazy update the number of rows is None."""
+    return tuple(x.shape.as_list() if hasattr(x.shape, "as_list") else x.shape)
+
+
 def cast(x: Array, to: str) -> Array:
     """`x` in the type named `to`."""
     library = _library(x)

@@ -30,10 +30,10 @@ class Adan(AdamLike):
     no_prox: bool = False
 
     def slots(self) -> list[Slot]:
-        return [*moment_slots(), Slot("change"), Slot("previous_gradient")]
+        return [*moment_slots(), Slot("change"), Slot("previous_gradient"), Slot("started", ())]
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
-        difference = ops.where(step > 1, gradient - state["previous_gradient"], 0.0)
+        difference = state["started"] * (gradient - state["previous_gradient"])
         m = running_mean(state["m"], gradient, self.beta_1)
         change = running_mean(state["change"], difference, self.beta_2)
         v = running_mean(state["v"], ops.square(gradient + self.beta_2 * difference), self.beta_3)
@@ -41,4 +41,10 @@ class Adan(AdamLike):
         u = self.learning_rate * u / (ops.sqrt(unbiased(v, self.beta_3, step)) + self.epsilon)
         decay = self.learning_rate * self.weight_decay
         weight = weight * (1 - decay) - u if self.no_prox else (weight - u) / (1 + decay)
-        return weight, {"m": m, "v": v, "change": change, "previous_gradient": gradient}
+        return weight, {
+            "m": m,
+            "v": v,
+            "change": change,
+            "previous_gradient": gradient,
+            "started": ops.minimum(step, 1.0),
+        }

@@ -28,13 +28,18 @@ class ADOPT(AdamLike):
     use_clipping: bool = True
 
     def slots(self) -> list[Slot]:
-        return moment_slots()
+        return [*moment_slots(), Slot("started", ())]
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
-        u = ops.where(step > 1, gradient / ops.maximum(ops.sqrt(state["v"]), self.epsilon), 0.0)
+        started = state["started"]  # Not `step`, as a first gradient may come late.
+        u = ops.where(started > 0, gradient / ops.maximum(ops.sqrt(state["v"]), self.epsilon), 0.0)
         if self.use_clipping:
             u = ops.clip(u, -((step - 1) ** 0.25), (step - 1) ** 0.25)
         m = running_mean(state["m"], u, self.beta_1)
-        v = running_mean(state["v"], ops.square(gradient), ops.where(step > 1, self.beta_2, 0.0))
+        v = running_mean(state["v"], ops.square(gradient), started * self.beta_2)
         direction = running_mean(m, u, self.beta_1) if self.nesterov else m
-        return weight - self.learning_rate * self.agreeing(direction, gradient), {"m": m, "v": v}
+        return weight - self.learning_rate * self.agreeing(direction, gradient), {
+            "m": m,
+            "v": v,
+            "started": ops.minimum(step, 1.0),
+        }

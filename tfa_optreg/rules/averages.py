@@ -8,7 +8,7 @@ from tfa_optreg.rules.pieces import running_mean
 
 
 @dataclass(frozen=True)
-class Average(Follower):
+class AveragedOptimizerWrapper(Follower):
     """Keeps an average of the weights that another optimizer trains. Subclasses define `average_op`."""
 
     def slots(self) -> list[Slot]:
@@ -19,7 +19,7 @@ class Average(Follower):
 
 
 @dataclass(frozen=True)
-class MovingAverage(Average):
+class MovingAverage(AveragedOptimizerWrapper):
     """Keeps an exponential moving average of the weights that another optimizer trains.
 
         average = d * average + (1 - d) * w
@@ -45,7 +45,7 @@ class MovingAverage(Average):
 
 
 @dataclass(frozen=True)
-class SWA(Average):
+class SWA(AveragedOptimizerWrapper):
     """Keeps the plain mean of regular snapshots of the weights that another optimizer trains.
 
         after steps start_averaging + 1 + n * average_period:  average = (n * average + w) / (n + 1)
@@ -68,7 +68,7 @@ class SWA(Average):
 
 
 @dataclass(frozen=True)
-class KerasAverage(Average):
+class KerasAverage(AveragedOptimizerWrapper):
     """What `use_ema` does. Keras 3 starts from the weights after the first step, Keras 2 from those before."""
 
     momentum: float = 0.99

@@ -4,7 +4,7 @@ from typing import Literal
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.arguments import Epsilon, Rate
-from tfa_optreg.rules.base import Rule, State
+from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import as_matrix
 
 
@@ -28,6 +28,9 @@ class ConditionalGradient(Rule):
     lazy_by_default = True
     _rate_scales_step = False
 
+    def slots(self) -> list[Slot]:
+        return [Slot("conditional_gradient", ())]  # Unused, but Addons' files have it.
+
     def compiles(self) -> bool:
         return self.ord == "fro"  # XLA's SVD is far slower than TensorFlow's.
 
@@ -38,5 +41,5 @@ class ConditionalGradient(Rule):
             u, values, vt = ops.svd(as_matrix(gradient))
             # A zero gradient has no direction, whatever vectors the decomposition returns.
             top = (u[:, :1] * ops.sign(values[:1])) @ vt[:1]
-            s = ops.reshape(top, (-1, *gradient.shape[1:]) if len(gradient.shape) else ())
+            s = ops.reshape(top, (-1, *ops.shape(gradient)[1:]) if ops.shape(gradient) else ())
         return self.learning_rate * weight - (1 - self.learning_rate) * self.lambda_ * s, {}

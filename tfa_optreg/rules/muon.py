@@ -66,7 +66,7 @@ class Muon(Rule):
         return running_mean(unbiased(m, decay, step + 1), unbiased(gradient, decay, step), decay)
 
     def orthogonal(self, x: Array) -> Array:
-        if x.shape[0] > x.shape[1]:
+        if ops.shape(x)[0] > ops.shape(x)[1]:
             return ops.transpose(self.orthogonal(ops.transpose(x)))
         a, b, c = self.ns_coeffs
         x = x / (ops.norm(x) + self.epsilon)
@@ -83,11 +83,11 @@ class Muon(Rule):
             return weight - self.learning_rate * (u + self.adam_weight_decay * weight), {"m": m, "v": v}
         m = running_mean(state["m"], gradient, self.momentum)
         matrix = as_matrix(self.corrected(m, gradient, self.momentum, step))
-        inputs, outputs = matrix.shape
+        inputs, outputs = ops.shape(matrix)
         scale = (
             self.consistent_rms * max(inputs, outputs) ** 0.5
             if self.consistent_rms
             else max(1, outputs / inputs) ** 0.5
         )
-        u = scale * ops.reshape(self.orthogonal(matrix), weight.shape)
+        u = scale * ops.reshape(self.orthogonal(matrix), ops.shape(weight))
         return weight - self.learning_rate * (u + self.weight_decay * weight), {"m": m}

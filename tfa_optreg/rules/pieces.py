@@ -62,7 +62,7 @@ def proximal(weight: Array, rate: Array, l1: float, l2: float) -> Array:
 
 def as_matrix(x: Array) -> Array:
     """Flattens all axes but the last, which for a kernel leaves inputs by outputs."""
-    return ops.reshape(x, (-1, x.shape[-1] if len(x.shape) else 1))
+    return ops.reshape(x, (-1, ops.shape(x)[-1] if ops.shape(x) else 1))
 
 
 @dataclass(frozen=True)

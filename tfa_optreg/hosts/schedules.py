@@ -1,0 +1,67 @@
+"""Makes a Keras schedule class from a cyclical rate's maths."""
+
+import functools
+import inspect
+from typing import Any
+
+from tfa_optreg import hosts
+from tfa_optreg.hosts import settings
+from tfa_optreg.hosts.classes import module_name
+from tfa_optreg.rules import cyclical
+from tfa_optreg.rules.arguments import kinds
+from tfa_optreg.step.options import Options
+
+SCHEDULES = (
+    cyclical.CyclicalLearningRate,
+    cyclical.ExponentialCyclicalLearningRate,
+    cyclical.Triangular2CyclicalLearningRate,
+    cyclical.TriangularCyclicalLearningRate,
+)
+
+
+@functools.cache
+def schedule_class(maths: type[cyclical.Cyclical], host: str) -> Any:
+    if host == "legacy":
+        return schedule_class(maths, "keras2")
+    module, signature = hosts.load(host), settings.signature(maths)
+    library = module.library
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = settings.bind(maths, signature, args, kwargs)
+        self.name = given.pop("name")
+        vars(self).update(vars(maths(**given)))
+
+    def __call__(self: Any, step: Any) -> Any:
+        step = module.Host._runtime.engine(Options()).read(step, "float32")
+        return maths(**{name: getattr(self, name) for name in kinds(maths)}).rate(step)
+
+    def get_config(self: Any) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in (*kinds(maths), "name")}
+        return {name: library.utils.serialize_keras_object(value) for name, value in values.items()}
+
+    def from_config(cls: type, config: dict[str, Any]) -> Any:
+        if isinstance(config.get("scale_fn"), dict | str):
+            config = {**config, "scale_fn": _function(library, config["scale_fn"])}
+        return cls(**config)
+
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    __init__.__signature__ = signature.replace(parameters=[this, *signature.parameters.values()])  # type: ignore[attr-defined]
+    is_general = maths is cyclical.CyclicalLearningRate
+    base = library.optimizers.schedules.LearningRateSchedule if is_general else schedule_class(SCHEDULES[0], host)
+    members = {function.__name__: function for function in (__init__, __call__, get_config)}
+    described = {"__doc__": f"{maths.__doc__}\n\n{inspect.getdoc(cyclical.Cyclical)}", "__module__": module_name(host)}
+    return type(base)(maths.__name__, (base,), {**members, **described, "from_config": classmethod(from_config)})
+
+
+def _function(library: Any, saved: Any) -> Any:
+    """A registered function, or a lambda if the user has turned Keras's safe mode off."""
+    if isinstance(saved, dict) and saved.get("class_name") == "__lambda__":
+        return library.utils.deserialize_keras_object(saved)
+    names = [saved] if isinstance(saved, str) else [saved.get("config"), saved.get("registered_name")]
+    for name in names:
+        if function := library.utils.get_registered_object(str(name)):
+            return function
+    raise ValueError(
+        f"The schedule's scale_fn, {names[0]!r}, is unknown. "
+        "Register it with keras.utils.register_keras_serializable, or pass it in custom_objects."
+    )

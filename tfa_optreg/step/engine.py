@@ -1,0 +1,81 @@
+"""What the step needs from a framework, and the version of it for Keras's JAX and PyTorch backends."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tfa_optreg import ops
+from tfa_optreg.ops import Array
+from tfa_optreg.rules.base import State
+from tfa_optreg.step.tasks import Item, Task, perform
+
+
+class Engine:
+    """Runs tasks one variable at a time, on dense gradients. A variable is anything with `assign`."""
+
+    def __init__(self, convert: Callable[..., Array]) -> None:
+        self._convert = convert
+        self._condition: Array = None
+
+    def read(self, value: Any, dtype: str | None = None) -> Array:
+        """A variable's value, or a number, as an array."""
+        if isinstance(value, int | float) or dtype is None:
+            return self._convert(value, dtype)
+        return ops.cast(self._convert(value), dtype)
+
+    def assign(self, variable: Any, value: Array) -> None:
+        variable.assign(value if self._condition is None else ops.where(self._condition, value, self.read(variable)))
+
+    def increment(self, counter: Any) -> None:
+        self.assign(counter, self.read(counter) + 1)
+
+    def when(self, condition: Array, action: Callable[[], None]) -> None:
+        """Lets `action` change variables only if `condition` holds."""
+        # JAX's branches cannot assign, so the action runs and each assignment chooses.
+        outer = self._condition
+        self._condition = condition if outer is None else outer & condition
+        action()
+        self._condition = outer
+
+    def run(self, task: Task, items: Sequence[Item], numbers: dict[str, Any]) -> list[State]:
+        """Performs a task for each item, stores what changed, and returns the parts of its sums."""
+        arrays = {dtype: self.arrays(numbers, dtype) for dtype in {item.dtype for item in items}}
+        return [self._run_one(task, item, arrays[item.dtype]) for item in items]
+
+    def arrays(self, numbers: dict[str, Any], dtype: str) -> State:
+        return {name: self.read(value, dtype) for name, value in numbers.items()}
+
+    def _run_one(self, task: Task, item: Item, numbers: State) -> State:
+        weight = None if item.variable is None else self.read(item.variable)
+        slots = {name: self.read(slot) for name, slot in item.slots.items()}
+        result = perform(task, item.recipe, weight, item.gradient, slots, numbers)
+        for name, value in result.slots.items():
+            self.assign(item.slots[name], value)
+        if result.weight is not None:
+            self.assign(item.variable, result.weight)
+        return result.sums
+
+    @contextlib.contextmanager
+    def checked(self, items: Sequence[Item]) -> Iterator[list[Item]]:
+        """The items with gradients in their standard form. Inside, they are known to fit their variables."""
+        yield [item if item.gradient is None else replace(item, gradient=self._dense(item)) for item in items]
+
+    def _dense(self, item: Item) -> Array:
+        gradient = self.read(item.gradient)
+        if ops.shape(gradient) != ops.shape(item.variable):
+            raise ValueError(f"{item.path} has shape {item.variable.shape}, but its gradient has {gradient.shape}.")
+        return gradient
+
+    def accumulate(self, total: Any, seen: Any, gradient: Any) -> None:
+        """Adds a gradient to `total`, and sets `seen` to 1 for the rows that it has."""
+        self.assign(total, self.read(total) + ops.cast(gradient, ops.dtype(total)))
+        self.assign(seen, ops.zeros_like(self.read(seen)) + 1)
+
+    def accumulated(self, total: Any, seen: Any, latest: Any, count: int) -> Any:
+        """The mean of `count` accumulated gradients, of which `latest` is the last."""
+        return self.read(total) / count
+
+    def clear(self, total: Any, seen: Any, mean: Any) -> None:
+        for variable in (total, seen):
+            self.assign(variable, ops.zeros_like(self.read(variable)))

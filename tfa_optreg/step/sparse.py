@@ -1,0 +1,57 @@
+"""Sparse gradients in TensorFlow: summing repeated rows, and running a task on rows alone."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tfa_optreg import ops
+from tfa_optreg.rules.base import State
+from tfa_optreg.step.tasks import Item, Task, perform
+
+
+def range_check(gradient: tf.IndexedSlices, item: Item) -> Any:
+    """An op that raises for a row outside the variable."""
+    low, high = tf.reduce_min(gradient.indices), tf.reduce_max(gradient.indices)
+    size = ops.shape(item.variable)[0]
+    message = f"A gradient of {item.path} has a row outside [0, {size}). Its lowest and highest rows: "
+    return tf.raw_ops.Assert(condition=(low >= 0) & (high < size), data=[message, low, high])
+
+
+def without_outside_rows(gradient: tf.IndexedSlices, size: int) -> tf.IndexedSlices:
+    """For XLA, which cannot raise, and would read the nearest row instead."""
+    inside = (gradient.indices >= 0) & (gradient.indices < size)
+    return tf.IndexedSlices(tf.boolean_mask(gradient.values, inside), tf.boolean_mask(gradient.indices, inside))
+
+
+def sum_repeated_rows(gradient: tf.IndexedSlices, item: Item) -> tf.IndexedSlices:
+    rows, positions = tf.unique(gradient.indices)
+    values = tf.math.unsorted_segment_sum(tf.cast(gradient.values, item.dtype), positions, tf.size(rows))
+    values.set_shape([None, *ops.shape(item.variable)[1:]])
+    return tf.IndexedSlices(values, rows)
+
+
+def densify(gradient: tf.IndexedSlices, variable: tf.Variable) -> tf.Tensor:
+    return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, ops.shape(variable)[0])
+
+
+def run_on_rows(task: Task, item: Item, numbers: State, inside_xla: bool) -> State:
+    """Performs a task as if the gradient's rows were the whole variable."""
+    rows = item.gradient.indices
+    slots = {n: slot.sparse_read(rows) if n in item.by_row else slot.read_value() for n, slot in item.slots.items()}
+    result = perform(task, item.recipe, item.variable.sparse_read(rows), item.gradient.values, slots, numbers)
+    for name, value in result.slots.items():
+        if name in item.by_row:
+            write_rows(item.slots[name], rows, value)
+        else:
+            item.slots[name].assign(value, read_value=False)
+    if result.weight is not None:
+        write_rows(item.variable, rows, result.weight)
+    if not inside_xla:
+        # After sparse access TensorFlow copies the whole table for each plain read, such as Keras 3's lookup.
+        tf.raw_ops.DisableCopyOnRead(resource=item.variable.handle)
+    return result.sums
+
+
+def write_rows(variable: tf.Variable, rows: tf.Tensor, values: tf.Tensor) -> None:
+    # The method of the same name adds a read of the whole variable to the graph.
+    tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=values)

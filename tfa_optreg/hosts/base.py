@@ -26,6 +26,7 @@ class Ledger:
     undecayed: dict[Hashable, str] = dataclasses.field(default_factory=dict)  # Excluded by identity: their paths.
     inners: list[Any] = dataclasses.field(default_factory=list)
     waiting: list[Any] = dataclasses.field(default_factory=list)  # State loaded before the variables were known.
+    convert: Callable[..., list[Any]] | None = None  # Reorders the state that another package saved.
     stepped: bool = False
 
 
@@ -241,6 +242,11 @@ class Hosted:
             for slot in [slot for slots in self._layout(self._ledger.settings, item) for slot in slots]:
                 value = serialization.as_numpy(item.variable) if slot.initial == "weight" else slot.initial
                 yield variables[slot.name], np.broadcast_to(value, ops.shape(variables[slot.name]))
+
+    def _in_our_order(self, weights: Sequence[Any]) -> list[np.ndarray]:
+        convert, self._ledger.convert = self._ledger.convert, None
+        values = [np.array(value) for value in weights]
+        return convert(self, values) if convert and not self._ledger.stepped else values
 
     def _slot(self, variable: Any, name: str) -> Any:
         return self._ledger.items[self._runtime.key(variable)].slots[name]

@@ -123,6 +123,7 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Loads the state that `get_weights` gave."""
+        weights = self._in_our_order(weights)
         check_fit(self, self.weights, weights)
         Base.set_weights(self, weights)
 

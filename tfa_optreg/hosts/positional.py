@@ -84,7 +84,7 @@ class Positional(Hosted):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Loads the state. If the optimizer is not built yet, the slots wait until it is."""
-        values, head = [np.array(value) for value in weights], self._head()
+        values, head = self._in_our_order(weights), self._head()
         if not self._ledger.items:
             self._assign(head, values[: len(head)])
             self._ledger.waiting = values[len(head) :]

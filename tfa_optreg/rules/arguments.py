@@ -92,7 +92,7 @@ def _pattern(name: str, pattern: Any) -> str:
         re.compile(pattern.strip())
     except re.error as error:
         raise ValueError(f"{name} has an invalid regular expression, {pattern!r}: {error}") from None
-    return pattern.strip()
+    return re.sub(r":0\$?$", "$", pattern.strip())  # Keras 2's variable names end in ":0"; paths do not.
 
 
 def matches(patterns: Iterable[str], path: str) -> bool:

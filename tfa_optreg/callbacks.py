@@ -1,0 +1,24 @@
+"""`AverageModelCheckpoint` and `AveragedEvaluation`, for the Keras that `tf.keras` means in this process.
+
+`callbacks.keras3` and `callbacks.keras2` hold the same two for one Keras each.
+"""
+
+import types as _types
+from typing import Any as _Any
+
+from tfa_optreg import hosts as _hosts
+from tfa_optreg.hosts.callbacks import classes as _classes
+
+__all__ = ["AverageModelCheckpoint", "AveragedEvaluation"]  # noqa: F822
+
+
+def __getattr__(name: str) -> _Any:
+    if name in ("keras3", "keras2"):
+        return _types.SimpleNamespace(**_classes(name))
+    if name in __all__:
+        return _classes(_hosts.default())[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,87 @@
+"""The callbacks for averaged weights, for either Keras."""
+
+import contextlib
+import functools
+import weakref
+from typing import Any
+
+import wrapt
+
+from tfa_optreg import hosts
+from tfa_optreg.hosts import evaluation
+
+# The callbacks that are holding averaged weights in a model.
+_holding: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@functools.cache
+def classes(host: str) -> dict[str, type]:
+    library = hosts.load(host).library
+
+    class AverageModelCheckpoint(library.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
+        """A `ModelCheckpoint` that saves the averaged weights.
+
+        Args:
+            update_weights: True leaves the averages in the model; False puts the trained weights back.
+            filepath: This and all further arguments are `ModelCheckpoint`'s.
+        """
+
+        def __init__(self, update_weights: bool, filepath: Any, *args: Any, **kwargs: Any) -> None:
+            if update_weights not in (True, False):
+                raise TypeError(f"The first argument is update_weights, True or False. Received: {update_weights!r}")
+            super().__init__(filepath, *args, **kwargs)
+            self.update_weights = update_weights
+
+        def set_model(self, model: Any) -> None:
+            evaluation.require_averages(model.optimizer)
+            super().set_model(model)
+
+        def _save_model(self, *args: Any, **kwargs: Any) -> None:
+            with evaluation.averaged_weights(self.model):
+                super()._save_model(*args, **kwargs)
+            if self.update_weights:
+                evaluation.assign_averages(self.model.optimizer, self.model.trainable_variables)
+
+    class AveragedEvaluation(library.callbacks.Callback):  # type: ignore[name-defined]
+        """Validates, evaluates and predicts with the averaged weights, and then puts the trained ones back."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            self._scope = contextlib.ExitStack()
+            _restore_after_errors(library.Model)
+
+        def set_model(self, model: Any) -> None:
+            evaluation.require_averages(getattr(model, "optimizer", None))
+            super().set_model(model)
+
+        def on_test_begin(self, logs: Any = None) -> None:
+            self._scope.close()
+            self._scope.enter_context(evaluation.averaged_weights(self.model))
+            _holding.add(self)
+
+        def on_test_end(self, logs: Any = None) -> None:
+            _holding.discard(self)
+            self._scope.close()
+
+        on_predict_begin, on_predict_end = on_test_begin, on_test_end
+
+    for cls in (AverageModelCheckpoint, AveragedEvaluation):
+        cls.__module__, cls.__qualname__ = "tfa_optreg.callbacks", cls.__name__
+    return {cls.__name__: cls for cls in (AverageModelCheckpoint, AveragedEvaluation)}
+
+
+@functools.cache
+def _restore_after_errors(model_class: type) -> None:
+    """Keras tells callbacks nothing of an exception, so this watches the methods that they run in."""
+
+    def guarded(original: Any, model: Any, args: Any, kwargs: Any) -> Any:
+        earlier = set(_holding)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            for callback in set(_holding) - earlier:
+                if callback.model is model:
+                    callback.on_test_end()
+
+    for method in ("evaluate", "predict"):
+        wrapt.wrap_function_wrapper(model_class, method, guarded)

@@ -42,7 +42,7 @@ class Hosted:
     _rule_class: ClassVar[type[Rule]]
     _signature: ClassVar[inspect.Signature]
     _option_names: ClassVar[tuple[str, ...]]
-    _forwarded: ClassVar[tuple[str, ...]] = ()  # Arguments that are an inner optimizer's.
+    _passed_on: ClassVar[tuple[str, ...]] = ()  # Arguments that are an inner optimizer's.
     _decay_follows_rate: ClassVar[bool] = True
     _ema_copies_first: ClassVar[bool] = True
 
@@ -51,7 +51,7 @@ class Hosted:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = bind(self._rule_class, self._signature, args, kwargs)
-        settings = Settings.of(self._rule_class, {n: v for n, v in given.items() if n not in self._forwarded})
+        settings = Settings.of(self._rule_class, {n: v for n, v in given.items() if n not in self._passed_on})
         inners = self._inner_optimizers(given)
         self._start(given)
         self._ledger = Ledger(settings, inners=inners)
@@ -317,7 +317,7 @@ class Hosted:
 def argument_property(name: str) -> property:
     def read(self: Hosted) -> Any:
         if not self._has_ledger():
-            raise AttributeError(name)
+            return None  # The host's constructor is reading its defaults.
         value = self._argument(name)
         return dict(value) if name == "lr_multipliers" else value
 

@@ -92,7 +92,8 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
     def _lookup_dependency(self, name: str, *cached: Any) -> Any:
         """Makes what a checkpoint asks for on the spot, so that all of it is restored before any step."""
         found = Base._lookup_dependency(self, name, *cached)
-        if found is not None or hosts.in_v1_graph():
+        is_restoring = bool(cached)  # Only a restore passes the children that it has already listed.
+        if found is not None or not is_restoring or hosts.in_v1_graph():
             return found
         if name == "iter":
             return self.iterations

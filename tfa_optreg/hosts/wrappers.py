@@ -93,9 +93,7 @@ class Driver(Hosted):
 
 def _forwarded(name: str) -> property:
     def read(self: "Wrapper") -> Any:
-        if not self._has_ledger():
-            raise AttributeError(name)
-        return getattr(self._ledger.inners[0], name)
+        return getattr(self._ledger.inners[0], name) if self._has_ledger() else None
 
     def write(self: "Wrapper", value: Any) -> None:
         if self._has_ledger():  # Before that, the host's constructor is setting its defaults.
@@ -108,7 +106,7 @@ class Wrapper(Driver):
     """Applies a rule after each step of one inner optimizer, whose rate and count are its own."""
 
     _first_parameters = (inspect.Parameter("optimizer", inspect.Parameter.POSITIONAL_OR_KEYWORD),)
-    _forwarded = FORWARDED_ARGUMENTS
+    _passed_on = FORWARDED_ARGUMENTS
     _checkpoint_edge: ClassVar[str] = "lh_base_optimizer"  # Addons' name for the inner optimizer.
 
     def _inner_optimizers(self, given: dict[str, Any]) -> list[Any]:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -79,17 +79,18 @@ class TensorFlowEngine(Engine):
                 groups[item.recipe, ops.shape(sample), sample.dtype, sample.device].append(item)
         packed = {dtype: tf.stack(list(values.values())) for dtype, values in arrays.items()} if groups else {}
         for (recipe, _, _, device), group in groups.items():
-            function = _group_function(task, recipe, tuple(numbers), self._compiles(recipe, device))
+            kernel = _Kernel(task, recipe, tuple(numbers), device)
+            run = kernel.compiled if self._compiles(recipe, device) else kernel.run
             for start in range(0, len(group), _GROUP_SIZE):
                 members = group[start : start + _GROUP_SIZE]
                 with _beside(members[0].variable):
                     arguments = [(item.variable, self._whole_gradient(item), item.slots) for item in members]
-                    sums.append(function(arguments, packed[members[0].dtype]))
+                    sums.append(run(arguments, packed[members[0].dtype]))
         return sums
 
     def _compiles(self, recipe: Recipe, device: str) -> bool:
         device_type = tf.DeviceSpec.from_string(device).device_type or "CPU"
-        return device_type in self._xla_devices and recipe.rule.compiles()
+        return device_type in self._xla_devices and recipe.rule.compiles() and not tf.config.functions_run_eagerly()
 
     def _whole_gradient(self, item: Item) -> Array:
         is_sparse = isinstance(item.gradient, tf.IndexedSlices)
@@ -127,16 +128,31 @@ def _beside(variable: Any) -> Any:
     return tf.device(variable.device) if variable is not None and variable.device else contextlib.nullcontext()
 
 
-@functools.lru_cache(maxsize=256)
-def _group_function(task: Task, recipe: Recipe, names: tuple[str, ...], compiled: bool) -> Callable[..., State]:
-    """Variables are arguments, so one trace serves all of a shape, and the cache keeps none alive."""
-    engine = TensorFlowEngine()
+@dataclass(frozen=True)
+class _Kernel:
+    """A task over a group of `(variable, gradient, slots)`, with its numbers packed into one vector."""
 
-    def run_group(members: list[tuple[Any, Array, dict[str, Any]]], packed: tf.Tensor) -> State:
-        numbers = dict(zip(names, tf.unstack(packed), strict=True))
-        parts = [engine._run_one(task, Item(recipe, v, slots, gradient), numbers) for v, gradient, slots in members]
+    task: Task
+    recipe: Recipe
+    names: tuple[str, ...]
+    device: str
+
+    def run(self, members: list[tuple[Any, Array, dict[str, Any]]], packed: tf.Tensor) -> State:
+        engine, numbers = TensorFlowEngine(), dict(zip(self.names, tf.unstack(packed), strict=True))
+        items = [Item(self.recipe, variable, slots, gradient) for variable, gradient, slots in members]
+        parts = [engine._run_one(self.task, item, numbers) for item in items]
         return {name: tf.add_n([part[name] for part in parts]) for name in parts[0]}
 
-    if not compiled:
-        return run_group
-    return tf.function(run_group, jit_compile=True, autograph=False)  # type: ignore[no-any-return]
+    def compiled(self, members: list[tuple[Any, Array, dict[str, Any]]], packed: tf.Tensor) -> State:
+        # Variables are arguments, so one trace serves all of a shape, and the cache keeps none alive.
+        traces = _traces(self)
+        types = tuple(x if x is None else (ops.shape(x), x.dtype) for x in tf.nest.flatten(members))
+        if types not in traces:
+            function = tf.function(self.run, jit_compile=True, autograph=False)
+            traces[types] = function.get_concrete_function(members, packed)
+        return traces[types](members, packed)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=256)
+def _traces(kernel: _Kernel) -> dict[Any, Any]:
+    return {}

@@ -1,0 +1,33 @@
+import importlib.util
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+if importlib.util.find_spec("tensorflow"):
+    import tensorflow as tf
+
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+
+
+@pytest.fixture(autouse=True)
+def undo_registrations():
+    import tfa_optreg as tfa
+
+    with tfa.temporary_registrations():
+        yield
+
+
+@pytest.fixture(scope="session")
+def mirrored():
+    """One strategy for the whole process: several give false errors from their collectives."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])

@@ -1,0 +1,93 @@
+"""Our numbers against those of other packages."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import tfa_optreg as tfa
+from tests import support
+from tests.oracles import problem
+from tests.support import HOSTS, KERAS_HOSTS, ON_TENSORFLOW, space, values
+
+
+def make(host, name, arguments):
+    def real(value):
+        if isinstance(value, dict) and "falling" in value:
+            return support.library(host).optimizers.schedules.ExponentialDecay(value["falling"], 1, 0.9)
+        return make(host, value["class"], value["arguments"]) if isinstance(value, dict) else value
+
+    return getattr(space(host), name)(**{key: real(value) for key, value in arguments.items()})
+
+
+def trajectory(host, optimizer, sparse=False, frozen=(), evaluates=False, **more):
+    weights = support.variables(host, problem.initial_weights(), problem.SHAPES)
+    path = []
+    for step in range(problem.STEPS):
+        given = problem.gradients(step, values(weights), sparse)
+        trained = [index for index, name in enumerate(problem.SHAPES) if name not in frozen]
+        support.step(optimizer, [given[i] for i in trained], [weights[i] for i in trained], **more)
+        if step in problem.KEPT:
+            with tfa.optimizers.averaged_weights(weights, optimizer) if evaluates else contextlib.nullcontext():
+                path.append(problem.flat(values(weights)))
+    return np.array(path)
+
+
+def assert_follows(actual, expected, share):
+    """Each variable stays within a share of the distance that it has moved."""
+    start = problem.flat(problem.initial_weights())
+    ends = np.cumsum([np.prod(shape) for shape in problem.SHAPES.values()])[:-1]
+    assert np.linalg.norm(expected[-1] - start) > 1e-3
+    for name, error, moved in zip(
+        problem.SHAPES, np.split(actual - expected, ends, 1), np.split(expected - start, ends, 1), strict=True
+    ):
+        assert (np.linalg.norm(error, axis=1) <= share * np.linalg.norm(moved, axis=1)).all(), name
+
+
+def recorded(file, share):
+    for index, (case, expected) in enumerate(problem.load(file)):
+        for host in KERAS_HOSTS if "optimizer" in case["arguments"] else HOSTS:
+            if ON_TENSORFLOW or not case.get("sparse"):
+                yield pytest.param(host, case, expected, share, id=f"{file}{index}-{case['class']}-{host}")
+
+
+@pytest.mark.parametrize(("host", "case", "expected", "share"), [*recorded("addons", 5e-4), *recorded("modern", 1e-3)])
+def test_recorded_trajectory(host, case, expected, share):
+    optimizer = make(host, case["class"], case["arguments"])
+    evaluates = case.get("evaluates") or case["class"] in ("MovingAverage", "SWA")
+    assert_follows(trajectory(host, optimizer, case.get("sparse"), case.get("frozen", ()), evaluates), expected, share)
+
+
+@pytest.mark.parametrize("host", support.NEW_HOSTS)
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"amsgrad": True, "weight_decay": 0.2}, {"use_ema": True, "ema_momentum": 0.7, "ema_overwrite_frequency": 4}],
+)
+def test_adam_is_keras_adam(host, more):
+    rate = support.library(host).optimizers.schedules.ExponentialDecay(0.05, 1, 0.9)
+    arguments = {"learning_rate": rate, "beta_1": 0.8, "beta_2": 0.95, "epsilon": 1e-3, "clipnorm": 2.0, **more}
+    expected = trajectory(host, support.stock(host).Adam(**arguments))
+    assert_follows(trajectory(host, space(host).Adam(**arguments)), expected, 1e-5)
+
+
+@support.needs_tensorflow
+@pytest.mark.parametrize("host", HOSTS)
+def test_adagrad_da_is_tensorflows(host):
+    tf = support.tf
+    arguments = {
+        "initial_gradient_squared_accumulator_value": 0.5,
+        "l1_regularization_strength": 0.05,
+        "l2_regularization_strength": 0.2,
+    }
+    count = tf.Variable(0, dtype="int64")
+    oracle = tf.compat.v1.train.AdagradDAOptimizer(lambda: 0.5 * 0.9 ** float(count), count, **arguments)
+    expected = trajectory("v1", oracle, global_step=count)
+    assert_follows(trajectory(host, space(host).AdagradDA(lambda step: 0.5 * 0.9**step, **arguments)), expected, 1e-5)
+
+
+@pytest.mark.parametrize("host", support.NEW_HOSTS)
+@pytest.mark.parametrize(("case", "expected"), problem.load("schedules"))
+def test_cyclical_rates(host, case, expected):
+    more = {"scale_fn": lambda x: 1 / (1 + x)} if case["class"] == "CyclicalLearningRate" else {}
+    schedule = getattr(space(host), case["class"])(**case["arguments"], **more)
+    np.testing.assert_allclose(values(schedule(step) for step in problem.KEPT), expected, rtol=1e-5)

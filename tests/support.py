@@ -1,0 +1,144 @@
+"""Lets one test run on every host."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import tfa_optreg as tfa
+from tfa_optreg import hosts
+from tfa_optreg.hosts.serialization import as_numpy
+from tfa_optreg.registry import names
+from tfa_optreg.registry.entries import RuleEntry
+
+ROOT = Path(__file__).parents[1]
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+if ON_TENSORFLOW:
+    import tensorflow as tf
+
+    HOSTS = list(hosts.NAMES if hosts.is_keras3(keras) else hosts.NAMES[1:])
+    hosts.load("keras2")
+else:
+    HOSTS = ["keras3"]
+KERAS_HOSTS = [host for host in HOSTS if host != "v1"]
+NEW_HOSTS = [host for host in HOSTS if host.startswith("keras")]
+RULES = {entry.name: entry.source for entry in names.entries() if isinstance(entry, RuleEntry)}
+
+needs_tensorflow = pytest.mark.skipif(not ON_TENSORFLOW, reason="needs the TensorFlow backend")
+needs_keras3 = pytest.mark.skipif("keras3" not in HOSTS, reason="needs Keras 3")
+
+
+def space(host):
+    return getattr(tfa.optimizers, host)
+
+
+def library(host):
+    return hosts.load("keras2" if host == "v1" else host).library
+
+
+def stock(host):
+    return library(host).optimizers.legacy if host == "legacy" else library(host).optimizers
+
+
+def make(name, host, **arguments):
+    """Our own optimizer of that name, even where the host has one too."""
+    return tfa.create_optimizer(f"tfa_optreg>{name}", host=host, **arguments)
+
+
+def variable(host, value, path="w", **more):
+    value = value if isinstance(value, np.ndarray) else np.asarray(value, "float32")
+    if host != "keras3":
+        return tf.Variable(value, name=path, **more)
+    layer, _, name = path.rpartition("/")
+    with keras.name_scope(layer or "layer"):
+        return keras.Variable(value, name=name, dtype=value.dtype.name, **more)
+
+
+def variables(host, values, paths=None):
+    return [variable(host, value, path) for value, path in zip(values, paths or "abcdefghij", strict=False)]
+
+
+def tensor(gradient):
+    """An array as a tensor, and a pair (values, rows) as a sparse gradient."""
+    if isinstance(gradient, tuple):
+        return tf.IndexedSlices(tf.convert_to_tensor(gradient[0]), tf.convert_to_tensor(gradient[1]))
+    if gradient is None or not isinstance(gradient, np.ndarray | list | float):
+        return gradient
+    gradient = gradient if isinstance(gradient, np.ndarray) else np.asarray(gradient, "float32")
+    return tf.constant(gradient) if ON_TENSORFLOW else keras.ops.convert_to_tensor(gradient)
+
+
+def step(optimizer, gradients, weights, **more):
+    optimizer.apply_gradients(list(zip(map(tensor, gradients), weights, strict=True)), **more)
+
+
+def values(weights):
+    return [as_numpy(weight) for weight in weights]
+
+
+def state(optimizer):
+    found = optimizer.variables
+    return values(found() if callable(found) else found)
+
+
+def densified(gradient, shape):
+    dense = np.zeros(shape, gradient[0].dtype)
+    np.add.at(dense, gradient[1], gradient[0])
+    return dense
+
+
+def assert_same(actual, expected):
+    assert len(actual) == len(expected)
+    for one, other in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(one, other)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert len(actual) == len(expected)
+    for one, other in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(one, other, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def small_model(host, optimizer=None, **compile_arguments):
+    """An embedding and two dense layers, with the same weights each time."""
+    layers = library(host).layers
+    model = library(host).Sequential(
+        [
+            library(host).Input((2,), dtype="int32"),
+            layers.Embedding(12, 3, name="embedding"),
+            layers.Flatten(),
+            layers.Dense(4, activation="tanh", name="hidden"),
+            layers.Dense(1, name="head"),
+        ],
+        name="small",
+    )
+    random = np.random.RandomState(0)
+    model.set_weights([0.5 * random.normal(size=weight.shape) for weight in model.get_weights()])
+    if optimizer is not None:
+        model.compile(optimizer(model) if callable(optimizer) else optimizer, "mse", **compile_arguments)
+    return model
+
+
+X = np.random.RandomState(1).randint(0, 10, (32, 2)).astype("int32")
+Y = np.sin(X.sum(axis=1, keepdims=True)).astype("float32")
+
+
+def fit(model, epochs=1, **arguments):
+    return model.fit(X, Y, **{"batch_size": 8, "shuffle": False, "verbose": 0, "epochs": epochs, **arguments})
+
+
+def run_python(*arguments, check=True, cwd=ROOT, timeout=600, **environment):
+    """Runs Python in a fresh process. A single argument is a program's text."""
+    arguments = ["-c", textwrap.dedent(arguments[0])] if len(arguments) == 1 else list(map(str, arguments))
+    paths = [str(ROOT), *environment.pop("PYTHONPATH", "").split(os.pathsep), *sys.path[1:]]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **environment}
+    done = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, cwd=cwd, env=environment, timeout=timeout
+    )
+    assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done

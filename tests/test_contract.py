@@ -36,7 +36,14 @@ SHAPE = (4, 4)
 PATHS = ["table/kernel", "table/bias"]
 
 # Where the usual rate of 0.05 does not suit a rule.
-RATES = {"ConditionalGradient": 0.98, "Prodigy": 1.0, "LARS": 5.0, "AdagradDA": 1.0, "ProximalAdagrad": 0.5}
+RATES = {
+    "ConditionalGradient": 0.98,
+    "Prodigy": 1.0,
+    "LARS": 5.0,
+    "RectifiedAdam": 0.2,
+    "AdagradDA": 1.0,
+    "ProximalAdagrad": 0.5,
+}
 
 
 def grid(hosts=HOSTS, names=NAMES):
@@ -260,10 +267,7 @@ def test_scalars_empty_variables_and_late_gradients(name):
 
 @pytest.mark.parametrize("name", RULES)
 def test_a_multiplier_of_zero_freezes_and_exclusion_spares(name):
-    if name == "AdagradDA":
-        frozen = [np.zeros(SHAPE[1:])]  # Its weights come from the gradients' sums alone.
-    else:
-        frozen = values(start(MAIN))[1:]
+    frozen = values(start(MAIN))[1:]
     arguments = {"weight_decay": 0.1, "exclude_from_weight_decay": "bias"}
     assert_close(train(make(name, MAIN, lr_multipliers={"bias": 0}, **arguments), start(MAIN), range(3))[1:], frozen)
     decayed, spared = train(make(name, MAIN, **arguments), start(MAIN), range(3))

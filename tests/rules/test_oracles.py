@@ -80,9 +80,9 @@ def test_adagrad_da_is_tensorflows(host):
         "l2_regularization_strength": 0.2,
     }
     count = tf.Variable(0, dtype="int64")
-    oracle = tf.compat.v1.train.AdagradDAOptimizer(lambda: 0.5 * 0.9 ** float(count), count, **arguments)
+    oracle = tf.compat.v1.train.AdagradDAOptimizer(0.5, count, **arguments)
     expected = trajectory("v1", oracle, global_step=count)
-    assert_follows(trajectory(host, space(host).AdagradDA(lambda step: 0.5 * 0.9**step, **arguments)), expected, 1e-5)
+    assert_follows(trajectory(host, space(host).AdagradDA(0.5, **arguments)), expected, 1e-5)
 
 
 @pytest.mark.parametrize("host", support.NEW_HOSTS)

@@ -184,6 +184,11 @@ class Multi(Driver):
 
     lr = learning_rate
 
+    @property
+    def skipped_steps(self) -> Any:
+        """The steps that the groups have skipped, added up. Each group decides for itself."""
+        return sum(int(as_numpy(getattr(inner, "skipped_steps", 0))) for inner in self._ledger.inners)
+
     def exclude_from_weight_decay(self, var_list: Iterable[Any] | None = None, var_names: Any = None) -> None:
         """Excludes variables from every group's weight decay."""
         variables = list(var_list or ())

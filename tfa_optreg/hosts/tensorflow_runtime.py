@@ -68,7 +68,7 @@ class TensorFlowRuntime(Runtime):
     def engine(self, options: Options) -> TensorFlowEngine:
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         inside_xla = graph is not None and control_flow_util.GraphOrParentsInXlaContext(graph)
-        compiles = options.jit_compile and not _model_runs_eagerly()
+        compiles = options.jit_compile and not tf.config.functions_run_eagerly() and not _model_runs_eagerly()
         return TensorFlowEngine(_xla_devices() if compiles else (), inside_xla, options.lazy_update)
 
     def key(self, variable: Any) -> Hashable:

@@ -24,6 +24,8 @@ class AdagradDA(Rule):
     l1_regularization_strength: NonNegative = 0.0
     l2_regularization_strength: NonNegative = 0.0
 
+    _rate_scales_step = False
+
     def slots(self) -> list[Slot]:
         initial = self.initial_gradient_squared_accumulator_value
         return [Slot("gradient_accumulator"), Slot("gradient_squared_accumulator", initial=initial)]

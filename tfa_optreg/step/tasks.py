@@ -95,6 +95,19 @@ def perform(task: Task, recipe: Recipe, weight: Array, gradient: Array, slots: S
     result = task(recipe, wide_weight, gradient, {**shared, **slots}, numbers)
     if unknown := sorted(set(result.slots) - set(slots) - set(shared)):
         raise ValueError(f"{type(recipe.rule).__name__} returned {unknown}, but its slots are {sorted(slots)}.")
+    for name, before, after in [
+        ("the weight", weight, result.weight),
+        *((n, slots[n], result.slots.get(n)) for n in slots),
+    ]:
+        # TensorFlow would let the variable change its shape.
+        if (
+            after is not None
+            and None not in (shapes := (ops.shape(before), ops.shape(after)))[0] + shapes[1]
+            and shapes[0] != shapes[1]
+        ):
+            raise ValueError(
+                f"{type(recipe.rule).__name__} returned shape {shapes[1]} for {name}, which has {shapes[0]}."
+            )
     moved = result.weight is not None and result.weight is not wide_weight
     changed = {name: result.slots[name] for name in slots if result.slots.get(name, slots[name]) is not slots[name]}
     return Result(ops.cast(result.weight, ops.dtype(weight)) if moved else None, changed, result.sums)

@@ -2,9 +2,8 @@
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +13,8 @@ from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import State
 from tfa_optreg.step import sparse
 from tfa_optreg.step.engine import Engine
-from tfa_optreg.step.tasks import Item, Recipe, Task
+from tfa_optreg.step.kernel import Kernel
+from tfa_optreg.step.tasks import Item, Task
 
 # Variables of one shape share a compiled call. More of them spare calls, but take longer to compile.
 _GROUP_SIZE = 6
@@ -65,36 +65,35 @@ class TensorFlowEngine(Engine):
 
     def run(self, task: Task, items: Sequence[Item], numbers: dict[str, Any]) -> list[State]:
         arrays = {dtype: self.arrays(numbers, dtype) for dtype in {item.dtype for item in items}}
-        sums = []
-        groups = collections.defaultdict(list)
+        sums, groups = [], collections.defaultdict(list)
         for item in items:
-            # The number of rows changes with each batch, so work on rows is never compiled.
-            if isinstance(item.gradient, tf.IndexedSlices) and item.variable is None:
-                sums.append(self._run_one(task, replace(item, gradient=item.gradient.values), arrays[item.dtype]))
-            elif isinstance(item.gradient, tf.IndexedSlices) and self._lazy:
-                with _beside(item.variable):
-                    sums.append(sparse.run_on_rows(task, item, arrays[item.dtype], self._inside_xla))
-            else:
-                sample = item.gradient if item.variable is None else item.variable
-                groups[item.recipe, ops.shape(sample), sample.dtype, sample.device].append(item)
-        packed = {dtype: tf.stack(list(values.values())) for dtype, values in arrays.items()} if groups else {}
-        for (recipe, _, _, device), group in groups.items():
-            kernel = _Kernel(task, recipe, tuple(numbers), device)
-            run = kernel.compiled if self._compiles(recipe, device) else kernel.run
-            for start in range(0, len(group), _GROUP_SIZE):
-                members = group[start : start + _GROUP_SIZE]
-                with _beside(members[0].variable):
-                    arguments = [(item.variable, self._whole_gradient(item), item.slots) for item in members]
-                    sums.append(run(arguments, packed[members[0].dtype]))
+            with _beside(item.variable):
+                # The number of rows changes with each batch, so work on rows is never compiled.
+                if isinstance(item.gradient, tf.IndexedSlices):
+                    if item.variable is None:
+                        sums.append(
+                            self._run_one(task, replace(item, gradient=item.gradient.values), arrays[item.dtype])
+                        )
+                        continue
+                    if self._lazy:
+                        sums.append(sparse.run_on_rows(task, item, arrays[item.dtype], self._inside_xla))
+                        continue
+                    item = replace(item, gradient=sparse.densify(item.gradient, item.variable))
+                if self._compiles(kernel := Kernel.of(task, item, list(numbers))):
+                    groups[kernel].append(item)
+                else:
+                    sums.append(self._run_one(task, item, arrays[item.dtype]))
+        packed = {dtype: tf.stack(list(arrays[dtype].values())) for dtype in {kernel.dtype for kernel in groups}}
+        for kernel, group in groups.items():
+            with _beside(group[0].variable):
+                sums += [
+                    kernel(group[i : i + _GROUP_SIZE], packed[kernel.dtype]) for i in range(0, len(group), _GROUP_SIZE)
+                ]
         return sums
 
-    def _compiles(self, recipe: Recipe, device: str) -> bool:
-        device_type = tf.DeviceSpec.from_string(device).device_type or "CPU"
-        return device_type in self._xla_devices and recipe.rule.compiles() and not tf.config.functions_run_eagerly()
-
-    def _whole_gradient(self, item: Item) -> Array:
-        is_sparse = isinstance(item.gradient, tf.IndexedSlices)
-        return sparse.densify(item.gradient, item.variable) if is_sparse else item.gradient
+    def _compiles(self, kernel: Kernel) -> bool:
+        device_type = tf.DeviceSpec.from_string(kernel.device).device_type or "CPU"
+        return device_type in self._xla_devices and kernel.recipe.rule.compiles()
 
     def accumulate(self, total: Any, seen: Any, gradient: Any) -> None:
         if not isinstance(gradient, tf.IndexedSlices):
@@ -126,33 +125,3 @@ def _check_shape(item: Item, shape: tf.TensorShape, expected: Any) -> None:
 def _beside(variable: Any) -> Any:
     """Places work on a variable's device, so that a parameter server's state stays where it is."""
     return tf.device(variable.device) if variable is not None and variable.device else contextlib.nullcontext()
-
-
-@dataclass(frozen=True)
-class _Kernel:
-    """A task over a group of `(variable, gradient, slots)`, with its numbers packed into one vector."""
-
-    task: Task
-    recipe: Recipe
-    names: tuple[str, ...]
-    device: str
-
-    def run(self, members: list[tuple[Any, Array, dict[str, Any]]], packed: tf.Tensor) -> State:
-        engine, numbers = TensorFlowEngine(), dict(zip(self.names, tf.unstack(packed), strict=True))
-        items = [Item(self.recipe, variable, slots, gradient) for variable, gradient, slots in members]
-        parts = [engine._run_one(self.task, item, numbers) for item in items]
-        return {name: tf.add_n([part[name] for part in parts]) for name in parts[0]}
-
-    def compiled(self, members: list[tuple[Any, Array, dict[str, Any]]], packed: tf.Tensor) -> State:
-        # Variables are arguments, so one trace serves all of a shape, and the cache keeps none alive.
-        traces = _traces(self)
-        types = tuple(x if x is None else (ops.shape(x), x.dtype) for x in tf.nest.flatten(members))
-        if types not in traces:
-            function = tf.function(self.run, jit_compile=True, autograph=False)
-            traces[types] = function.get_concrete_function(members, packed)
-        return traces[types](members, packed)  # type: ignore[no-any-return]
-
-
-@functools.lru_cache(maxsize=256)
-def _traces(kernel: _Kernel) -> dict[Any, Any]:
-    return {}

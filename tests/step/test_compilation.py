@@ -1,0 +1,108 @@
+import gc
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import tfa_optreg as tfa
+from tests import support
+from tests.support import HOSTS, KERAS_HOSTS, assert_close, fit, make, small_model, step, values, variable
+
+tf = pytest.importorskip("tensorflow")
+MAIN = HOSTS[0]
+
+
+@pytest.fixture
+def spy():
+    """A rule that notes, each time Python runs it, whether that is eagerly."""
+
+    @dataclass(frozen=True)
+    class Spy(tfa.Rule):
+        learning_rate: float = 0.1
+        calls = []  # noqa: RUF012
+
+        def update(self, weight, gradient, state, step):
+            self.calls.append(tf.executing_eagerly())
+            return weight - self.learning_rate * gradient, {}
+
+    return Spy
+
+
+def compiled_calls(optimizer, weights):
+    graph = (
+        tf.function(lambda: step(optimizer, [np.ones(3, "float32")] * len(weights), weights))
+        .get_concrete_function()
+        .graph
+    )
+    return sum(
+        "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile") for op in graph.get_operations()
+    )
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_dense_updates_are_compiled_unless_turned_off(host):
+    weights = support.variables(host, [np.ones(3, "float32")] * 2)
+    assert compiled_calls(make("Adam", host), weights) == 1
+    assert compiled_calls(make("Adam", host, jit_compile=False), weights) == 0
+
+
+def test_nothing_is_compiled_where_xla_cannot_run(monkeypatch):
+    monkeypatch.setattr("tfa_optreg.hosts.tensorflow_runtime._xla_devices", frozenset)
+    assert compiled_calls(make("Adam", MAIN), [variable(MAIN, [1, 2, 3])]) == 0
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_run_eagerly_runs_the_rule_eagerly(host, spy):
+    fit(small_model(host, tfa.create_optimizer(spy, host=host), run_eagerly=True))
+    assert len(spy.calls) == 4 * 5 and all(spy.calls)
+
+
+def test_run_functions_eagerly_runs_the_rule_eagerly(spy):
+    tf.config.run_functions_eagerly(True)
+    try:
+        step(tfa.create_optimizer(spy, host=MAIN), [[1.0]], [variable(MAIN, [1.0])])
+    finally:
+        tf.config.run_functions_eagerly(False)
+    assert spy.calls == [True]
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_fit_gives_the_same_with_and_without_xla(host):
+    results = []
+    for inner, outer in ((False, False), (True, False), (True, True)):
+        model = small_model(host, make("NovoGrad", host, learning_rate=0.05, jit_compile=inner), jit_compile=outer)
+        fit(model, 2)
+        results.append(model.get_weights())
+    assert_close(results[1], results[0])
+    assert_close(results[2], results[0])
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_number_of_rows_causes_no_new_trace(spy, lazy, traced):
+    optimizer = tfa.create_optimizer(spy, host=MAIN, lazy_update=lazy)
+    weights = support.variables(MAIN, [np.ones((9, 2), "float32"), 1.0])
+
+    def apply(rows):
+        step(optimizer, [(tf.ones([tf.size(rows), 2]), rows), 1.0], weights)
+
+    apply = tf.function(apply, input_signature=[tf.TensorSpec([None], "int32")]) if traced else apply
+    apply(tf.constant([0, 0, 0]))
+    traces = spy.calls.count(False)
+    for rows in ([1, 2, 3], [4, 4, 5], [8], list(range(9)) * 40):
+        optimizer.learning_rate = 1 / len(rows)
+        apply(tf.constant(rows))
+    assert spy.calls.count(False) == traces
+    assert values(weights)[1] == pytest.approx(1 - 0.1 - 2 / 3 - 1 - 1 / 360)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_deleted_optimizer_is_freed(host):
+    optimizer, weight = make("Adam", host), variable(host, np.ones(17, "float32"))
+    step(optimizer, [np.ones(17, "float32")], [weight])
+    slot = optimizer._slot(weight, "m")
+    references = [weakref.ref(thing) for thing in (optimizer, slot, weight)]
+    del optimizer, slot, weight
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tfa_optreg as tfa
+from tests.fixtures import models
 from tfa_optreg import hosts
 from tfa_optreg.hosts.serialization import as_numpy
 from tfa_optreg.registry import names
@@ -105,31 +106,14 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def small_model(host, optimizer=None, **compile_arguments):
-    """An embedding and two dense layers, with the same weights each time."""
-    layers = library(host).layers
-    model = library(host).Sequential(
-        [
-            library(host).Input((2,), dtype="int32"),
-            layers.Embedding(12, 3, name="embedding"),
-            layers.Flatten(),
-            layers.Dense(4, activation="tanh", name="hidden"),
-            layers.Dense(1, name="head"),
-        ],
-        name="small",
-    )
-    random = np.random.RandomState(0)
-    model.set_weights([0.5 * random.normal(size=weight.shape) for weight in model.get_weights()])
+    """`optimizer` may be a function of the model."""
+    model = models.small(library(host))
     if optimizer is not None:
         model.compile(optimizer(model) if callable(optimizer) else optimizer, "mse", **compile_arguments)
     return model
 
 
-X = np.random.RandomState(1).randint(0, 10, (32, 2)).astype("int32")
-Y = np.sin(X.sum(axis=1, keepdims=True)).astype("float32")
-
-
-def fit(model, epochs=1, **arguments):
-    return model.fit(X, Y, **{"batch_size": 8, "shuffle": False, "verbose": 0, "epochs": epochs, **arguments})
+X, Y, fit = models.X, models.Y, models.fit
 
 
 def run_python(*arguments, check=True, cwd=ROOT, timeout=600, **environment):

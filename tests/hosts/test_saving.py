@@ -23,11 +23,25 @@ def novograd(host):
         else {"gradient_accumulation_steps": 3, "use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 2}
     )
     return space(host).NovoGrad(
-        library(host).optimizers.schedules.ExponentialDecay(0.1, 2, 0.8), 0.8, 0.7, 1e-3,
-        space(host).TriangularCyclicalLearningRate(0.01, 0.1, 3), True, True, "mine", variant="paper", lazy_update=False,
-        exclude_from_weight_decay="bias", lr_multipliers={"head/kernel": 2, "head": 0.5}, clipvalue=0.5, global_clipnorm=0.6,
-        decay=0.1, skip_nonfinite=True, jit_compile=False, **more,
-    )  # fmt: skip
+        library(host).optimizers.schedules.ExponentialDecay(0.1, 2, 0.8),
+        0.8,
+        0.7,
+        1e-3,
+        space(host).TriangularCyclicalLearningRate(0.01, 0.1, 3),
+        True,
+        True,
+        "mine",
+        variant="paper",
+        lazy_update=False,
+        exclude_from_weight_decay="bias",
+        lr_multipliers={"head/kernel": 2, "head": 0.5},
+        clipvalue=0.5,
+        global_clipnorm=0.6,
+        decay=0.1,
+        skip_nonfinite=True,
+        jit_compile=False,
+        **more,
+    )
 
 
 def wrapped(host, model):
@@ -75,7 +89,8 @@ def load(host, kind, path):
 
 def outcome(model):
     fit(model, 2)
-    return [np.asarray(value).tolist() for value in model.get_weights() + model.optimizer.get_weights()]
+    # Sorted, because a stock legacy optimizer lists its slots in the order in which a checkpoint restored them.
+    return sorted(np.asarray(value).tobytes().hex() for value in model.get_weights() + model.optimizer.get_weights())
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)

@@ -151,23 +151,26 @@ def test_float64_keeps_its_digits_and_float16_its_decay():
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-@pytest.mark.parametrize("name", ["Novograd", "Ranger"])
+@pytest.mark.parametrize("name", ["Novograd", "Lookahead"])
 def test_mixed_precision_follows_float32(host, policy, name):
     keras = library(host)
+
+    def optimizer():
+        inner = make("NovoGrad", host, learning_rate=0.02)
+        return inner if name == "Novograd" else space(host).Lookahead(inner, 3, 0.8)
+
     results = []
     for chosen in (policy, "float32"):
         keras.mixed_precision.set_global_policy(chosen)
         try:
-            model = small_model(host, make(name, host, learning_rate=0.02))
+            model = small_model(host, optimizer())
         finally:
             keras.mixed_precision.set_global_policy("float32")
         assert ("LossScale" in type(model.optimizer).__name__) == (chosen == "mixed_float16")
         if host == "keras3" and chosen == "mixed_float16":
             model.optimizer.initial_scale = 256.0
         elif chosen == "mixed_float16":
-            model.compile(
-                keras.mixed_precision.LossScaleOptimizer(make(name, host, learning_rate=0.02), initial_scale=256), "mse"
-            )
+            model.compile(keras.mixed_precision.LossScaleOptimizer(optimizer(), initial_scale=256), "mse")
         fit(model, 2, callbacks=[keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / 2)])
         assert values([model.optimizer.learning_rate])[0] == pytest.approx(0.005)
         results.append(model.get_weights())

@@ -85,9 +85,10 @@ def test_a_row_outside_raises_before_anything_changes(host, lazy, traced):
 @pytest.mark.parametrize("lazy", [False, True])
 def test_under_xla_a_row_outside_is_dropped(lazy):
     optimizer, weight = make("LAMB", MAIN, lazy_update=lazy), variable(MAIN, TABLE)
-    tf.function(lambda rows: step(optimizer, [(TABLE, rows)], [weight]), jit_compile=True)(
-        tf.constant([7, 1, -1, 1, 5])
-    )
+    compiled = tf.function(lambda rows: step(optimizer, [(TABLE, rows)], [weight]), jit_compile=True)
+    compiled(tf.constant([7, 1, -1, 1, 5]))
+    if lazy:
+        compiled(tf.constant([7, 8, -1, -2, 5]))
     expected = variable(MAIN, TABLE)
     step(make("LAMB", MAIN, lazy_update=lazy), [(TABLE[[1, 3]], [1, 1])], [expected])
     assert_close(values([weight]), values([expected]))

@@ -21,6 +21,21 @@ PACKAGE = "tfa_optreg"
 names = library.utils.get_custom_objects()
 
 
+class Alias(str):
+    """A name in `names`. Loading a model swaps any string for its entry there, so the entry is that string."""
+
+    stand_in: Any
+
+    def from_config(self, config: dict[str, Any]) -> Any:
+        return self.stand_in.from_config(config)
+
+
+def alias(name: str, cls: type) -> Alias:
+    entry = Alias(name)
+    entry.stand_in = cls
+    return entry
+
+
 def stock() -> dict[str, type]:
     members = vars(library.optimizers).items()
     return {name: cls for name, cls in members if isinstance(cls, type) and issubclass(cls, Base) and cls is not Base}

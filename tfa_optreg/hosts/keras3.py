@@ -10,7 +10,6 @@ from keras.src.optimizers import ALL_OBJECTS_DICT
 from tfa_optreg import ops
 from tfa_optreg.hosts.positional import Positional
 from tfa_optreg.hosts.runtime import Runtime, path_of, unconverted
-from tfa_optreg.hosts.serialization import is_schedule
 from tfa_optreg.hosts.settings import COMMON_OPTIONS, KERAS3_OPTIONS
 
 library = keras
@@ -95,10 +94,6 @@ class Host(Positional, Base):  # type: ignore[misc, valid-type]
         self.built = True
         super()._mark_built()
 
-    def _head(self) -> list[Any]:
-        has_rate = hasattr(self, "_rate_variable") and not is_schedule(self._argument("learning_rate"))
-        return [self._iterations, self._rate_variable] if has_rate else [self._iterations]
-
     @property
     def iterations(self) -> Any:
         """The number of updates so far."""
@@ -118,6 +113,11 @@ class Host(Positional, Base):  # type: ignore[misc, valid-type]
     @_trainable_variables.setter
     def _trainable_variables(self, _: Any) -> None:
         """Keras's constructor starts this as an empty list, as the ledger does."""
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        # Keras 3's `.h5` loader drops the key "jit_compile".
+        return config if config.get("jit_compile", True) else {**config, "without_xla": True}
 
     def build(self, variables: Iterable[Any]) -> None:
         """Makes the state for these variables."""

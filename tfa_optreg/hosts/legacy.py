@@ -105,6 +105,8 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
 
     def _create_all_weights(self, var_list: Iterable[Any]) -> None:
         with tf.init_scope():
+            if hosts.in_v1_graph() and not self.iterations._graph_key == tf.compat.v1.get_default_graph()._graph_key:
+                raise RuntimeError(f"This {type(self).__name__} has its state in another graph. Make one for each.")
             _ = self.iterations
             self._create_hypers()
         self._build(var_list)

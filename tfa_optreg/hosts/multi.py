@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tfa_optreg import hosts
 from tfa_optreg.hosts import serialization
 from tfa_optreg.hosts.runtime import Pick, path_of
 from tfa_optreg.hosts.serialization import as_numpy
@@ -126,14 +125,6 @@ class Multi(Driver):
             problem = f"is in groups {found}" if found else "is in no group; add its layer to one, or freeze it"
             raise ValueError(f"MultiOptimizer needs each variable in exactly one group, but {path} {problem}.")
         return found[0]
-
-    def _mark_built(self) -> None:
-        seen: set[str] = set()
-        for index, variable in enumerate(self._head() + self._tail()):
-            if path_of(variable) in seen:  # `.h5` files store state by name.
-                hosts.load(self._host).rename(variable, f"{path_of(variable)}_{index}")
-            seen.add(path_of(variable))
-        super()._mark_built()
 
     def _head(self) -> list[Any]:
         return [self.iterations, *super()._head()]

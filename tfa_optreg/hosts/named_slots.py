@@ -42,17 +42,9 @@ class NamedSlots(Hosted):
         return list(dict.fromkeys(name for item in self._ledger.items.values() for name in item.slots))
 
     def _slot_unless_hidden(self, variable: Any, name: str) -> Any:
+        """A slot, but None to a SavedModel if its shape is its own: the loader would give it the variable's."""
         slot = self._slot(variable, name)
         return None if save_context.in_save_context() and ops.shape(slot) != ops.shape(variable) else slot
-
-    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        children: dict[str, Any] = super()._trackable_children(save_type, **kwargs)  # type: ignore[misc]
-        if save_type == "savedmodel":
-            # The loader gives every slot its variable's shape, so the others go in as plain variables.
-            for index, item in enumerate(self._ledger.items.values()):
-                odd = {n: slot for n, slot in item.slots.items() if ops.shape(slot) != ops.shape(item.variable)}
-                children = children | {f"{name}_{index}": slot for name, slot in odd.items()}
-        return children
 
     def _create_or_restore_slot_variable(
         self, slot_variable_position: Any, slot_name: str, variable: Any, **_: Any

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfa_optreg import hosts, ops
 from tfa_optreg.hosts.base import Hosted
-from tfa_optreg.hosts.serialization import as_numpy, library_of
+from tfa_optreg.hosts.serialization import as_numpy, is_schedule, library_of
 from tfa_optreg.rules.arguments import kinds
 from tfa_optreg.step import step
 
@@ -60,6 +60,10 @@ class Positional(Hosted):
     def _held(self, name: str) -> Any:
         is_rate = name == "learning_rate" and isinstance(self._ledger.settings.values()[name], float)
         return self._rate_variable if is_rate else None
+
+    def _head(self) -> list[Any]:
+        has_rate = hasattr(self, "_rate_variable") and not is_schedule(self._argument("learning_rate"))
+        return [self._iterations, self._rate_variable] if has_rate else [self._iterations]
 
     def _mark_built(self) -> None:
         values, self._ledger.waiting = self._ledger.waiting, []

@@ -49,6 +49,8 @@ def decode_all(host: str, config: dict[str, Any], custom_objects: dict[str, Any]
     """A config as constructor arguments."""
     if not isinstance(config, dict):
         raise TypeError(f"A config must be a dict. Received: {config!r}")
+    if config.get("without_xla"):
+        config = {name: value for name, value in config.items() if name != "without_xla"} | {"jit_compile": False}
     return {name: _decode(host, name, value, custom_objects) for name, value in config.items()}
 
 

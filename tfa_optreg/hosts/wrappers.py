@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from tfa_optreg import hosts
 from tfa_optreg.hosts import evaluation
 from tfa_optreg.hosts.base import Hosted
+from tfa_optreg.hosts.runtime import path_of
 from tfa_optreg.hosts.serialization import library_of
 from tfa_optreg.rules.arguments import Rate, clean
 from tfa_optreg.step import tasks
@@ -59,6 +60,14 @@ class Driver(Hosted):
     def _inner_step(self, inner: Any, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
         more = {"decay_var_list": decayed} if decayed else {}
         return host_of(inner).apply(inner, gradients, variables, aggregate, **more)
+
+    def _mark_built(self) -> None:
+        seen: set[str] = set()
+        for index, variable in enumerate(self._head() + self._tail()):
+            if path_of(variable) in seen:  # `.h5` files store state by name.
+                hosts.load(self._host).rename(variable, f"{path_of(variable)}_{index}")
+            seen.add(path_of(variable))
+        super()._mark_built()
 
     def _head(self) -> list[Any]:
         return [variable for inner in self._ledger.inners for variable in _split_state(inner)[0]]
@@ -128,6 +137,7 @@ class Wrapper(Driver):
     ema_momentum, ema_overwrite_frequency = map(_forwarded, ("ema_momentum", "ema_overwrite_frequency"))
     gradient_accumulation_steps, jit_compile = map(_forwarded, ("gradient_accumulation_steps", "jit_compile"))
     exclude_from_weight_decay, skipped_steps = map(_forwarded, ("exclude_from_weight_decay", "skipped_steps"))
+    _learning_rate = _forwarded("_learning_rate")  # Where Keras 2's TensorBoard looks for a schedule.
     _model_variables_moving_average = _forwarded("_model_variables_moving_average")
 
     def __getattr__(self, name: str) -> Any:

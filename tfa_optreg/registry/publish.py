@@ -101,7 +101,11 @@ def _publish_to_keras(host: str) -> None:
     elif host == "keras2":
         # Keras 2 lower-cases its own names, and chooses between two classes for each of these.
         twins = {name.lower() for name in hosts.load("legacy").stock()}
-        _write("keras2 names", module.names, {n: cls for n, cls in _aliases(host).items() if n.lower() not in twins})
+        _write(
+            "keras2 names",
+            module.names,
+            {n: module.alias(n, cls) for n, cls in _aliases(host).items() if n.lower() not in twins},
+        )
 
 
 def _publish(_: Any = None) -> None:

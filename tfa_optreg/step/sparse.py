@@ -20,7 +20,11 @@ def range_check(gradient: tf.IndexedSlices, item: Item) -> Any:
 def without_outside_rows(gradient: tf.IndexedSlices, size: int) -> tf.IndexedSlices:
     """For XLA, which cannot raise, and would read the nearest row instead."""
     inside = (gradient.indices >= 0) & (gradient.indices < size)
-    return tf.IndexedSlices(tf.boolean_mask(gradient.values, inside), tf.boolean_mask(gradient.indices, inside))
+    # They become zeros in a row that is there anyway: XLA's `unique` reads past the end of a masked vector.
+    present = tf.reduce_max(tf.where(inside, gradient.indices, -tf.ones_like(gradient.indices)))
+    is_kept = tf.reshape(inside, [-1] + [1] * (gradient.values.shape.rank - 1))
+    values = tf.where(is_kept, gradient.values, tf.zeros_like(gradient.values))
+    return tf.IndexedSlices(values, tf.where(inside, gradient.indices, present))
 
 
 def sum_repeated_rows(gradient: tf.IndexedSlices, item: Item) -> tf.IndexedSlices:

@@ -9,7 +9,18 @@ from tests.fixtures import models, record_addons
 from tests.support import NEW_HOSTS, assert_close, library, needs_tensorflow, space
 
 FILES = support.ROOT / "tests/fixtures/addons.zip"
-NAMES = ["NovoGrad", "NovoGrad-amsgrad", "LAMB", "RectifiedAdam", "AdaBelief", "Yogi", "LazyAdam", "AdamW", "SGDW", "ProximalAdagrad"]
+NAMES = [
+    "NovoGrad",
+    "NovoGrad-amsgrad",
+    "LAMB",
+    "RectifiedAdam",
+    "AdaBelief",
+    "Yogi",
+    "LazyAdam",
+    "AdamW",
+    "SGDW",
+    "ProximalAdagrad",
+]
 NAMES += ["ConditionalGradient", "COCOB", "Lookahead", "Lookahead-Adamax", "MovingAverage", "SWA"]
 
 

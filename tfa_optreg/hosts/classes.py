@@ -1,6 +1,5 @@
 """Makes a real optimizer class from a rule and a host."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -30,8 +29,15 @@ def module_name(host: str) -> str:
     return f"tfa_optreg.optimizers.{host}"
 
 
-@functools.cache
+_made: dict[tuple[type[Rule], str], Any] = {}
+
+
 def optimizer_class(rule: type[Rule], host: str) -> Any:
+    # `setdefault` gives threads that race the same class, which `functools.cache` does not promise.
+    return _made.get((rule, host)) or _made.setdefault((rule, host), _make(rule, host))
+
+
+def _make(rule: type[Rule], host: str) -> Any:
     kind, host_class = WRAPPERS.get(rule, RuleOptimizer), hosts.load(host).Host
     bases: tuple[type, ...] = (kind, host_class)
     if issubclass(kind, Averaging) and rule is not AveragedOptimizerWrapper:

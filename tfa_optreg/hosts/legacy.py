@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfa_optreg import hosts
 from tfa_optreg.hosts import keras2
-from tfa_optreg.hosts.named_slots import NamedSlots
+from tfa_optreg.hosts.named_slots import NamedSlots, mark_restored
 from tfa_optreg.hosts.positional import check_fit
 from tfa_optreg.hosts.runtime import path_of, unconverted
 from tfa_optreg.hosts.settings import COMMON_OPTIONS
@@ -89,27 +89,25 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
         keras2.backend.track_variable(variable)  # So that Keras's own session initializes it.
         return variable
 
-    def _lookup_dependency(self, name: str, *cached: Any) -> Any:
-        """Makes what a checkpoint asks for on the spot, so that all of it is restored before any step."""
-        found = Base._lookup_dependency(self, name, *cached)
-        is_restoring = bool(cached)  # Only a restore passes the children that it has already listed.
-        if found is not None or not is_restoring or hosts.in_v1_graph():
-            return found
-        if name == "iter":
-            return self.iterations
-        if name in self._hyper:
-            return self._held(name)
-        # Addons also stored arguments that are constants here. They stay as they were given.
-        value = {_hyper_name(n): value for n, value in self._ledger.settings.values().items()}.get(name)
-        return None if value is None else tf.Variable(value if isinstance(value, bool) else 0.0, trainable=False)
-
     def _create_all_weights(self, var_list: Iterable[Any]) -> None:
         with tf.init_scope():
-            if hosts.in_v1_graph() and not self.iterations._graph_key == tf.compat.v1.get_default_graph()._graph_key:
+            graph = tf.compat.v1.get_default_graph()
+            if self.iterations._graph_key != graph._graph_key and hosts.in_v1_graph():
                 raise RuntimeError(f"This {type(self).__name__} has its state in another graph. Make one for each.")
-            _ = self.iterations
             self._create_hypers()
+            self._finish_restoring()
         self._build(var_list)
+
+    def _build_for_restore(self, variable: Any) -> None:
+        with tf.name_scope(self._name):
+            self._create_all_weights([variable])
+
+    def _finish_restoring(self) -> None:
+        """Takes up what Addons' checkpoints keep in other places than ours."""
+        self._handle_deferred_dependencies("iter", self.iterations)  # A wrapper holds its inner optimizer's.
+        for name in map(_hyper_name, self._ledger.settings.values()):
+            for position in self._deferred_dependencies.pop(name, ()):  # Constants here, which stay as given.
+                mark_restored(position, self.iterations)
 
     def get_slot(self, var: Any, slot_name: str) -> Any:
         """A variable's slot. Raises KeyError if there is none."""

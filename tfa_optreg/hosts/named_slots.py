@@ -12,6 +12,12 @@ from tfa_optreg.hosts.settings import COMMON_OPTIONS
 from tfa_optreg.hosts.tensorflow_runtime import TensorFlowRuntime, new_variable, plain
 
 
+def mark_restored(position: Any, variable: Any) -> None:
+    """Tells a checkpoint that `variable` has dealt with one of its values, so that `assert_consumed` passes."""
+    position.bind_object(variable)
+    variable._update_uid = position.restore_uid
+
+
 class NamedSlots(Hosted):
     _runtime = TensorFlowRuntime()
     _option_names = COMMON_OPTIONS
@@ -63,7 +69,7 @@ class NamedSlots(Hosted):
         (saved,) = slot_variable_position.value_tensors().values()
         with self._runtime.creating():
             slot.assign(tf.cast(tf.reduce_max(saved), slot.dtype))
-            return tf.Variable(saved, trainable=False)
+        return mark_restored(slot_variable_position, slot)
 
     def _build_for_restore(self, variable: Any) -> None:
         with tf.init_scope(), tf.name_scope(self._name):

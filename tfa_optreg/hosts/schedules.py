@@ -37,7 +37,7 @@ def schedule_class(maths: type[cyclical.Cyclical], host: str) -> Any:
 
     def get_config(self: Any) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in (*kinds(maths), "name")}
-        return {name: library.utils.serialize_keras_object(value) for name, value in values.items()}
+        return {name: library.utils.serialize_keras_object(v) if callable(v) else v for name, v in values.items()}
 
     def from_config(cls: type, config: dict[str, Any]) -> Any:
         if isinstance(config.get("scale_fn"), dict | str):

@@ -25,6 +25,11 @@ def plain(variable: Any) -> Any:
     return variable._variable if hasattr(variable, "true_dtype") or hasattr(variable, "_cast_dtype") else variable
 
 
+def is_reference(variable: Any) -> bool:
+    """Whether this is TensorFlow 1's older kind of variable."""
+    return str(getattr(variable.dtype, "name", "")).endswith("_ref")
+
+
 def _copies(variable: Any) -> tuple[Any, ...]:
     variable = plain(variable)
     while isinstance(variable, ps_values.AggregatingVariable | ps_values.CachingVariable):
@@ -137,6 +142,8 @@ def new_variable(name: str, initial: Any, shape: tuple[int, ...], dtype: str, is
         if isinstance(initial, int | float):
             return tf.fill(shape, tf.constant(int(initial) if "int" in dtype else initial, dtype))
         source = _pick(0, initial)
+        if is_reference(source):
+            return tf.cast(source.initial_value, dtype)
         if hosts.in_v1_graph():  # The initializer must work before the variable's own has run.
             return tf.cast(
                 tf.cond(tf.compat.v1.is_variable_initialized(source), source.read_value, lambda: source.initial_value),

@@ -10,6 +10,7 @@ from tfa_optreg import hosts
 from tfa_optreg.hosts.base import Ledger
 from tfa_optreg.hosts.named_slots import NamedSlots
 from tfa_optreg.hosts.runtime import path_of, unconverted
+from tfa_optreg.hosts.tensorflow_runtime import is_reference
 
 _train = tf.compat.v1.train
 Base = _train.Optimizer
@@ -125,13 +126,13 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
         return result
 
     def _count(self, global_step: Any) -> Any:
-        if _is_reference(global_step):
+        if is_reference(global_step):
             return global_step.assign_add(1)
         return self._runtime.on_copies([global_step], lambda pick: pick(global_step).assign_add(1, read_value=False))
 
     def _apply_through_mirrors(self, pairs: list[tuple[Any, Any]], aggregate: bool) -> Any:
         """A function cannot write to a reference variable, so the step works on a copy of each."""
-        references = [variable for _, variable in pairs if _is_reference(variable)]
+        references = [variable for _, variable in pairs if is_reference(variable)]
         if not references:
             return self._apply(pairs, aggregate)
         mirrors, items = self._in_graph().mirrors, self._ledger.items
@@ -145,7 +146,3 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
             result = self._apply(pairs, aggregate)
         with tf.control_dependencies([result]):
             return tf.group([variable.assign(mirrors[variable.name].read_value()) for variable in references])
-
-
-def _is_reference(variable: Any) -> bool:
-    return str(variable.dtype.name if isinstance(variable.dtype, tf.DType) else "").endswith("_ref")

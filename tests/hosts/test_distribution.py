@@ -1,0 +1,135 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tfa_optreg as tfa
+from tests import support
+from tests.support import HOSTS, KERAS_HOSTS, assert_close, assert_same, fit, library, make, small_model, space, values
+
+tf = pytest.importorskip("tensorflow")
+
+from tests.hosts import cluster_task  # noqa: E402
+
+
+def wrapped(host, **arguments):
+    return space(host).MovingAverage(space(host).Lookahead(make("NovoGrad", host, lr=0.05, **arguments), 3), 0.5)
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"clipnorm": 0.2},
+        {"clipvalue": 0.1, "skip_nonfinite": True},
+        {"global_clipnorm": 0.3, "gradient_accumulation_steps": 3},
+    ],
+)
+def test_mirrored_fit_equals_one_device(host, arguments, mirrored):
+    if host == "legacy":
+        arguments = {name: value for name, value in arguments.items() if name != "gradient_accumulation_steps"}
+    with mirrored.scope():
+        model = small_model(host, wrapped(host, **arguments))
+    single = small_model(host, wrapped(host, **arguments))
+    fit(model, 2), fit(single, 2)
+    assert_close(model.get_weights(), single.get_weights())
+    with tfa.optimizers.averaged_weights(model), tfa.optimizers.averaged_weights(single):
+        for copies in zip(
+            *(mirrored.experimental_local_results(getattr(w, "_value", w)) for w in model.weights), strict=True
+        ):
+            assert_close(values(copies), single.get_weights())
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_wrapped_stock_optimizers_and_loss_scaling_on_two_replicas(host, mirrored):
+    def build():
+        model = support.models.small(library(host), with_table=False)
+        groups = [
+            (support.stock(host).Adam(0.05), model.layers[1]),
+            (make("ScheduleFreeSGD", host, lr=0.1), model.layers[2]),
+        ]
+        optimizer = space(host).Lookahead(space(host).MultiOptimizer(groups), 3)
+        model.compile(library(host).mixed_precision.LossScaleOptimizer(optimizer), "mse")
+        return model
+
+    with mirrored.scope():
+        model = build()
+    single = build()
+    fit(model, 2), fit(single, 2)
+    assert_close(model.get_weights(), single.get_weights())
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_checkpoints_move_between_one_replica_and_two(host, mirrored, tmp_path):
+    unbroken, path = small_model(host, wrapped(host)), None
+    for strategy in (mirrored, tf.distribute.get_strategy(), mirrored):
+        with strategy.scope():
+            model = small_model(host, wrapped(host))
+            checkpoint = tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer)
+            checkpoint.restore(path)
+        fit(model), fit(unbroken)
+        path = checkpoint.save(str(tmp_path / "c"))
+    assert_close(
+        model.get_weights() + model.optimizer.get_weights(), unbroken.get_weights() + unbroken.optimizer.get_weights()
+    )
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_variable_with_one_copy_moves_once(host):
+    strategy = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:0")
+    with strategy.scope():
+        optimizer, weight = space(host).SGDW(0, 1, 0.5), support.variable(host, [0.0])
+    tf.function(lambda: strategy.run(lambda: support.step(optimizer, [[1.0]], [weight])))()
+    assert values([weight, optimizer.iterations]) == [-2, 1]
+
+
+def test_a_mirrored_v1_graph():
+    with tf.Graph().as_default():
+        strategy = tf.compat.v1.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+        with strategy.scope():
+            weight, count = tf.Variable([0.0]), tf.compat.v1.train.create_global_step()
+            optimizer = space("v1").SGDW(0, 1, 0.5, clipvalue=3)
+            train = strategy.group(strategy.run(lambda: optimizer.minimize(2 * weight, count, [weight])))
+        with tf.compat.v1.Session(config=tf.compat.v1.ConfigProto(device_count={"CPU": 2})) as session:
+            session.run(tf.compat.v1.global_variables_initializer())
+            session.run(train), session.run(train)
+            assert_same(session.run([*weight.values, *count.values]), [[-7.5], [-7.5], 2, 2])
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    "jobs",
+    [{"worker": 2}, {"chief": 1, "worker": 1, "ps": 1}, {"chief": 1, "worker": 1, "ps": 2}],
+    ids=["workers", "server", "shards"],
+)
+def test_a_cluster_equals_one_device(jobs, tmp_path):
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == [], (
+        "TensorFlow's servers listen on every interface. Run this inside `unshare -n`."
+    )
+    ports = iter(range(23000 + 10 * sum(jobs.values()), 24000))
+    cluster = {job: [f"127.0.0.1:{next(ports)}" for _ in range(count)] for job, count in jobs.items()}
+    tasks = {}
+    try:
+        for job, count in jobs.items():
+            for index in range(count):
+                environment = os.environ | {
+                    "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})
+                }
+                command = [sys.executable, "-m", "tests.hosts.cluster_task", str(tmp_path)]
+                with open(tmp_path / f"{job}{index}.log", "w") as log:
+                    tasks[f"{job}{index}"] = subprocess.Popen(command, cwd=support.ROOT, env=environment, stderr=log)
+        cases = cluster_task.usable(cluster_task.SHARDED_CASES if jobs.get("ps") == 2 else cluster_task.CASES)
+        expected = [cluster_task.train(tf.distribute.get_strategy(), case) for case in cases]
+        reporting = ["chief0"] if "chief" in jobs else list(tasks)
+        for name in reporting:
+            assert tasks[name].wait(timeout=240) == 0, (tmp_path / f"{name}.log").read_text()[-3000:]
+    finally:
+        for task in tasks.values():
+            task.kill()
+    results = [list(np.load(tmp_path / f"{name}.npz").values()) for name in reporting]
+    assert_close(results[0], expected)
+    assert_same(results[-1], results[0])

@@ -46,6 +46,10 @@ def _hyper_name(argument: str) -> str:
     return re.sub(r"^beta(\d)", r"beta_\1", argument)
 
 
+def _one_op(strategy: Any, result: Any) -> Any:
+    return tf.group(strategy.experimental_local_results(result)) if hosts.in_v1_graph() else tf.no_op()
+
+
 class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
     _host = "legacy"
     _option_names = (*COMMON_OPTIONS, "gradient_aggregator", "gradient_transformers")
@@ -148,7 +152,10 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
                     pairs = transform(pairs)
             with tf.name_scope(name or self._name):
                 result = self._apply(pairs, aggregate, decay_var_list)
-        return result if hosts.in_v1_graph() else self.iterations if tf.executing_eagerly() else tf.no_op()
+        if tf.executing_eagerly():
+            return self.iterations
+        # LossScaleOptimizer needs every replica to return one and the same op.
+        return tf.__internal__.distribute.interim.maybe_merge_call(_one_op, tf.distribute.get_strategy(), result)
 
     @unconverted
     def minimize(

@@ -14,6 +14,7 @@ from tfa_optreg.hosts.tensorflow_runtime import TensorFlowRuntime, new_variable,
 
 def mark_restored(position: Any, variable: Any) -> None:
     """Tells a checkpoint that `variable` has dealt with one of its values, so that `assert_consumed` passes."""
+    variable._maybe_initialize_trackable()
     position.bind_object(variable)
     variable._update_uid = position.restore_uid
 

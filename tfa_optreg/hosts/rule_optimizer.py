@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tfa_optreg import hosts
 from tfa_optreg.hosts import evaluation
 from tfa_optreg.hosts.base import Hosted
 from tfa_optreg.hosts.runtime import path_of
+from tfa_optreg.hosts.serialization import library_of
 from tfa_optreg.rules.arguments import Patterns, clean, kinds
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper
 from tfa_optreg.step import step, tasks
@@ -26,6 +28,14 @@ class RuleOptimizer(Hosted):
         super().__init__(*args, **kwargs)
         if self._has("for_training") and self._host != "v1":
             evaluation.follow_fit(self._host)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
+        """A new optimizer with the arguments that `get_config` gave."""
+        if config == {} and cls._host == "keras2" and "_rule_class" in vars(cls):
+            # This is how Keras 2 makes an optimizer from a name like "tfa_optreg>AdamW".
+            return hosts.create_by_name(library_of(cls._host).utils.get_registered_name(cls), host=cls._host)
+        return super().from_config(config, custom_objects)
 
     def _take_step(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
         gradients = self._runtime.combined(gradients, self._ledger.settings.options.loss_scale_factor, aggregate)

@@ -142,7 +142,8 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
                     mirror = tf.compat.v1.Variable(variable.initial_value, False, collections=[], use_resource=True)
                 mirrors[variable.name] = mirror
                 items[variable.name] = dataclasses.replace(items[variable.name], variable=mirror)
-        with tf.control_dependencies([mirrors[v.name].assign(v.read_value()) for v in references]):
+        # A true copy, because a reference variable overwrites a buffer that others still read.
+        with tf.control_dependencies([mirrors[v.name].assign(tf.raw_ops.DeepCopy(x=v)) for v in references]):
             result = self._apply(pairs, aggregate)
         with tf.control_dependencies([result]):
             return tf.group([variable.assign(mirrors[variable.name].read_value()) for variable in references])

@@ -126,7 +126,6 @@ class Wrapper(Driver):
         return [inner]
 
     def _hold_values(self) -> None:
-        super()._hold_values()
         if hasattr(self, "_track_trackable"):
             self._track_trackable(self._ledger.inners[0], self._checkpoint_edge)
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -188,6 +189,6 @@ def _construct(target: Any, hparams: Any, arguments: dict[str, Any]) -> Any:
         return target(**arguments)
     except (TypeError, ValueError) as error:
         # Only now, because a class may take from `**kwargs` more than its signature shows.
-        unexpected = [name for name in arguments if repr(name) in str(error) or f": {name}" in str(error)]
+        unexpected = [name for name in arguments if name in re.findall(r"\w+", str(error))]
         refuse_unknown(target.__name__, unexpected, list(dict.fromkeys(p.name for p in parameters_of(target))))
         raise

@@ -137,4 +137,4 @@ def extend_with_decoupled_weight_decay(base_optimizer: type) -> type:
     members = {"__init__": __init__, "__doc__": DecoupledWeightDecayExtension.__doc__}
     cls = type(base_optimizer)(name, (DecoupledWeightDecayExtension, base_optimizer), members)
     host = hosts.load(str(hosts.of_class(base_optimizer)))
-    return host.library.utils.register_keras_serializable(host.PACKAGE)(cls)  # type: ignore[no-any-return]
+    return host.library.utils.register_keras_serializable(host.PACKAGE)(cls)

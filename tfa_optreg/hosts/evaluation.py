@@ -91,7 +91,7 @@ def follow_fit(host: str) -> None:
 def _listen(callback_list: type) -> None:
     def begin(original: Any, callbacks: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)  # First, as a callback may restore a backup.
-        optimizer = getattr(callbacks.model, "optimizer", None)
+        optimizer: Any = getattr(callbacks.model, "optimizer", None)
         tree = list(_ours(optimizer))
         if any(ours._ledger.waiting for ours in tree) and any(ours._has("for_training") for ours in tree):
             optimizer.build(callbacks.model.trainable_variables)

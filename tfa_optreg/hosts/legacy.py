@@ -55,6 +55,8 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
     _option_names = (*COMMON_OPTIONS, "gradient_aggregator", "gradient_transformers")
     _HAS_AGGREGATE_GRAD = True
 
+    _hyper: dict[str, Any]
+
     def _start(self, given: dict[str, Any]) -> None:
         Base.__init__(self, given["name"], given.get("gradient_aggregator"), given.get("gradient_transformers"))
         self._has_own_aggregator = given.get("gradient_aggregator") is not None

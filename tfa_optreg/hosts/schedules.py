@@ -11,7 +11,7 @@ from tfa_optreg.rules import cyclical
 from tfa_optreg.rules.arguments import kinds
 from tfa_optreg.step.options import Options
 
-SCHEDULES = (
+SCHEDULES: tuple[Any, ...] = (
     cyclical.CyclicalLearningRate,
     cyclical.ExponentialCyclicalLearningRate,
     cyclical.Triangular2CyclicalLearningRate,
@@ -20,7 +20,7 @@ SCHEDULES = (
 
 
 @functools.cache
-def schedule_class(maths: type[cyclical.Cyclical], host: str) -> Any:
+def schedule_class(maths: Any, host: str) -> Any:
     if host == "legacy":
         return schedule_class(maths, "keras2")
     module, signature = hosts.load(host), settings.signature(maths)

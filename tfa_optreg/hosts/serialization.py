@@ -79,7 +79,7 @@ def revive(library: Any, saved: dict[str, Any], stock: Any, bases: Any, custom_o
         found = [library.utils.get_registered_object(str(key)) for key in (registered, name)]
         for cls in (found[0], getattr(stock, name, None), found[1]):
             if isinstance(cls, type) and (issubclass(cls, bases) or issubclass(cls, StandIn)):
-                return cls.from_config(dict(saved.get("config", {})))
+                return cls.from_config(dict(saved.get("config", {})))  # type: ignore[attr-defined]
     raise ValueError(
         f"The config names the class {registered or name!r}, which is no known optimizer or schedule. "
         "Register it with keras.utils.register_keras_serializable, or pass it in custom_objects."

@@ -78,7 +78,7 @@ class TensorFlowRuntime(Runtime):
 
     def key(self, variable: Any) -> Hashable:
         variable = distribute_utils.value_container(plain(variable))
-        return getattr(variable, "_unique_id", None) or variable.name  # type: ignore[no-any-return]
+        return getattr(variable, "_unique_id", None) or variable.name
 
     @contextlib.contextmanager
     def creating(self, beside: Any = None) -> Iterator[None]:

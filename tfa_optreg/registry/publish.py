@@ -43,12 +43,13 @@ def _stand_in(name: str, host: str) -> type:
     def __init__(self: Any, learning_rate: Any = None, **arguments: Any) -> None:
         """Estimator reads this signature."""
 
-    return type(name, (StandIn,), {"__new__": __new__, "__init__": __init__})
+    members: dict[str, Any] = {"__new__": __new__, "__init__": __init__}
+    return type(name, (StandIn,), members)
 
 
 def _aliases(host: str) -> dict[str, type]:
     """Every spelling of every name, for `compile` or a canned Estimator."""
-    found = {}
+    found: dict[str, type] = {}
     for entry in names.table.values():
         for name in names.names_of(entry):
             found |= dict.fromkeys(spellings(name), stock_class(name, host) or _stand_in(name, host))

@@ -6,10 +6,12 @@ import math
 import numbers
 import re
 import types
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from typing_extensions import Self
+
+Answer = TypeVar("Answer")
 
 
 class Check:
@@ -139,7 +141,12 @@ def clean(name: str, value: Any, kind: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-@functools.cache
+def _cached(function: Callable[[type], Answer]) -> Callable[[type], Answer]:
+    """`functools.cache`, in a form whose type admits dataclasses' classes."""
+    return functools.cache(function)
+
+
+@_cached
 def kinds(cls: type) -> dict[str, Any]:
     """Each argument's annotation. A rate or a decay declared as a plain float may still vary."""
     hints = get_type_hints(cls, include_extras=True)
@@ -151,7 +158,7 @@ def _checks(kind: Any) -> list[Any]:
     return [kind] if isinstance(kind, Check) else [check for part in get_args(kind) for check in _checks(part)]
 
 
-@functools.cache
+@_cached
 def varying(cls: type) -> tuple[str, ...]:
     """The arguments that may change from step to step."""
     return tuple(n for n, kind in kinds(cls).items() if any(getattr(c, "varies", False) for c in _checks(kind)))

@@ -1,6 +1,6 @@
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
@@ -25,16 +25,13 @@ class Cyclical(Arguments):
     maximal_learning_rate: NonNegative
     step_size: Positive
 
-    if TYPE_CHECKING:
-        scale_mode: str = field(init=False)
-
     def scale(self, x: Array) -> Array:
         return 1.0
 
     def rate(self, step: Array) -> Array:
         cycle = ops.floor(1 + step / (2 * self.step_size))
         height = ops.maximum(1 - ops.abs(step / self.step_size - 2 * cycle + 1), 0.0)
-        height = height * self.scale(cycle if self.scale_mode == "cycle" else step)
+        height = height * self.scale(cycle if vars(self)["scale_mode"] == "cycle" else step)
         return self.initial_learning_rate + (self.maximal_learning_rate - self.initial_learning_rate) * height
 
 

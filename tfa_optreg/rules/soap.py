@@ -106,7 +106,7 @@ class SOAP(Rule):
             is_due = ops.equal(count % self.precondition_frequency, 0)
             return moved, ops.cond(is_due, lambda: self.refreshed_bases(slots), lambda: slots)
 
-        return ops.cond(count > 0, descend, lambda: (weight, self.first_bases(state)))  # type: ignore[no-any-return]
+        return ops.cond(count > 0, descend, lambda: (weight, self.first_bases(state)))
 
 
 def _scaled(covariance: Array) -> Array:

@@ -41,7 +41,7 @@ class Kernel:
         """Performs the task for the items, given its numbers as one vector. Returns the items' joint sums."""
         variables = [v for item in items for v in (item.variable, *item.slots.values()) if v is not None]
         gradients = [item.gradient for item in items if item.gradient is not None]
-        return _compiled(self, len(items))(numbers, *gradients, *(v.handle for v in variables))  # type: ignore[no-any-return]
+        return compiled(self, len(items))(numbers, *gradients, *(v.handle for v in variables))
 
     def trace(self, count: int, packed: tf.Tensor, *inputs: tf.Tensor) -> State:
         numbers, remaining = dict(zip(self.numbers, tf.unstack(packed), strict=True)), iter(inputs)
@@ -66,7 +66,7 @@ def _read(handle: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(kernel: Kernel, count: int) -> Any:
+def compiled(kernel: Kernel, count: int) -> Any:
     gradients = [kernel.gradient] * count if kernel.gradient else []
     handles = [tf.TensorSpec((), tf.resource)] * count * (bool(kernel.weight) + len(kernel.slots))
 

@@ -1,0 +1,38 @@
+load("@rules_python//python:defs.bzl", "py_library", "py_test")
+
+py_library(
+    name = "tfa_optreg",
+    srcs = glob(["tfa_optreg/**/*.py"]),
+    data = ["tfa_optreg/py.typed"] + glob(["tfa_optreg/**/*.pyi"]),
+    imports = ["."],
+    visibility = ["//visibility:public"],
+)
+
+[
+    py_test(
+        name = name + "_test",
+        size = "large",
+        srcs = glob(["tests/**/*.py"]),
+        args = paths,
+        data = glob([
+            "*.md",
+            "*.py",
+            "docs/*",
+            "examples/**/*.py",
+            "tests/**/*.npz",
+            "tests/**/*.zip",
+            "tools/*.py",
+        ]) + ["pyproject.toml"],
+        legacy_create_init = False,
+        main = "tests/__main__.py",
+        deps = [":tfa_optreg"],
+    )
+    for name, paths in {
+        "contract": ["tests/test_contract.py"],
+        "hosts": ["tests/hosts"],
+        "project": ["tests/test_project.py"],
+        "registry": ["tests/registry"],
+        "rules": ["tests/rules"],
+        "step": ["tests/step"],
+    }.items()
+]

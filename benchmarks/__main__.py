@@ -1,0 +1,17 @@
+"""Times the candidates in turn, in one process, and prints medians and ratios.
+
+python -m benchmarks [SECTION ...]
+"""
+
+import gc
+import importlib
+import sys
+
+DEFAULT = ["first", "large", "many", "compiled", "table", "scaling", "memory", "importing", "fit", "floors"]
+MODULES = dict.fromkeys([*DEFAULT, "addons"], "targets") | {"floors": "floors", "optax_adam": "on_jax"}
+
+if unknown := set(sys.argv[1:]) - set(MODULES):
+    sys.exit(f"There is no section {unknown.pop()!r}. The sections are: {', '.join(MODULES)}")
+for section in sys.argv[1:] or DEFAULT:
+    getattr(importlib.import_module(f"benchmarks.{MODULES[section]}"), section)()
+    gc.collect()

@@ -1,0 +1,90 @@
+"""Checks this interpreter, says which hosts work in it, and points Bazel at it: python configure.py"""
+
+import os
+import shlex
+import sys
+from importlib import metadata
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Otherwise TensorFlow announces it, at any log level.
+
+
+def installed(*names: str) -> str | None:
+    """The version of the first of these packages that is installed."""
+    for name in names:
+        for distribution in metadata.distributions(name=name):
+            return distribution.version
+    return None
+
+
+def minor(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+def version_problems(tensorflow: str | None, keras: str | None, tf_keras: str | None) -> list[str]:
+    if tensorflow is None or minor(tensorflow) < (2, 15):
+        return ['TensorFlow 2.15 or later is needed. Run: pip install "tensorflow>=2.15"']
+    release = "{}.{}".format(*minor(tensorflow))
+    problems = []
+    if keras is None or (minor(keras) < (3,)) != (release == "2.15"):
+        wanted = "keras==2.15.*" if release == "2.15" else "keras>=3"
+        problems.append(f'Keras {keras} does not go with TensorFlow {release}. Run: pip install "{wanted}"')
+    if tf_keras is not None and minor(tf_keras) != minor(tensorflow):
+        problems.append(
+            f'tf-keras {tf_keras} does not go with TensorFlow {release}. Run: pip install "tf-keras=={release}.*"'
+        )
+    return problems
+
+
+def host_report(host: str) -> str:
+    """Takes one real step."""
+    try:
+        import tensorflow as tf
+
+        import tfa_optreg
+
+        weight = tf.Variable([1.0])
+        optimizer = tfa_optreg.create_optimizer("Novograd", host=host, jit_compile=False)
+        optimizer.apply_gradients([(tf.ones(1), weight)])
+    except Exception as error:
+        return f"unavailable. {error}"
+    return "works"
+
+
+def xla_report() -> str:
+    try:
+        import tensorflow as tf
+
+        tf.function(tf.square, jit_compile=True)(2.0)
+    except Exception as error:
+        return f"unavailable, so steps are slower ({type(error).__name__})"
+    return "works"
+
+
+def main() -> None:
+    versions = {
+        "TensorFlow": installed("tensorflow", "tensorflow-cpu", "tf-nightly"),
+        "Keras": installed("keras"),
+        "tf-keras": installed("tf-keras"),
+    }
+    print(f"{'Python':<12}{sys.version.split()[0]} ({sys.executable})")
+    for name, version in versions.items():
+        print(f"{name:<12}{version or 'not installed'}")
+    if problems := version_problems(*versions.values()):
+        sys.exit("\n".join(problems))
+    print(f"{'XLA':<12}{xla_report()}")
+    reports = {host: host_report(host) for host in ("keras3", "keras2", "legacy", "v1")}
+    for host, report in reports.items():
+        print(f"{host:<12}{report}")
+    if "works" not in reports.values():
+        sys.exit("No host works in this interpreter.")
+    Path(__file__).with_name(".bazelrc").write_text(
+        f"# Written by configure.py.\nbuild --python_path={shlex.quote(sys.executable)}\n"
+        "build --incompatible_use_python_toolchains=false\ntest --test_output=errors\n"
+    )
+    print("Wrote .bazelrc. `bazel test //...` now runs the tests with this interpreter.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,537 @@
+# Written by tools/generate.py.
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, TypedDict
+
+from keras.optimizers import Optimizer as _Base
+from keras.optimizers.schedules import LearningRateSchedule as _Schedule
+from typing_extensions import Unpack
+
+_Varying: TypeAlias = float | Callable[..., Any] | Any
+
+class _Options(TypedDict, total=False):
+    lr_multipliers: Mapping[str, float] | None
+    lazy_update: bool
+    clipvalue: float | None
+    clipnorm: float | None
+    global_clipnorm: float | None
+    decay: float
+    skip_nonfinite: bool
+    jit_compile: bool
+    gradient_accumulation_steps: float | None
+    use_ema: bool
+    ema_momentum: float
+    ema_overwrite_frequency: float | None
+    loss_scale_factor: float | None
+
+class ADOPT(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.9999,
+        epsilon: float = 1e-06,
+        nesterov: bool = False,
+        use_clipping: bool = True,
+        name: str = "ADOPT",
+        *,
+        cautious: bool = False,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class AdEMAMix(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        beta_3: _Varying = 0.9999,
+        alpha: _Varying = 5.0,
+        epsilon: float = 1e-08,
+        weight_decay: _Varying = 0.0,
+        alpha_warmup_steps: int = 0,
+        beta_3_warmup_steps: int = 0,
+        name: str = "AdEMAMix",
+        *,
+        cautious: bool = False,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class AdaBelief(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-14,
+        weight_decay: _Varying = 0.0,
+        amsgrad: bool = False,
+        rectify: bool = True,
+        sma_threshold: float = 5.0,
+        total_steps: int = 0,
+        warmup_proportion: float = 0.1,
+        min_lr: float = 0.0,
+        name: str = "AdaBelief",
+        *,
+        cautious: bool = False,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class AdagradDA(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        initial_gradient_squared_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        name: str = "AdagradDA",
+        *,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class Adam(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-07,
+        amsgrad: bool = False,
+        name: str = "Adam",
+        *,
+        cautious: bool = False,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class AdamW(_Base):
+    def __init__(
+        self,
+        weight_decay: _Varying,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-07,
+        amsgrad: bool = False,
+        name: str = "AdamW",
+        *,
+        cautious: bool = False,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class Adan(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.98,
+        beta_2: _Varying = 0.92,
+        beta_3: _Varying = 0.99,
+        epsilon: float = 1e-08,
+        weight_decay: _Varying = 0.0,
+        no_prox: bool = False,
+        name: str = "Adan",
+        *,
+        cautious: bool = False,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class AveragedOptimizerWrapper(_Base):
+    def __init__(
+        self,
+        optimizer: Any,
+        name: str = "AveragedOptimizerWrapper",
+        *,
+        learning_rate: Any = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+    ) -> None: ...
+    def average_op(self, var: Any, average_var: Any, local_apply_state: Any) -> Any: ...
+    def assign_average_vars(self, var_list: Any) -> Any: ...
+    def get_slot(self, var: Any, slot_name: Any) -> Any: ...
+
+class COCOB(_Base):
+    def __init__(
+        self,
+        alpha: float = 100,
+        use_locking: bool = False,
+        name: str = "COCOB",
+        *,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class ConditionalGradient(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying,
+        lambda_: _Varying = 0.01,
+        epsilon: float = 1e-07,
+        ord: str = "fro",
+        name: str = "ConditionalGradient",
+        *,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class CyclicalLearningRate(_Schedule):
+    def __init__(
+        self,
+        initial_learning_rate: Any,
+        maximal_learning_rate: Any,
+        step_size: Any,
+        scale_fn: Any,
+        scale_mode: str = "cycle",
+        name: str = "CyclicalLearningRate",
+    ) -> None: ...
+
+from tfa_optreg.hosts.decoupled_decay import DecoupledWeightDecayExtension as DecoupledWeightDecayExtension
+
+class ExponentialCyclicalLearningRate(_Schedule):
+    def __init__(
+        self,
+        initial_learning_rate: Any,
+        maximal_learning_rate: Any,
+        step_size: Any,
+        scale_mode: str = "iterations",
+        gamma: float = 1.0,
+        name: str = "ExponentialCyclicalLearningRate",
+    ) -> None: ...
+
+class LAMB(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-06,
+        weight_decay: _Varying = 0.0,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_layer_adaptation: str | Iterable[str] | None = None,
+        name: str = "LAMB",
+        *,
+        cautious: bool = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class LARS(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 1.0,
+        momentum: _Varying = 0.9,
+        dampening: _Varying = 0.0,
+        weight_decay: _Varying = 0.0,
+        nesterov: bool = False,
+        trust_coeff: float = 0.001,
+        epsilon: float = 1e-08,
+        trust_clip: bool = False,
+        exclude_from_layer_adaptation: str | Iterable[str] | None = None,
+        name: str = "LARS",
+        *,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class LazyAdam(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-07,
+        amsgrad: bool = False,
+        name: str = "LazyAdam",
+        *,
+        cautious: bool = False,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class Lookahead(_Base):
+    def __init__(
+        self,
+        optimizer: Any,
+        sync_period: int = 6,
+        slow_step_size: _Varying = 0.5,
+        name: str = "Lookahead",
+        *,
+        learning_rate: Any = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+    ) -> None: ...
+
+class MADGRAD(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.01,
+        momentum: _Varying = 0.9,
+        weight_decay: _Varying = 0.0,
+        epsilon: float = 1e-06,
+        decouple_decay: bool = False,
+        name: str = "MADGRAD",
+        *,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class MovingAverage(AveragedOptimizerWrapper):
+    def __init__(
+        self,
+        optimizer: Any,
+        average_decay: _Varying = 0.99,
+        num_updates: _Varying | None = None,
+        start_step: int = 0,
+        dynamic_decay: bool = False,
+        name: str = "MovingAverage",
+        *,
+        learning_rate: Any = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+    ) -> None: ...
+    def shadow_copy(self, model_weights: Any) -> Any: ...
+    def swap_weights(self) -> Any: ...
+
+class MultiOptimizer(_Base):
+    def __init__(
+        self, optimizers_and_layers: Any = None, optimizer_specs: Any = None, name: str = "MultiOptimizer"
+    ) -> None: ...
+
+class Muon(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        momentum: _Varying = 0.95,
+        epsilon: float = 1e-08,
+        weight_decay: _Varying = 0.0,
+        nesterov: bool = True,
+        ns_steps: int = 5,
+        ns_coeffs: Any = (3.4445, -4.775, 2.0315),
+        consistent_rms: float | None = None,
+        adam_beta_1: _Varying = 0.9,
+        adam_beta_2: _Varying = 0.999,
+        adam_weight_decay: _Varying = 0.0,
+        exclude_layers: str | Iterable[str] | None = None,
+        exclude_embeddings: bool = True,
+        name: str = "Muon",
+        *,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class NovoGrad(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying = 0.0,
+        grad_averaging: bool = False,
+        amsgrad: bool = False,
+        name: str = "NovoGrad",
+        *,
+        variant: str = "addons",
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class Prodigy(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 1.0,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        beta_3: _Varying | None = None,
+        epsilon: float = 1e-08,
+        weight_decay: _Varying = 0.0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-06,
+        d_coef: float = 1.0,
+        growth_rate: float | None = None,
+        name: str = "Prodigy",
+        *,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class ProximalAdagrad(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        name: str = "ProximalAdagrad",
+        *,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class RectifiedAdam(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying = 0.0,
+        amsgrad: bool = False,
+        sma_threshold: float = 5.0,
+        total_steps: int = 0,
+        warmup_proportion: float = 0.1,
+        min_lr: float = 0.0,
+        name: str = "RectifiedAdam",
+        *,
+        cautious: bool = False,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class SGDW(_Base):
+    def __init__(
+        self,
+        weight_decay: _Varying,
+        learning_rate: _Varying = 0.001,
+        momentum: _Varying = 0.0,
+        nesterov: bool = False,
+        name: str = "SGDW",
+        *,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class SOAP(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.003,
+        beta_1: _Varying = 0.95,
+        beta_2: _Varying = 0.95,
+        shampoo_beta: _Varying | None = None,
+        epsilon: float = 1e-08,
+        weight_decay: _Varying = 0.01,
+        precondition_frequency: int = 10,
+        max_precondition_dim: int = 10000,
+        precondition_1d: bool = False,
+        correct_bias: bool = True,
+        name: str = "SOAP",
+        *,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class SWA(AveragedOptimizerWrapper):
+    def __init__(
+        self,
+        optimizer: Any,
+        start_averaging: int = 0,
+        average_period: int = 10,
+        name: str = "SWA",
+        *,
+        learning_rate: Any = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+    ) -> None: ...
+
+class ScheduleFreeAdamW(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.0025,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-08,
+        weight_decay: _Varying = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        name: str = "ScheduleFreeAdamW",
+        *,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class ScheduleFreeSGD(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 1.0,
+        momentum: _Varying = 0.9,
+        weight_decay: _Varying = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        name: str = "ScheduleFreeSGD",
+        *,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class Signum(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.01,
+        momentum: _Varying = 0.9,
+        name: str = "Signum",
+        *,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class Triangular2CyclicalLearningRate(_Schedule):
+    def __init__(
+        self,
+        initial_learning_rate: Any,
+        maximal_learning_rate: Any,
+        step_size: Any,
+        scale_mode: str = "cycle",
+        name: str = "Triangular2CyclicalLearningRate",
+    ) -> None: ...
+
+class TriangularCyclicalLearningRate(_Schedule):
+    def __init__(
+        self,
+        initial_learning_rate: Any,
+        maximal_learning_rate: Any,
+        step_size: Any,
+        scale_mode: str = "cycle",
+        name: str = "TriangularCyclicalLearningRate",
+    ) -> None: ...
+
+class Yogi(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.01,
+        beta1: _Varying = 0.9,
+        beta2: _Varying = 0.999,
+        epsilon: float = 0.001,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        initial_accumulator_value: float = 1e-06,
+        activation: str = "sign",
+        name: str = "Yogi",
+        *,
+        cautious: bool = False,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+from tfa_optreg.hosts.decoupled_decay import extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay
+
+def __getattr__(name: str) -> Any: ...

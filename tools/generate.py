@@ -44,7 +44,7 @@ def annotation(name, default, maths):
         return "Mapping[str, float] | None"
     kind = {**kinds(Options), **kinds(maths)}.get(name)
     if default is None:
-        return "Any" if kind is None else "float | None"
+        return "Any" if kind is None else "int | None" if "whole=True" in repr(kind) else "float | None"
     if type(default) is int and "whole=False" in repr(kind):
         return "float"
     return type(default).__name__ if type(default) in (bool, int, float, str) else "Any"
@@ -82,7 +82,10 @@ def stub(host):
         maths = getattr(cls, "_rule_class", None) or next((s for s in SCHEDULES if s.__name__ == name), None)
         if maths is None:
             is_ours = cls.__module__.startswith("tfa_optreg")
-            lines.append(f"from {cls.__module__} import {name} as {name}" if is_ours else f"{name}: Any")
+            place, line = (
+                (1, f"from {cls.__module__} import {name} as {name}") if is_ours else (len(lines), f"{name}: Any")
+            )
+            lines.insert(place, line)
             continue
         is_rule = maths not in (*WRAPPERS, *SCHEDULES)
         texts = parameters(inspect.signature(cls), maths, options if is_rule else ())

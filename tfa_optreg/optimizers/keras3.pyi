@@ -6,6 +6,9 @@ from keras.optimizers import Optimizer as _Base
 from keras.optimizers.schedules import LearningRateSchedule as _Schedule
 from typing_extensions import Unpack
 
+from tfa_optreg.hosts.decoupled_decay import DecoupledWeightDecayExtension as DecoupledWeightDecayExtension
+from tfa_optreg.hosts.decoupled_decay import extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay
+
 _Varying: TypeAlias = float | Callable[..., Any] | Any
 
 class _Options(TypedDict, total=False):
@@ -17,10 +20,10 @@ class _Options(TypedDict, total=False):
     decay: float
     skip_nonfinite: bool
     jit_compile: bool
-    gradient_accumulation_steps: float | None
+    gradient_accumulation_steps: int | None
     use_ema: bool
     ema_momentum: float
-    ema_overwrite_frequency: float | None
+    ema_overwrite_frequency: int | None
     loss_scale_factor: float | None
 
 class ADOPT(_Base):
@@ -194,8 +197,6 @@ class CyclicalLearningRate(_Schedule):
         scale_mode: str = "cycle",
         name: str = "CyclicalLearningRate",
     ) -> None: ...
-
-from tfa_optreg.hosts.decoupled_decay import DecoupledWeightDecayExtension as DecoupledWeightDecayExtension
 
 class ExponentialCyclicalLearningRate(_Schedule):
     def __init__(
@@ -531,7 +532,5 @@ class Yogi(_Base):
         exclude_from_weight_decay: str | Iterable[str] | None = None,
         **options: Unpack[_Options],
     ) -> None: ...
-
-from tfa_optreg.hosts.decoupled_decay import extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay
 
 def __getattr__(name: str) -> Any: ...

@@ -6,6 +6,9 @@ from tf_keras.optimizers.legacy import Optimizer as _Base
 from tf_keras.optimizers.schedules import LearningRateSchedule as _Schedule
 from typing_extensions import Unpack
 
+from tfa_optreg.hosts.decoupled_decay import DecoupledWeightDecayExtension as DecoupledWeightDecayExtension
+from tfa_optreg.hosts.decoupled_decay import extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay
+
 _Varying: TypeAlias = float | Callable[..., Any] | Any
 
 class _Options(TypedDict, total=False):
@@ -191,8 +194,6 @@ class CyclicalLearningRate(_Schedule):
         scale_mode: str = "cycle",
         name: str = "CyclicalLearningRate",
     ) -> None: ...
-
-from tfa_optreg.hosts.decoupled_decay import DecoupledWeightDecayExtension as DecoupledWeightDecayExtension
 
 class ExponentialCyclicalLearningRate(_Schedule):
     def __init__(
@@ -530,7 +531,5 @@ class Yogi(_Base):
         exclude_from_weight_decay: str | Iterable[str] | None = None,
         **options: Unpack[_Options],
     ) -> None: ...
-
-from tfa_optreg.hosts.decoupled_decay import extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay
 
 def __getattr__(name: str) -> Any: ...

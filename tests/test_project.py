@@ -1,0 +1,104 @@
+"""The docs, examples, packaging and tools."""
+
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests import support
+from tests.support import ROOT, run_python
+
+pytestmark = [support.needs_tensorflow, support.needs_keras3]
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.stem not in ("README", "writing")))
+        for p in PAGES
+        if python_blocks(p)
+    ],
+)
+def test_a_pages_code_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(python_blocks(page)), encoding="utf-8")
+    run_python("-B", "page.py", cwd=tmp_path)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_generated_files_are_current():
+    for path, text in runpy.run_path(str(ROOT / "tools/generate.py"))["files"]().items():
+        assert (ROOT / path).read_text(encoding="utf-8") == text, "Run: python tools/generate.py"
+
+
+def test_configure_explains_mismatches(monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    problems = runpy.run_path(str(ROOT / "configure.py"))["version_problems"]
+    assert problems("2.19.0", "3.9.0", "2.19.1") == problems("2.15.1", "2.15.0", None) == []
+    assert 'pip install "tf-keras==2.19.*"' in problems("2.19.0", "3.9.0", "2.22.0")[0]
+    assert 'pip install "keras==2.15.*"' in problems("2.15.1", "3.9.0", None)[0]
+    assert "2.15 or later" in problems("2.14.0", None, None)[0]
+
+
+@pytest.mark.slow
+def test_configure(tmp_path):
+    output = run_python("-B", shutil.copy(ROOT / "configure.py", tmp_path)).stdout
+    assert output.count("works") == 5 and sys.executable in (tmp_path / ".bazelrc").read_text()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [[], pytest.param(["--usr_dir", "examples/my_optimizers", "--optimizer", "tiger"], marks=pytest.mark.slow)],
+)
+def test_the_digits_example(arguments):
+    output = run_python("-B", "examples/digits.py", *arguments).stdout
+    assert "at step 450" in output and float(output.split()[-1]) > 0.85
+
+
+@pytest.mark.slow
+def test_the_phonemes_example():
+    output = run_python("examples/phonemes.py", "--words", 5000, "--epochs", 2).stdout
+    assert "Loaded at step 40" in output and float(output.split()[-1].rstrip("%")) < 100
+
+
+@pytest.mark.slow
+def test_the_comparison_example(tmp_path):
+    run_python("examples/compare.py", "novograd", "cocob", "--seeds", 2, "--epochs", 2, "--out", tmp_path)
+    assert "| cocob | none |" in (tmp_path / "table.md").read_text(encoding="utf-8")
+    assert (tmp_path / "losses.png").stat().st_size
+
+
+@pytest.mark.slow
+def test_a_wheel_built_from_the_sdist_trains_by_name(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "bazel-*", "*.egg-info", "build")
+    )
+    run_python("-m", "build", "--outdir", tmp_path, source)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    assert (tmp_path / "site/tfa_optreg/optimizers/keras3.pyi").exists() and (
+        tmp_path / "site/tfa_optreg/py.typed"
+    ).exists()
+    program = f"import tfa_optreg; assert '/site/' in tfa_optreg.__file__\n{python_blocks(ROOT / 'README.md')[0]}"
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path / "site", check=True)
+
+
+@pytest.mark.slow
+def test_a_type_checker_sees_the_real_arguments(tmp_path):
+    (tmp_path / "use.py").write_text(
+        "import tfa_optreg as tfa\ntfa.optimizers.NovoGrad(beta_1=0.5, clipnorm=1)\ntfa.optimizers.v1.NovoGrad(amsgrad='no')"
+    )
+    lines = run_python("-m", "mypy", tmp_path / "use.py", "--cache-dir", tmp_path, check=False).stdout.splitlines()
+    assert len(lines) == 2 and 'use.py:3: error: Argument "amsgrad"' in lines[0]

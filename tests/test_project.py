@@ -98,7 +98,8 @@ def test_a_wheel_built_from_the_sdist_trains_by_name(tmp_path):
 @pytest.mark.slow
 def test_a_type_checker_sees_the_real_arguments(tmp_path):
     (tmp_path / "use.py").write_text(
-        "import tfa_optreg as tfa\ntfa.optimizers.NovoGrad(beta_1=0.5, clipnorm=1)\ntfa.optimizers.v1.NovoGrad(amsgrad='no')"
+        "import tfa_optreg as tfa\ntfa.optimizers.NovoGrad(beta_1=0.5, clipnorm=1)\n"
+        "tfa.optimizers.v1.NovoGrad(amsgrad='no')"
     )
     lines = run_python("-m", "mypy", tmp_path / "use.py", "--cache-dir", tmp_path, check=False).stdout.splitlines()
     assert len(lines) == 2 and 'use.py:3: error: Argument "amsgrad"' in lines[0]

@@ -1,4 +1,4 @@
-"""Files saved by a release open in every later one. These were saved on TensorFlow, and JAX and PyTorch read them too."""
+"""Files saved by a release open in every later one, on every backend."""
 
 import json
 import shutil

@@ -29,7 +29,7 @@ elif keras.backend.backend() == "torch":
 
     _no_gradients = torch.no_grad
     # PyTorch assigns in place, which would change a value that was read before.
-    runtime = Runtime(lambda value, dtype: keras.ops.convert_to_tensor(value, dtype).detach().clone())
+    runtime = Runtime(lambda value, dtype=None: keras.ops.convert_to_tensor(value, dtype).detach().clone())
 else:
     runtime = Runtime(keras.ops.convert_to_tensor)
 

@@ -27,9 +27,12 @@ def without_outside_rows(gradient: tf.IndexedSlices, size: int) -> tf.IndexedSli
     return tf.IndexedSlices(values, tf.where(inside, gradient.indices, present))
 
 
-def sum_repeated_rows(gradient: tf.IndexedSlices, item: Item) -> tf.IndexedSlices:
+def sum_repeated_rows(gradient: tf.IndexedSlices, item: Item, inside_xla: bool) -> tf.IndexedSlices:
     rows, positions = tf.unique(gradient.indices)
-    values = tf.math.unsorted_segment_sum(tf.cast(gradient.values, item.dtype), positions, tf.size(rows))
+    count = tf.size(gradient.indices if inside_xla else rows)
+    values = tf.math.unsorted_segment_sum(tf.cast(gradient.values, item.dtype), positions, count)
+    if inside_xla:  # Older XLA must see that there are as many values as rows, so count along `rows` itself.
+        values = tf.gather(values, tf.cumsum(tf.cast(tf.equal(rows, rows), tf.int32), exclusive=True))
     values.set_shape([None, *ops.shape(item.variable)[1:]])
     return tf.IndexedSlices(values, rows)
 

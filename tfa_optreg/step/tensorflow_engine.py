@@ -58,7 +58,7 @@ class TensorFlowEngine(Engine):
         if isinstance(gradient, tf.IndexedSlices):
             _check_shape(item, gradient.values.shape, [None, *shape[1:]])
             inside = sparse.without_outside_rows(gradient, shape[0]) if self._inside_xla else gradient
-            return sparse.sum_repeated_rows(inside, item)
+            return sparse.sum_repeated_rows(inside, item, self._inside_xla)
         gradient = tf.convert_to_tensor(gradient, dtype_hint=item.dtype)
         _check_shape(item, gradient.shape, shape)
         return gradient if gradient.shape.is_fully_defined() else tf.ensure_shape(gradient, shape)

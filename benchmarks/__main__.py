@@ -5,6 +5,7 @@ python -m benchmarks [SECTION ...]
 
 import gc
 import importlib
+import logging
 import sys
 
 DEFAULT = ["first", "large", "many", "compiled", "table", "scaling", "memory", "importing", "fit", "floors"]
@@ -12,6 +13,9 @@ MODULES = dict.fromkeys([*DEFAULT, "addons"], "targets") | {"floors": "floors", 
 
 if unknown := set(sys.argv[1:]) - set(MODULES):
     sys.exit(f"There is no section {unknown.pop()!r}. The sections are: {', '.join(MODULES)}")
+logging.getLogger("tensorflow").addFilter(
+    lambda record: "retracing" not in record.getMessage()
+)  # One for each candidate.
 for section in sys.argv[1:] or DEFAULT:
     getattr(importlib.import_module(f"benchmarks.{MODULES[section]}"), section)()
     gc.collect()

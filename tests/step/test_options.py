@@ -187,6 +187,8 @@ def test_a_frozen_layer_can_join_later(host, tmp_path):
     assert_same(model.get_weights()[:1], [before])
     model.layers[0].trainable = True
     model.compile(model.optimizer, "mse")
+    if support.keras.backend.backend() == "jax":
+        model.optimizer.build(model.trainable_variables)
     fit(model)
     assert (model.get_weights()[0] != before).any()
     path = str(tmp_path / ("m.h5" if host == "legacy" else "m.keras"))

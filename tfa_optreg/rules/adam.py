@@ -26,6 +26,8 @@ class Adam(AdamLike):
     epsilon: Epsilon = 1e-7
     amsgrad: bool = False
 
+    _survives_overflow = True
+
     def slots(self) -> list[Slot]:
         return moment_slots(self.amsgrad)
 

@@ -39,6 +39,9 @@ class Rule(Arguments):
     # False where `learning_rate` is no step size, so that `lr_multipliers` scales the move instead.
     _rate_scales_step: ClassVar[bool] = True
 
+    # True where an infinite square leads to no NaN, so that the step need not spend time capping gradients.
+    _survives_overflow: ClassVar[bool] = False
+
     # Pairs of an argument's old name, which still works, and its present one.
     _former_names: ClassVar[tuple[tuple[str, str], ...]] = ()
 

@@ -41,6 +41,7 @@ class NovoGrad(Rule):
     variant: Literal["addons", "paper"] = field(default="addons", kw_only=True)
 
     lazy_by_default = True
+    _survives_overflow = True
 
     def slots(self) -> list[Slot]:
         return moment_slots(self.amsgrad, shape=())

@@ -67,6 +67,13 @@ class Engine:
             raise ValueError(f"{item.path} has shape {item.variable.shape}, but its gradient has {gradient.shape}.")
         return gradient
 
+    def values(self, gradient: Any) -> Array:
+        """The numbers in a gradient, whether it is dense or sparse."""
+        return gradient
+
+    def squared_norm(self, x: Array) -> Array:
+        return ops.sum(ops.square(x))
+
     def accumulate(self, total: Any, seen: Any, gradient: Any) -> None:
         """Adds a gradient to `total`, and sets `seen` to 1 for the rows that it has."""
         self.assign(total, self.read(total) + ops.cast(gradient, ops.dtype(total)))

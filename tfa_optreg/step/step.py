@@ -82,9 +82,9 @@ class Step:
             )
             if not self.options.skip_nonfinite:
                 return proceed()
-            total = self._gradient_total(tasks.zero_if_finite, items)
-            self.engine.when(ops.equal(total, 0.0), proceed)
-            self.engine.when(~ops.equal(total, 0.0), lambda: self.engine.increment(self.shared[SKIPPED_STEPS]))
+            is_finite = self._is_finite(items)
+            self.engine.when(is_finite, proceed)
+            self.engine.when(~is_finite, lambda: self.engine.increment(self.shared[SKIPPED_STEPS]))
 
     def follow(self, before: Array, after: Array) -> None:
         """Runs a wrapper's rule, if the inner optimizer's count shows that it took a step."""
@@ -153,7 +153,7 @@ class Step:
         numbers = self.numbers(done + 1)
         moving = [item for item in items if item.gradient is not None]
         if limit := self.options.global_clipnorm:
-            norm = ops.sqrt(self._gradient_total(tasks.squared_norm, moving))
+            norm = ops.sqrt(sum(map(self._squared_norm, moving), self.engine.read(0.0, self._widest)))
             numbers["gradient_scale"] = limit / ops.maximum(norm, limit)
         if self.rule.shared_slots() and moving:
             numbers |= self._update_shared(moving, numbers)
@@ -191,9 +191,16 @@ class Step:
         averages = [Item(recipe, item.variable, {"average": item.option_slots[EMA]}) for item in items]
         self.engine.run(tasks.update, averages, {"step": step})
 
-    def _gradient_total(self, task: Task, items: list[Item]) -> Array:
+    def _squared_norm(self, item: Item) -> Array:
+        gradient, limit = ops.cast(self.engine.values(item.gradient), item.dtype), self.options.clipvalue
+        return ops.cast(
+            self.engine.squared_norm(ops.clip(gradient, -limit, limit) if limit else gradient), self._widest
+        )
+
+    def _is_finite(self, items: list[Item]) -> Array:
         gradients = [Item(item.recipe, None, gradient=item.gradient) for item in items if item.gradient is not None]
-        return self._totals(task, gradients, {"step": 0.0}).get("total", self.engine.read(0.0, self._widest))
+        totals = self._totals(tasks.zero_if_finite, gradients, {"step": 0.0})
+        return ops.equal(totals.get("total", self.engine.read(0.0)), 0.0)
 
     def _totals(self, task: Task, items: list[Item], numbers: dict[str, Any]) -> State:
         parts = self.engine.run(task, items, numbers)

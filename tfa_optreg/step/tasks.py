@@ -47,15 +47,17 @@ class Recipe:
         return self.rule._with(**values)
 
     def clipped(self, gradient: Array, numbers: State) -> Array:
-        largest = _LARGEST_GRADIENT[ops.dtype(gradient)]
         if self.clipvalue:
             gradient = ops.clip(gradient, -self.clipvalue, self.clipvalue)
-        else:
+        if "gradient_scale" in numbers:
+            gradient = gradient * numbers["gradient_scale"]
+        elif self.clipnorm or not self.rule._survives_overflow:
+            largest = _LARGEST_GRADIENT[ops.dtype(gradient)]
             # The difference keeps an infinity from passing for a large number.
             gradient = ops.clip(gradient, -largest, largest) + (gradient - gradient)
         if self.clipnorm:
             gradient = gradient * (self.clipnorm / ops.maximum(ops.norm(gradient), self.clipnorm))
-        return gradient * numbers["gradient_scale"] if "gradient_scale" in numbers else gradient
+        return gradient
 
 
 class Result(NamedTuple):
@@ -95,22 +97,19 @@ def perform(task: Task, recipe: Recipe, weight: Array, gradient: Array, slots: S
     result = task(recipe, wide_weight, gradient, {**shared, **slots}, numbers)
     if unknown := sorted(set(result.slots) - set(slots) - set(shared)):
         raise ValueError(f"{type(recipe.rule).__name__} returned {unknown}, but its slots are {sorted(slots)}.")
-    for name, before, after in [
-        ("the weight", weight, result.weight),
-        *((n, slots[n], result.slots.get(n)) for n in slots),
-    ]:
-        # TensorFlow would let the variable change its shape.
-        if (
-            after is not None
-            and None not in (shapes := (ops.shape(before), ops.shape(after)))[0] + shapes[1]
-            and shapes[0] != shapes[1]
-        ):
-            raise ValueError(
-                f"{type(recipe.rule).__name__} returned shape {shapes[1]} for {name}, which has {shapes[0]}."
-            )
+    _check_shape(recipe, "the weight", weight, result.weight)
+    for name, value in slots.items():
+        _check_shape(recipe, name, value, result.slots.get(name))
     moved = result.weight is not None and result.weight is not wide_weight
     changed = {name: result.slots[name] for name in slots if result.slots.get(name, slots[name]) is not slots[name]}
     return Result(ops.cast(result.weight, ops.dtype(weight)) if moved else None, changed, result.sums)
+
+
+def _check_shape(recipe: Recipe, name: str, before: Array, after: Array) -> None:
+    """TensorFlow would let the variable change its shape."""
+    if after is not None and None not in ops.shape(before) + ops.shape(after) and ops.shape(before) != ops.shape(after):
+        rule = type(recipe.rule).__name__
+        raise ValueError(f"{rule} returned shape {ops.shape(after)} for {name}, which has {ops.shape(before)}.")
 
 
 def update(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
@@ -127,10 +126,6 @@ def update(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers
 
 def measure(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
     return Result(sums=recipe.bind(numbers).measure(weight, recipe.clipped(gradient, numbers), state, numbers["step"]))
-
-
-def squared_norm(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
-    return Result(sums={"total": ops.sum(ops.square(recipe.clipped(gradient, numbers)))})
 
 
 def zero_if_finite(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:

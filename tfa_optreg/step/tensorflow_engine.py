@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,8 +17,10 @@ from tfa_optreg.step.engine import Engine
 from tfa_optreg.step.kernel import Kernel
 from tfa_optreg.step.tasks import Item, Task
 
-# Variables of one shape share a compiled call. More of them spare calls, but take longer to compile.
-_GROUP_SIZE = 6
+# Small variables of one shape share a compiled call, which spares calls but takes longer to compile.
+# A large one goes alone, so that it stays in the cache from one pass to the next.
+_MOST_VARIABLES_IN_A_CALL = 12
+_MOST_WEIGHTS_IN_A_CALL = 2**18
 
 
 class TensorFlowEngine(Engine):
@@ -85,15 +88,21 @@ class TensorFlowEngine(Engine):
                     sums.append(self._run_one(task, item, arrays[item.dtype]))
         packed = {dtype: tf.stack(list(arrays[dtype].values())) for dtype in {kernel.dtype for kernel in groups}}
         for kernel, group in groups.items():
+            weights = math.prod(ops.shape(kernel.weight or kernel.gradient))
+            size = min(_MOST_WEIGHTS_IN_A_CALL // max(weights, 1) or 1, _MOST_VARIABLES_IN_A_CALL)
             with _beside(group[0].variable):
-                sums += [
-                    kernel(group[i : i + _GROUP_SIZE], packed[kernel.dtype]) for i in range(0, len(group), _GROUP_SIZE)
-                ]
+                sums += [kernel(group[i : i + size], packed[kernel.dtype]) for i in range(0, len(group), size)]
         return sums
 
     def _compiles(self, kernel: Kernel) -> bool:
         device_type = tf.DeviceSpec.from_string(kernel.device).device_type or "CPU"
         return device_type in self._xla_devices and kernel.recipe.rule.compiles()
+
+    def values(self, gradient: Any) -> Array:
+        return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+    def squared_norm(self, x: Array) -> Array:
+        return 2 * tf.nn.l2_loss(x)  # One pass, where XLA on a CPU first writes the squares out.
 
     def accumulate(self, total: Any, seen: Any, gradient: Any) -> None:
         if not isinstance(gradient, tf.IndexedSlices):

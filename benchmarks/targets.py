@@ -1,13 +1,11 @@
 """The comparisons with Keras's and Addons' optimizers."""
 
-import ctypes
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from benchmarks import steps
 from benchmarks.steps import ours
@@ -98,17 +96,12 @@ def scaling():
 
 
 def _peak_megabytes(step):
-    """How far the process's resident memory rises during a step. Needs Linux."""
+    """How far a step raises the memory that TensorFlow's allocator has handed out."""
     step(), step()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-
-    def read(field):
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-    before = read("VmRSS")
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
     step()
-    return read("VmHWM") - before
+    return (tf.config.experimental.get_memory_info("CPU:0")["peak"] - before) / 2**20
 
 
 def memory():

@@ -30,7 +30,7 @@ BASES = {
     "v1": "from tensorflow.compat.v1.train import Optimizer as _Base",
 }
 METHODS = {
-    "AveragedOptimizerWrapper": ["average_op", "assign_average_vars", "get_slot"],
+    "AveragedOptimizerWrapper": ["average_op", "assign_average_vars"],
     "MovingAverage": ["shadow_copy", "swap_weights"],
 }
 

@@ -190,3 +190,20 @@ def test_without_tf_keras_the_error_names_the_command():
 def test_the_default_namespace_is_tf_keras():
     assert tfa.optimizers.NovoGrad is space(HOSTS[0]).NovoGrad
     assert "Lookahead" in dir(tfa.optimizers)
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_what_programs_written_for_addons_read(host):
+    optimizer, weight = (
+        space(host).Lookahead(space(host).SGDW(0, lambda step: 1 + step, 0.5, decay=3)),
+        variable(host, 0.0),
+    )
+    step(optimizer, [2.0], [weight])
+    assert values([optimizer._optimizer.get_slot(weight, "momentum"), optimizer._decayed_lr("float32")]) == [-2, 0.5]
+    assert_close(values(optimizer.variables()), values(optimizer.weights))
+
+
+@support.needs_keras3
+def test_groups_cannot_scale_the_loss():
+    with pytest.raises(ValueError, match="loss_scale_factor"):
+        space("keras3").MultiOptimizer([(make("Adam", "keras3", loss_scale_factor=2), [])])

@@ -127,3 +127,17 @@ def test_loss_scale_factor_with_a_sparse_gradient():
         optimizer = make("SGDW", "keras3", learning_rate=0.1, loss_scale_factor=scale)
         step(optimizer, [(TABLE[:2] * (scale or 1), [3, 3])], [weight])
     assert_close(*([value] for value in values(weights)))
+
+
+@support.needs_keras3
+def test_a_lazy_step_in_keras_3_never_copies_the_table():
+    keras, memory = support.keras, tf.config.experimental
+    model = keras.Sequential(
+        [keras.Input((2,)), keras.layers.Embedding(2**17, 64), keras.layers.Flatten(), keras.layers.Dense(1)]
+    )
+    model.compile("LazyAdam", "mse")
+    support.fit(model)
+    memory.reset_memory_stats("CPU:0")
+    support.fit(model, 5)
+    usage = memory.get_memory_info("CPU:0")
+    assert usage["current"] > 2**25 and usage["peak"] - usage["current"] < 2**24

@@ -1,7 +1,7 @@
 """The four optimizer APIs that rules run in. Every use of a private Keras or TensorFlow name is in this package.
 
 Each host's module has `Base` (the API's own base class), `Host` (ours on top of it) and `stock()`.
-The three Keras hosts also have `library`, `publish` and the few functions that let a wrapper drive any optimizer.
+The three Keras hosts also have `library` and the few functions that let a wrapper drive any optimizer.
 """
 
 import importlib
@@ -90,6 +90,11 @@ def imported() -> list[str]:
 def of_class(cls: type) -> str | None:
     """The host whose optimizer class this is, if any."""
     return next((name for name in imported() if issubclass(cls, load(name).Base)), None)
+
+
+def classes_in(namespace: Any, base: type) -> dict[str, type]:
+    members = vars(namespace).items()
+    return {name: cls for name, cls in members if isinstance(cls, type) and issubclass(cls, base) and cls is not base}
 
 
 def unwrap(optimizer: Any) -> Any:

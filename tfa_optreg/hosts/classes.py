@@ -5,7 +5,8 @@ from typing import Any
 
 from tfa_optreg import hosts
 from tfa_optreg.hosts import settings
-from tfa_optreg.hosts.base import Hosted, argument_property
+from tfa_optreg.hosts.base import Hosted
+from tfa_optreg.hosts.configured import argument_property
 from tfa_optreg.hosts.multi import Multi
 from tfa_optreg.hosts.rule_optimizer import RuleOptimizer
 from tfa_optreg.hosts.wrappers import FORWARDED_ARGUMENTS, Averaging, Swapping, Wrapper

@@ -37,8 +37,7 @@ def alias(name: str, cls: type) -> Alias:
 
 
 def stock() -> dict[str, type]:
-    members = vars(library.optimizers).items()
-    return {name: cls for name, cls in members if isinstance(cls, type) and issubclass(cls, Base) and cls is not Base}
+    return hosts.classes_in(library.optimizers, Base)
 
 
 def build(optimizer: Any, variables: list[Any]) -> None:
@@ -63,13 +62,6 @@ def state(optimizer: Any) -> list[Any]:
 def rename(variable: Any, name: str) -> None:
     for copy in getattr(variable, "values", [variable]):
         copy._handle_name = f"{name}:0"
-
-
-class _Variables(list[Any]):
-    """Keras 2 reads `variables` both as a list and as a method."""
-
-    def __call__(self) -> list[Any]:
-        return self
 
 
 class Host(Positional, Base):  # type: ignore[misc, valid-type]
@@ -99,11 +91,6 @@ class Host(Positional, Base):  # type: ignore[misc, valid-type]
     def _learning_rate(self) -> Any:
         """Where TensorBoard looks for a schedule."""
         return self._argument("learning_rate") if hasattr(self, "_rate_variable") else None
-
-    @property
-    def variables(self) -> Any:
-        """The state, in its saved order."""
-        return _Variables(self._head() + self._tail())
 
     def build(self, var_list: Iterable[Any]) -> None:
         """Makes the state for these variables."""

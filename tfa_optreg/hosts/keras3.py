@@ -7,8 +7,8 @@ from typing import Any
 import keras
 from keras.src.optimizers import ALL_OBJECTS_DICT
 
-from tfa_optreg import ops
-from tfa_optreg.hosts.positional import Positional
+from tfa_optreg import hosts, ops
+from tfa_optreg.hosts.positional import Positional, Variables
 from tfa_optreg.hosts.runtime import Runtime, path_of, unconverted
 from tfa_optreg.hosts.settings import COMMON_OPTIONS, KERAS3_OPTIONS
 
@@ -35,8 +35,7 @@ else:
 
 
 def stock() -> dict[str, type]:
-    members = vars(keras.optimizers).items()
-    return {name: cls for name, cls in members if isinstance(cls, type) and issubclass(cls, Base) and cls is not Base}
+    return hosts.classes_in(keras.optimizers, Base)
 
 
 def build(optimizer: Any, variables: list[Any]) -> None:
@@ -104,7 +103,7 @@ class Host(Positional, Base):  # type: ignore[misc, valid-type]
         """The state, in its saved order."""
         # The `.h5` saver reads this, so state that waits for a build must show here too.
         waiting = [keras.Variable(value, name=f"waiting_{i}") for i, value in enumerate(self._ledger.waiting)]
-        return self._head() + self._tail() + waiting
+        return Variables(self.weights + waiting)
 
     @property
     def _trainable_variables(self) -> list[Any]:

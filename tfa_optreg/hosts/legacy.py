@@ -23,8 +23,7 @@ rename = keras2.rename
 
 
 def stock() -> dict[str, type]:
-    members = vars(library.optimizers.legacy).items()
-    return {name: cls for name, cls in members if isinstance(cls, type) and issubclass(cls, Base) and cls is not Base}
+    return hosts.classes_in(library.optimizers.legacy, Base)
 
 
 def build(optimizer: Any, variables: list[Any]) -> None:

@@ -62,6 +62,8 @@ class Multi(Driver):
         inners = [self._accept(spec["optimizer"]) for spec in specs]
         if len(set(map(id, inners))) < len(inners):
             raise ValueError("Each group needs an optimizer of its own. List the layers that share one together.")
+        if any(getattr(inner, "loss_scale_factor", None) for inner in inners):
+            raise ValueError("Groups share one loss, so none can have a loss_scale_factor. Use a LossScaleOptimizer.")
         return inners
 
     def _start(self, given: dict[str, Any]) -> None:

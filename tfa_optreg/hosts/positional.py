@@ -24,6 +24,13 @@ def check_fit(owner: Any, variables: Sequence[Any], values: Sequence[Any]) -> No
         )
 
 
+class Variables(list[Any]):
+    """Keras 2 and Addons read `variables` both as a list and as a method."""
+
+    def __call__(self) -> list[Any]:
+        return self
+
+
 class Positional(Hosted):
     built: bool
     name: str
@@ -81,6 +88,20 @@ class Positional(Hosted):
         """Ends training: with `use_ema` or a schedule-free rule, the variables take their averages."""
         if self._ledger.settings.options.use_ema or self._has("for_training"):
             self._assign_averages(list(var_list))
+
+    @property
+    def variables(self) -> Any:
+        """The state, in its saved order."""
+        return Variables(self._head() + self._tail())
+
+    @property
+    def weights(self) -> list[Any]:
+        """Addons' name for `variables`."""
+        return self._head() + self._tail()
+
+    def get_slot(self, var: Any, slot_name: str) -> Any:
+        """A variable's slot. Raises KeyError if there is none."""
+        return self._slot(var, slot_name)
 
     def get_weights(self) -> list[np.ndarray]:
         """The state, as `set_weights` takes it."""

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts.base import Ledger
+from tfa_optreg.hosts.configured import Ledger
 from tfa_optreg.hosts.named_slots import NamedSlots
 from tfa_optreg.hosts.runtime import path_of, unconverted
 from tfa_optreg.hosts.tensorflow_runtime import is_reference

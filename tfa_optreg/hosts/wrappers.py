@@ -198,10 +198,6 @@ class Averaging(Wrapper):
 
         local.engine.when(after > before, average)
 
-    def get_slot(self, var: Any, slot_name: str) -> Any:
-        """A variable's slot: "average" gives its average."""
-        return super().get_slot(var, slot_name) if self._host == "legacy" else self._slot(var, slot_name)  # type: ignore[misc]
-
     def assign_average_vars(self, var_list: Iterable[Any]) -> Any:
         """Overwrites the variables with their averages. Those that this optimizer does not train are left alone."""
         return self._assign_averages(list(var_list))

@@ -4,7 +4,7 @@ from tfa_optreg import hosts
 from tfa_optreg.registry.create import create_optimizer, get_optimizer_instance, get_optimizer_instance_v2
 from tfa_optreg.registry.names import list_optimizers, register_optimizer, temporary_registrations
 from tfa_optreg.registry.plugins import import_usr_dir
-from tfa_optreg.registry.publish import ClassNames
+from tfa_optreg.registry.views import ClassNames
 
 __all__ = [
     "create_optimizer",

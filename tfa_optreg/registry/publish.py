@@ -1,9 +1,8 @@
-"""Keeps the registry's names in Keras's and Estimator's own tables, and offers them as Estimator did."""
+"""Keeps the registry's names in Keras's and Estimator's own tables."""
 
 import functools
 import re
 import sys
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import wrapt
@@ -33,7 +32,7 @@ def spellings(name: str) -> set[str]:
 
 
 @functools.cache
-def _stand_in(name: str, host: str) -> type:
+def stand_in(name: str, host: str) -> type:
     def __new__(_: type, learning_rate: Any = None, **arguments: Any) -> Any:
         # As with "adam", a name gives a legacy optimizer inside a v1 graph.
         asking = "legacy" if host == "keras2" and hosts.in_v1_graph() else host
@@ -52,7 +51,7 @@ def _aliases(host: str) -> dict[str, type]:
     found: dict[str, type] = {}
     for entry in names.table.values():
         for name in names.names_of(entry):
-            found |= dict.fromkeys(spellings(name), stock_class(name, host) or _stand_in(name, host))
+            found |= dict.fromkeys(spellings(name), stock_class(name, host) or stand_in(name, host))
     return found
 
 
@@ -60,7 +59,7 @@ def _serializable(host: str) -> dict[str, type]:
     """Marks our classes, and users' unmarked ones, and gives them by their serialized names."""
     module = hosts.load(host)
     utils, prefix = module.library.utils, f"{module.PACKAGE}>"
-    own = (*rules.BUILT_IN, *WRAPPERS) if host != "v1" else ()
+    own = (*rules.BUILT_IN, *WRAPPERS)
     classes = {prefix + rule.__name__: optimizer_class(rule, host) for rule in own}
     if host != "legacy":
         classes |= {prefix + maths.__name__: schedule_class(maths, host) for maths in SCHEDULES}
@@ -81,9 +80,7 @@ def _write(label: str, table: dict[str, Any], wanted: dict[str, Any]) -> None:
     ours = {name for name, value in _written.get(label, {}).items() if table.get(name) is value}
     for name in ours - wanted.keys():
         del table[name]
-    _written[label] = {
-        n: value for n, value in wanted.items() if n in ours or (table.get(n, value) is value and n not in table)
-    }
+    _written[label] = {n: value for n, value in wanted.items() if n in ours or n not in table}
     table.update(_written[label])
 
 
@@ -97,7 +94,7 @@ def _publish_to_keras(host: str) -> None:
     if host != "keras2":
         _write(f"{host} Addons", objects, addons.loaders(host))
     if host == "keras3":
-        ours = {names.PREFIX + entry.name: _stand_in(names.PREFIX + entry.name, host) for entry in names.table.values()}
+        ours = {names.PREFIX + entry.name: stand_in(names.PREFIX + entry.name, host) for entry in names.table.values()}
         _write("keras3 names", module.names, _aliases(host) | ours)
     elif host == "keras2":
         # Keras 2 lower-cases its own names, and chooses between two classes for each of these.
@@ -125,27 +122,3 @@ def start() -> None:
     for module in ("keras", "tf_keras", estimator.MODULE):
         wrapt.register_post_import_hook(_publish, module)
     wrapt.register_post_import_hook(estimator.explain_refusals, estimator.MODULE)
-
-
-class ClassNames(Mapping[str, type]):
-    """A live, read-only view from name to class, for one host or, given None, for tf.keras's."""
-
-    def __init__(self, host: str | None) -> None:
-        self._host = host
-
-    def __getitem__(self, name: str) -> type:
-        host = self._host or create.keras_host()
-        entry = names.table.get(name) if isinstance(name, str) else None
-        if entry is None or not entry.supports(host):
-            raise KeyError(name)
-        target = entry.target(host)
-        is_plain = isinstance(target, type) and (
-            not entry.defaults or isinstance(entry, RuleEntry) or target is stock_class(entry.name, host)
-        )
-        return target if is_plain else _stand_in(entry.name, host)  # type: ignore[return-value]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(names.list_optimizers(host=self._host or create.keras_host()))
-
-    def __len__(self) -> int:
-        return len(list(iter(self)))

@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from typing_extensions import Self
@@ -138,7 +138,10 @@ def clean(name: str, value: Any, kind: Any) -> Any:
         return bool(value)
     if kind in (int, float):
         return Number(whole=kind is int).clean(name, value)
-    return tuple(value) if isinstance(value, list) else value
+    value = tuple(value) if isinstance(value, list) else value
+    if not isinstance(value, Hashable):  # Compiled steps are looked up by their rule's arguments.
+        raise TypeError(f"{name} must be hashable, such as a number, string or tuple. Received: {name}={value!r}")
+    return value
 
 
 def _cached(function: Callable[[type], Answer]) -> Callable[[type], Answer]:

@@ -43,7 +43,9 @@ def densify(gradient: tf.IndexedSlices, variable: tf.Variable) -> tf.Tensor:
 
 def run_on_rows(task: Task, item: Item, numbers: State, inside_xla: bool) -> State:
     """Performs a task as if the gradient's rows were the whole variable."""
-    rows = item.gradient.indices
+    # Sparse access copies the table if the forward pass still holds it, so wait for the gradient.
+    with tf.control_dependencies([item.gradient.values]):
+        rows = tf.identity(item.gradient.indices)
     slots = {n: slot.sparse_read(rows) if n in item.by_row else slot.read_value() for n, slot in item.slots.items()}
     result = perform(task, item.recipe, item.variable.sparse_read(rows), item.gradient.values, slots, numbers)
     for name, value in result.slots.items():

@@ -158,7 +158,7 @@ def fit():
             model = build()
             model.compile(optimizer, "mse")
             epochs[model] = lambda m=model, x=x, batch=batch: m.fit(x, np.ones((len(x), 1)), batch, verbose=0)
-        report(f"fit epoch, {title}: {name} / Keras Adam", *medians(epochs, rounds=3, repeats=1).values())
+        report(f"fit epoch, {title}: {name} / Keras Adam", *medians(epochs, rounds=5, repeats=2).values())
 
 
 def addons():

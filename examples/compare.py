@@ -40,7 +40,7 @@ def run(name, factor, seed, epochs, data):
 
 def best_of_grid(name, seeds, epochs, data):
     """The first seed chooses the rate with the lowest final loss; all seeds then run at it."""
-    has_rate = "learning_rate" in tfa.create_optimizer(name).get_config()
+    has_rate = hasattr(tfa.create_optimizer(name).learning_rate, "assign")
     tried = {}
     for factor in FACTORS if has_rate else (1,):
         tried[factor] = rate, curves = run(name, factor, 0, epochs, data)
@@ -67,9 +67,9 @@ def plot(results, path):
         for panel, x in zip(panels, curves, strict=False):
             panel.plot(x, curves[2], label=name, color=f"C{index % 10}", linestyle=("-", "--", ":")[index // 10 % 3])
     finals = [runs[:, 2].mean(0) for _, runs in results.values()]
-    panels[0].set(
-        xlabel="steps", ylabel="validation loss", ylim=(0.9 * np.nanmin(finals), 2.5 * np.nanmin(finals) + 0.2)
-    )
+    panels[0].set(xlabel="steps", ylabel="validation loss", yscale="log", ylim=(0.9 * np.nanmin(finals), 1))
+    panels[0].set_yticks([0.1, 0.2, 0.5, 1], ["0.1", "0.2", "0.5", "1"])
+    panels[0].minorticks_off()
     panels[1].set(xlabel="seconds of training")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(path, dpi=90)

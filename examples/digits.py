@@ -8,13 +8,14 @@ import tempfile
 
 import keras
 from sklearn.datasets import load_digits
+from sklearn.utils import shuffle
 
 import tfa_optreg
 
 
 def data():
-    """(images, labels) for training and for testing. The last 360 images are held out."""
-    images, labels = load_digits(return_X_y=True)
+    """(images, labels) for training and for testing. 360 images are held out."""
+    images, labels = shuffle(*load_digits(return_X_y=True), random_state=0)
     images = (images / 16).astype("float32")
     return (images[:-360], labels[:-360]), (images[-360:], labels[-360:])
 

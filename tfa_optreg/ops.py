@@ -4,13 +4,28 @@ Each one runs on the library that its arguments come from: TensorFlow, JAX, PyTo
 Arithmetic, comparisons and `@` need no function.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from typing import Any, TypeAlias
 
 Array: TypeAlias = Any
 
 _LIBRARY_OF_PACKAGE = {"tensorflow": "tensorflow", "torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
+
+
+_real_share: contextvars.ContextVar[Array] = contextvars.ContextVar("real_share", default=None)
+
+
+@contextlib.contextmanager
+def _padded(real_share: Array) -> Iterator[None]:
+    """Tells `mean` that only this share of the rows is real, and that the rest are zeros."""
+    token = _real_share.set(real_share)
+    try:
+        yield
+    finally:
+        _real_share.reset(token)
 
 
 def _library(*values: Array) -> Any:
@@ -124,7 +139,8 @@ def sum(x: Array) -> Array:
 
 def mean(x: Array) -> Array:
     """The mean of all elements."""
-    return _call("mean", x, tensorflow="reduce_mean")
+    average, share = _call("mean", x, tensorflow="reduce_mean"), _real_share.get()
+    return average if share is None or not shape(x) else average / share
 
 
 def norm(x: Array) -> Array:

@@ -141,3 +141,24 @@ def test_a_lazy_step_in_keras_3_never_copies_the_table():
     support.fit(model, 5)
     usage = memory.get_memory_info("CPU:0")
     assert usage["current"] > 2**25 and usage["peak"] - usage["current"] < 2**24
+
+
+@pytest.mark.parametrize("accumulation", [None, 2])
+def test_under_xla_norms_and_means_cover_only_the_real_rows(accumulation):
+    results = []
+    for jit_compile in (False, True):
+        optimizer = make(
+            "LAMB",
+            MAIN,
+            lr=0.1,
+            lazy_update=True,
+            cautious=True,
+            weight_decay=1,
+            gradient_accumulation_steps=accumulation,
+        )
+        weight = variable(MAIN, TABLE)
+        apply = tf.function(lambda *gradient, o=optimizer, w=weight: step(o, [gradient], [w]), jit_compile=jit_compile)
+        for index, rows in enumerate([[3, 1, 3, 3, 1], [1, 1, 1, 1, 1], [4, 0, 3, 0, 0], [3, 3, 1, 1, 1]]):
+            apply(tf.constant(np.sin(TABLE * (1 + index))), tf.constant(rows))
+        results.append(values([weight]))
+    assert_close(*results)

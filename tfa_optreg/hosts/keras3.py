@@ -78,15 +78,10 @@ class Host(Positional, Base):  # type: ignore[misc, valid-type]
 
         layout = getattr(owner, "_layout", None)
         placement = {"layout": layout} if layout is not None and shape == ops.shape(owner) else {}
-        if owner is not None:
-            name = f"{path_of(owner).replace('/', '_')}_{name}"
+        if owner is None:
+            return self.add_variable(shape, initializer, dtype, aggregation="only_first_replica", name=name)
         return self.add_variable(
-            shape,
-            initializer,
-            dtype,
-            aggregation="only_first_replica" if owner is None else "none",
-            name=name,
-            **placement,
+            shape, initializer, dtype, name=f"{path_of(owner).replace('/', '_')}_{name}", **placement
         )
 
     def _mark_built(self) -> None:
@@ -97,6 +92,12 @@ class Host(Positional, Base):  # type: ignore[misc, valid-type]
     def iterations(self) -> Any:
         """The number of updates so far."""
         return self._iterations
+
+    @iterations.setter
+    def iterations(self, variable: Any) -> None:
+        if self._has_ledger():
+            raise AttributeError("iterations cannot be replaced. Use iterations.assign.")
+        self._iterations = variable  # Keras 3.3's constructor sets it by this name.
 
     @property
     def variables(self) -> list[Any]:

@@ -55,6 +55,11 @@ def _aliases(host: str) -> dict[str, type]:
     return found
 
 
+def _keras3_names() -> dict[str, type]:
+    insisting = [names.PREFIX + entry.name for entry in names.table.values()]
+    return _aliases("keras3") | {name: stand_in(name, "keras3") for name in insisting}
+
+
 def _serializable(host: str) -> dict[str, type]:
     """Marks our classes, and users' unmarked ones, and gives them by their serialized names."""
     module = hosts.load(host)
@@ -71,8 +76,11 @@ def _serializable(host: str) -> dict[str, type]:
             marked = utils.get_registered_name(entry.source)
             if utils.get_registered_object(marked) is not entry.source or marked in _written.get(host, ()):
                 classes[f"{prefix}user.{entry.source.__name__}"] = entry.source
+    if host == "keras3":  # Early versions find even a plain name's class by its serialized name.
+        stand_ins = [cls for cls in _keras3_names().values() if issubclass(cls, StandIn)]
+        classes |= {f"{module.PACKAGE}.names>{cls.__name__}": cls for cls in stand_ins}
     for name, cls in classes.items():
-        utils.register_keras_serializable(*name.split(">"))(cls)
+        utils.register_keras_serializable(*name.split(">", 1))(cls)
     return classes
 
 
@@ -94,8 +102,7 @@ def _publish_to_keras(host: str) -> None:
     if host != "keras2":
         _write(f"{host} Addons", objects, addons.loaders(host))
     if host == "keras3":
-        ours = {names.PREFIX + entry.name: stand_in(names.PREFIX + entry.name, host) for entry in names.table.values()}
-        _write("keras3 names", module.names, _aliases(host) | ours)
+        _write("keras3 names", module.names, _keras3_names())
     elif host == "keras2":
         # Keras 2 lower-cases its own names, and chooses between two classes for each of these.
         twins = {name.lower() for name in hosts.load("legacy").stock()}

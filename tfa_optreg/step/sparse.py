@@ -8,6 +8,9 @@ from tfa_optreg import ops
 from tfa_optreg.rules.base import State
 from tfa_optreg.step.tasks import Item, Task, perform
 
+# A row that XLA leaves out when it writes.
+PADDING = -1
+
 
 def range_check(gradient: tf.IndexedSlices, item: Item) -> Any:
     """An op that raises for a row outside the variable."""
@@ -17,24 +20,28 @@ def range_check(gradient: tf.IndexedSlices, item: Item) -> Any:
     return tf.raw_ops.Assert(condition=(low >= 0) & (high < size), data=[message, low, high])
 
 
-def without_outside_rows(gradient: tf.IndexedSlices, size: int) -> tf.IndexedSlices:
-    """For XLA, which cannot raise, and would read the nearest row instead."""
-    inside = (gradient.indices >= 0) & (gradient.indices < size)
-    # They become zeros in a row that is there anyway: XLA's `unique` reads past the end of a masked vector.
-    present = tf.reduce_max(tf.where(inside, gradient.indices, -tf.ones_like(gradient.indices)))
-    is_kept = tf.reshape(inside, [-1] + [1] * (gradient.values.shape.rank - 1))
-    values = tf.where(is_kept, gradient.values, tf.zeros_like(gradient.values))
-    return tf.IndexedSlices(values, tf.where(inside, gradient.indices, present))
-
-
-def sum_repeated_rows(gradient: tf.IndexedSlices, item: Item, inside_xla: bool) -> tf.IndexedSlices:
+def sum_repeated_rows(gradient: tf.IndexedSlices, item: Item) -> tf.IndexedSlices:
     rows, positions = tf.unique(gradient.indices)
-    count = tf.size(gradient.indices if inside_xla else rows)
-    values = tf.math.unsorted_segment_sum(tf.cast(gradient.values, item.dtype), positions, count)
-    if inside_xla:  # Older XLA must see that there are as many values as rows, so count along `rows` itself.
-        values = tf.gather(values, tf.cumsum(tf.cast(tf.equal(rows, rows), tf.int32), exclusive=True))
+    values = tf.math.unsorted_segment_sum(tf.cast(gradient.values, item.dtype), positions, tf.size(rows))
     values.set_shape([None, *ops.shape(item.variable)[1:]])
     return tf.IndexedSlices(values, rows)
+
+
+def sum_repeated_rows_padded(gradient: tf.IndexedSlices, item: Item) -> tf.IndexedSlices:
+    """The same for XLA, some versions of which miscompile sizes that depend on data.
+
+    The number of rows stays as given. Spare ones are zeros in the row PADDING, and rows outside the variable are dropped.
+    """
+    indices, count = gradient.indices, tf.size(gradient.indices)
+    indices = tf.where(
+        (indices >= 0) & (indices < ops.shape(item.variable)[0]), indices, tf.cast(PADDING, indices.dtype)
+    )
+    order = tf.argsort(indices)
+    indices, values = tf.gather(indices, order), tf.gather(tf.cast(gradient.values, item.dtype), order)
+    previous = tf.pad(indices, [[1, 0]], constant_values=PADDING)[:-1]
+    positions = tf.cumsum(tf.cast(indices > previous, tf.int32)) - 1  # Dropped rows sort first, and get -1.
+    rows = tf.maximum(tf.math.unsorted_segment_max(indices, positions, count), PADDING)
+    return tf.IndexedSlices(tf.math.unsorted_segment_sum(values, positions, count), rows)
 
 
 def densify(gradient: tf.IndexedSlices, variable: tf.Variable) -> tf.Tensor:
@@ -46,8 +53,16 @@ def run_on_rows(task: Task, item: Item, numbers: State, inside_xla: bool) -> Sta
     # Sparse access copies the table if the forward pass still holds it, so wait for the gradient.
     with tf.control_dependencies([item.gradient.values]):
         rows = tf.identity(item.gradient.indices)
-    slots = {n: slot.sparse_read(rows) if n in item.by_row else slot.read_value() for n, slot in item.slots.items()}
-    result = perform(task, item.recipe, item.variable.sparse_read(rows), item.gradient.values, slots, numbers)
+
+    def read_rows(variable: tf.Variable) -> tf.Tensor:
+        values = variable.sparse_read(rows)
+        if not inside_xla:
+            return values
+        return tf.where(tf.reshape(rows > PADDING, [-1] + [1] * (values.shape.rank - 1)), values, tf.zeros_like(values))
+
+    slots = {name: read_rows(slot) if name in item.by_row else slot.read_value() for name, slot in item.slots.items()}
+    with ops._padded(tf.reduce_mean(tf.cast(rows > PADDING, item.dtype)) if inside_xla else None):
+        result = perform(task, item.recipe, read_rows(item.variable), item.gradient.values, slots, numbers)
     for name, value in result.slots.items():
         if name in item.by_row:
             write_rows(item.slots[name], rows, value)

@@ -60,8 +60,7 @@ class TensorFlowEngine(Engine):
         gradient, shape = item.gradient, ops.shape(item.variable)
         if isinstance(gradient, tf.IndexedSlices):
             _check_shape(item, gradient.values.shape, [None, *shape[1:]])
-            inside = sparse.without_outside_rows(gradient, shape[0]) if self._inside_xla else gradient
-            return sparse.sum_repeated_rows(inside, item, self._inside_xla)
+            return (sparse.sum_repeated_rows_padded if self._inside_xla else sparse.sum_repeated_rows)(gradient, item)
         gradient = tf.convert_to_tensor(gradient, dtype_hint=item.dtype)
         _check_shape(item, gradient.shape, shape)
         return gradient if gradient.shape.is_fully_defined() else tf.ensure_shape(gradient, shape)
@@ -116,6 +115,8 @@ class TensorFlowEngine(Engine):
         # Without a latest gradient to go by, a table is told from a dense variable by its flags alone.
         if not seen.shape.rank or not (latest is None or isinstance(latest, tf.IndexedSlices)):
             return super().accumulated(total, seen, latest, count)
+        if self._inside_xla:
+            return tf.IndexedSlices(total / count, tf.where(seen > 0, tf.range(tf.size(seen)), sparse.PADDING))
         rows = tf.cast(tf.where(seen > 0)[:, 0], tf.int32)
         return tf.IndexedSlices(total.sparse_read(rows) / count, rows)
 

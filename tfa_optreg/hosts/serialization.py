@@ -92,3 +92,7 @@ class StandIn:
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
         return cls(**config)
+
+    def get_config(self) -> dict[str, Any]:
+        """Keras registers only classes that have this, though a stand-in never has an instance."""
+        raise NotImplementedError

@@ -30,7 +30,7 @@ def sum_repeated_rows(gradient: tf.IndexedSlices, item: Item) -> tf.IndexedSlice
 def sum_repeated_rows_padded(gradient: tf.IndexedSlices, item: Item) -> tf.IndexedSlices:
     """The same for XLA, some versions of which miscompile sizes that depend on data.
 
-    The number of rows stays as given. Spare ones are zeros in the row PADDING, and rows outside the variable are dropped.
+    The number of rows stays as given. Spare ones, and those outside the variable, are zeros in the row PADDING.
     """
     indices, count = gradient.indices, tf.size(gradient.indices)
     indices = tf.where(

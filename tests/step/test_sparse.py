@@ -145,20 +145,13 @@ def test_a_lazy_step_in_keras_3_never_copies_the_table():
 
 @pytest.mark.parametrize("accumulation", [None, 2])
 def test_under_xla_norms_and_means_cover_only_the_real_rows(accumulation):
-    results = []
-    for jit_compile in (False, True):
-        optimizer = make(
-            "LAMB",
-            MAIN,
-            lr=0.1,
-            lazy_update=True,
-            cautious=True,
-            weight_decay=1,
-            gradient_accumulation_steps=accumulation,
-        )
+    def trained(jit_compile):
+        arguments = {"lazy_update": True, "cautious": True, "weight_decay": 1}
+        optimizer = make("LAMB", MAIN, lr=0.1, gradient_accumulation_steps=accumulation, **arguments)
         weight = variable(MAIN, TABLE)
-        apply = tf.function(lambda *gradient, o=optimizer, w=weight: step(o, [gradient], [w]), jit_compile=jit_compile)
+        apply = tf.function(lambda *gradient: step(optimizer, [gradient], [weight]), jit_compile=jit_compile)
         for index, rows in enumerate([[3, 1, 3, 3, 1], [1, 1, 1, 1, 1], [4, 0, 3, 0, 0], [3, 3, 1, 1, 1]]):
             apply(tf.constant(np.sin(TABLE * (1 + index))), tf.constant(rows))
-        results.append(values([weight]))
-    assert_close(*results)
+        return values([weight])
+
+    assert_close(trained(False), trained(True))

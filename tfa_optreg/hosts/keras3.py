@@ -73,7 +73,7 @@ class Host(Positional, Base):  # type: ignore[misc, valid-type]
     def _new_variable(self, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None) -> Any:
         def initializer(shape: tuple[int, ...], dtype: str) -> Any:
             if isinstance(initial, int | float):
-                return keras.ops.full(shape, initial, dtype)
+                return keras.ops.full(shape, int(initial) if "int" in dtype else initial, dtype)
             return runtime.engine(self._ledger.settings.options).read(initial, dtype) * 1
 
         layout = getattr(owner, "_layout", None)

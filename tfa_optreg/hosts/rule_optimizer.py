@@ -32,8 +32,8 @@ class RuleOptimizer(Hosted):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
         """A new optimizer with the arguments that `get_config` gave."""
-        if config == {} and cls._host == "keras2" and "_rule_class" in vars(cls):
-            # This is how Keras 2 makes an optimizer from a name like "tfa_optreg>AdamW".
+        if config == {} and cls._host in ("keras2", "keras3") and "_rule_class" in vars(cls):
+            # This is how Keras 2 and early Keras 3 make an optimizer from a name like "tfa_optreg>AdamW".
             return hosts.create_by_name(library_of(cls._host).utils.get_registered_name(cls), host=cls._host)
         return super().from_config(config, custom_objects)
 

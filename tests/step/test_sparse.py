@@ -131,16 +131,19 @@ def test_loss_scale_factor_with_a_sparse_gradient():
 
 @support.needs_keras3
 def test_a_lazy_step_in_keras_3_never_copies_the_table():
-    keras, memory = support.keras, tf.config.experimental
-    model = keras.Sequential(
-        [keras.Input((2,)), keras.layers.Embedding(2**17, 64), keras.layers.Flatten(), keras.layers.Dense(1)]
-    )
-    model.compile("LazyAdam", "mse")
-    support.fit(model)
-    memory.reset_memory_stats("CPU:0")
-    support.fit(model, 5)
-    usage = memory.get_memory_info("CPU:0")
-    assert usage["current"] > 2**25 and usage["peak"] - usage["current"] < 2**24
+    program = """
+        import keras, numpy as np, tensorflow as tf, tfa_optreg
+        layers = [keras.layers.Embedding(2**17, 64), keras.layers.Flatten(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((2,)), *layers])
+        model.compile("LazyAdam", "mse")
+        for _ in range(2):
+            tf.config.experimental.reset_memory_stats("CPU:0")
+            model.fit(np.arange(200).reshape(100, 2), np.ones(100), verbose=0)
+        print(*map(tf.config.experimental.get_memory_info("CPU:0").get, ("current", "peak")))
+    """
+    # TensorFlow's usual allocator keeps no statistics.
+    current, peak = map(int, support.run_python(program, TF_CPU_ALLOCATOR_USE_BFC="true").stdout.split())
+    assert current > 2**25 and peak - current < 2**24
 
 
 @pytest.mark.parametrize("accumulation", [None, 2])

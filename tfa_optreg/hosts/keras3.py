@@ -49,7 +49,7 @@ def apply(optimizer: Any, gradients: list[Any], variables: list[Any], aggregate:
 
 def head(optimizer: Any) -> list[Any]:
     """The state that a stock optimizer has before it is built."""
-    return list(optimizer.variables[: 1 + isinstance(optimizer._learning_rate, keras.Variable)])
+    return list(optimizer.variables[: 1 if callable(optimizer._learning_rate) else 2])
 
 
 def state(optimizer: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """The comparisons with Keras's and Addons' optimizers."""
 
+import os
 import subprocess
 import sys
 
@@ -105,6 +106,12 @@ def _peak_megabytes(step):
 
 
 def memory():
+    # Only this allocator keeps statistics. It is chosen at start-up, and would change the other sections' times.
+    environment = os.environ | {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
+    subprocess.run([sys.executable, "-c", f"import {__name__} as t; t.report_peaks()"], env=environment, check=True)
+
+
+def report_peaks():
     for name in ("Adam", "NovoGrad", "LAMB"):
         peak = _peak_megabytes(steps.dense(ours(name, "keras3", **HEAVY), LARGE))
         report(f"large, peak memory: {name} / largest variable", peak, 4, 2, "MB")

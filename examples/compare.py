@@ -33,9 +33,10 @@ def run(name, factor, seed, epochs, data):
     logs = model.fit(
         *data[0], BATCH, epochs, 0, [clock, *averages], validation_data=data[1], validation_batch_size=360
     ).history
-    seconds[0] = np.median(seconds[1:] or seconds)  # The first epoch is mostly tracing and compiling.
-    steps = np.arange(1, epochs + 1) * int(optimizer.iterations.numpy()) / epochs
-    return float(optimizer.learning_rate), np.array([steps, np.cumsum(seconds), logs["val_loss"], logs["val_accuracy"]])
+    # The median epoch stands for all, which leaves out tracing and compiling.
+    each_epoch = [int(optimizer.iterations.numpy()) / epochs, np.median(seconds)]
+    totals = np.outer(each_epoch, np.arange(1, epochs + 1))
+    return float(optimizer.learning_rate), np.array([*totals, logs["val_loss"], logs["val_accuracy"]])
 
 
 def best_of_grid(name, seeds, epochs, data):

@@ -153,7 +153,8 @@ def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], An
     library = _library(condition)
     if library.__name__ == "tensorflow":
         return library.cond(condition, if_true, if_false)
-    if library.__name__ == "jax.numpy":
+    # Outside a trace, JAX's own would compile both functions anew on every call.
+    if library.__name__ == "jax.numpy" and isinstance(condition, import_module("jax.core").Tracer):
         return import_module("jax.lax").cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
 

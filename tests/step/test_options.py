@@ -19,6 +19,7 @@ from tests.support import (
     values,
     variable,
 )
+from tfa_optreg.hosts.serialization import exact_patterns
 
 MAIN = HOSTS[0]
 every_host = pytest.mark.parametrize("host", HOSTS)
@@ -112,6 +113,19 @@ def test_the_exclusion_method_survives_a_reload(host, tmp_path):
     assert_same(loaded.get_weights(), same.get_weights())
     with pytest.raises(ValueError, match="before the first step"):
         model.optimizer.exclude_from_weight_decay(var_names="kernel")
+
+
+@pytest.mark.parametrize(
+    ("other", "found"),
+    [
+        ("small/inner/head/kernel", ["small/head/kernel", "head/kernel"]),
+        ("head/kernel", ["small/head/kernel"]),
+    ],
+)
+def test_a_saved_exclusion_outlives_the_models_name_unless_that_is_ambiguous(other, found):
+    (pattern,) = exact_patterns(["small/head/kernel"], among=["small/head/kernel", other])
+    loaded = ["small/head/kernel", "head/kernel", "inner/head/kernel", "small/inner/head/kernel"]
+    assert [path for path in loaded if re.search(pattern, path)] == found
 
 
 @every_host

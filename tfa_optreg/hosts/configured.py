@@ -106,7 +106,8 @@ class Configured:
         names = [name for name in self._ledger.settings.values() if name in self._signature.parameters]
         values = {name: serialization.encode(self._host, name, self._saved_argument(name)) for name in names}
         if self._ledger.undecayed:
-            values["exclude_from_weight_decay"] += serialization.exact_patterns(self._ledger.undecayed.values())
+            paths = [item.path for item in self._ledger.items.values()]
+            values["exclude_from_weight_decay"] += serialization.exact_patterns(self._ledger.undecayed.values(), paths)
         return {"name": self._name_in_config(), **values}
 
     @classmethod

@@ -27,8 +27,16 @@ def is_schedule(value: Any) -> bool:
     return callable(value) and hasattr(value, "get_config")
 
 
-def exact_patterns(paths: Iterable[str]) -> list[str]:
-    return [f"(^|/){re.escape(path)}$" for path in paths]
+def exact_patterns(paths: Iterable[str], among: Iterable[str]) -> list[str]:
+    """Patterns that find these paths again in a loaded model, given the paths of all its variables."""
+    # Older Keras 3 loads a Sequential's variables without the model's name, which all of them start with.
+    starts = {path.partition("/")[0] for path in among}
+    patterns = []
+    for path in paths:
+        start, _, rest = path.partition("/")
+        without_start = f"|^{re.escape(rest)}$" if starts == {start} and "/" in rest else ""
+        patterns.append(f"(^|/){re.escape(path)}${without_start}")
+    return patterns
 
 
 def encode(host: str, name: str, value: Any) -> Any:

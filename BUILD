@@ -22,7 +22,10 @@ py_library(
             "tests/**/*.npz",
             "tests/**/*.zip",
             "tools/*.py",
-        ]) + ["pyproject.toml"],
+        ]) + [
+            "LICENSE",
+            "pyproject.toml",
+        ],
         legacy_create_init = False,
         main = "tests/__main__.py",
         deps = [":tfa_optreg"],

@@ -65,7 +65,7 @@ def _forward_only(library: Any, model: Any) -> Any:
             return self.idle * 0.0
 
         def compute_metrics(self, *_: Any, **__: Any) -> dict[str, Any]:
-            return {"loss": self.compute_loss()}  # Some versions of Keras 3 fail on a step that returns nothing.
+            return {"loss": 0.0}  # Some versions of Keras 3 fail on a step that returns nothing.
 
     strategy = getattr(model, "distribute_strategy", None)
     with strategy.scope() if strategy else contextlib.nullcontext():

@@ -133,3 +133,12 @@ def test_a_cluster_equals_one_device(jobs, tmp_path):
     results = [list(np.load(tmp_path / f"{name}.npz").values()) for name in reporting]
     assert_close(results[0], expected)
     assert_same(results[-1], results[0])
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_fit_bn_counts_the_data_of_every_replica(host, mirrored):
+    keras, data = library(host), np.random.RandomState(0).normal(3, 2, (64, 2)).astype("float32")
+    with mirrored.scope():
+        model = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization()])
+    tfa.optimizers.utils.fit_bn(model, data, data, 32, shuffle=False, verbose=0)
+    assert_close(model.get_weights()[2:], [data.mean(0), data.reshape(4, 16, 2).var(1).mean(0)], 1e-4)

@@ -31,7 +31,7 @@ def refit(model: Any, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> 
             nonlocal batches
             batches += self.model is not None  # On JAX, reading `model` brings its variables up to date.
             for total, variable in zip(totals, statistics, strict=True):
-                total += as_numpy(variable)
+                total += _mean_over_replicas(model, variable)
 
     arguments = inspect.signature(library.Model.fit).bind(model, *fit_args, **fit_kwargs).arguments
     callbacks = [*(arguments.get("callbacks") or ()), Collect()]
@@ -46,6 +46,13 @@ def refit(model: Any, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> 
             layer.momentum = momentum
         for variable, value in zip(statistics, values, strict=True):
             variable.assign(value)
+
+
+def _mean_over_replicas(model: Any, variable: Any) -> Any:
+    """Keras 3 keeps statistics on each replica, and reading the variable gives only the first one's."""
+    strategy = getattr(model, "distribute_strategy", None)
+    copies = strategy.experimental_local_results(getattr(variable, "_value", variable)) if strategy else [variable]
+    return np.mean([as_numpy(copy) for copy in copies], axis=0)
 
 
 def _forward_only(library: Any, model: Any) -> Any:

@@ -10,28 +10,31 @@ from tfa_optreg import hosts
 from tfa_optreg.hosts.serialization import as_numpy
 
 
-def library_of_model(model: Any) -> Any:
+def _host_of(model: Any) -> Any:
     for host in hosts.imported():
         if host != "v1" and isinstance(model, hosts.load(host).library.Model):
-            return hosts.load(host).library
+            return hosts.load(host)
     raise TypeError(f"model must be a Keras model. Received: {model!r}")
 
 
 def refit(model: Any, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> None:
-    library = library_of_model(model)
+    host = _host_of(model)
+    library = host.library
     if not model.built:
         raise ValueError("The model must be built first.")
     layers = [layer for layer in model._flatten_layers() if hasattr(layer, "moving_variance") and layer.trainable]
     statistics = [variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)]
     momenta, values = [layer.momentum for layer in layers], [as_numpy(variable) for variable in statistics]
     totals, batches = [np.zeros(value.shape) for value in values], 0
+    # Keras 3 keeps statistics on each replica, and reading the variable gives only the first one's.
+    per_replica = [host.Host._runtime.copies(variable) for variable in statistics]
 
     class Collect(library.callbacks.Callback):  # type: ignore[name-defined]
         def on_train_batch_end(self, *_: Any, **__: Any) -> None:
             nonlocal batches
             batches += self.model is not None  # On JAX, reading `model` brings its variables up to date.
-            for total, variable in zip(totals, statistics, strict=True):
-                total += _mean_over_replicas(model, variable)
+            for total, copies in zip(totals, per_replica, strict=True):
+                total += np.mean([as_numpy(copy) for copy in copies], axis=0)
 
     arguments = inspect.signature(library.Model.fit).bind(model, *fit_args, **fit_kwargs).arguments
     callbacks = [*(arguments.get("callbacks") or ()), Collect()]
@@ -46,13 +49,6 @@ def refit(model: Any, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> 
             layer.momentum = momentum
         for variable, value in zip(statistics, values, strict=True):
             variable.assign(value)
-
-
-def _mean_over_replicas(model: Any, variable: Any) -> Any:
-    """Keras 3 keeps statistics on each replica, and reading the variable gives only the first one's."""
-    strategy = getattr(model, "distribute_strategy", None)
-    copies = strategy.experimental_local_results(getattr(variable, "_value", variable)) if strategy else [variable]
-    return np.mean([as_numpy(copy) for copy in copies], axis=0)
 
 
 def _forward_only(library: Any, model: Any) -> Any:

@@ -41,6 +41,10 @@ class Runtime:
         """Gradients divided by the loss scale and summed over replicas."""
         return [self._convert(g, "float32") / scale for g in gradients] if scale else gradients
 
+    def copies(self, variable: Any) -> tuple[Any, ...]:
+        """The variable on each replica of this process."""
+        return (variable,)
+
     def on_copies(self, variables: Sequence[Any], action: Callable[[Pick], None]) -> Any:
         """Calls `action(pick)` for each copy of the variables that is the caller's to update.
 

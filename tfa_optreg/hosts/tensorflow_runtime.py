@@ -100,6 +100,9 @@ class TensorFlowRuntime(Runtime):
             gradients = [_unscaled(gradient, scale) for gradient in gradients]
         return list(context.all_reduce(tf.distribute.ReduceOp.SUM, gradients)) if aggregate else gradients
 
+    def copies(self, variable: Any) -> tuple[Any, ...]:
+        return _copies(variable)
+
     def on_copies(self, variables: Sequence[Any], action: Callable[[Pick], None]) -> Any:
         count = max((len(_copies(variable)) for variable in variables), default=1)
         in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()

@@ -14,7 +14,7 @@ BOUND_BY_ARITHMETIC = ("Muon", "SOAP")
 
 def passes(optimizer, name):
     """The gradient is read; the weight and each slot are read and written, but a starting point is only read."""
-    slots = [slot for slot in optimizer._ledger.settings.rule.slots() if slot.shape is None]
+    slots = [slot for slot in optimizer._parts.stepper.settings.rule.slots() if slot.shape is None]
     return 3 + sum(1 if slot.name == "start" else 2 for slot in slots) + EXTRA_PASSES.get(name, 0)
 
 

@@ -13,7 +13,6 @@ import pytest
 import tfa_optreg as tfa
 from tests.fixtures import models
 from tfa_optreg import hosts
-from tfa_optreg.hosts.serialization import as_numpy
 from tfa_optreg.registry import names
 from tfa_optreg.registry.entries import RuleEntry
 
@@ -34,12 +33,16 @@ needs_tensorflow = pytest.mark.skipif(not ON_TENSORFLOW, reason="needs the Tenso
 needs_keras3 = pytest.mark.skipif("keras3" not in HOSTS, reason="needs Keras 3")
 
 
+def as_numpy(value):
+    return hosts.load(HOSTS[0]).runtime.numpy(value)
+
+
 def space(host):
     return getattr(tfa.optimizers, host)
 
 
 def library(host):
-    return hosts.load("keras2" if host == "v1" else host).library
+    return hosts.keras("keras2" if host == "v1" else host).library
 
 
 def stock(host):

@@ -30,7 +30,7 @@ def _padded(real_share: Array) -> Iterator[None]:
 
 def _library(*values: Array) -> Any:
     for value in values:
-        for cls in type(value).__mro__:
+        for cls in type(value[0] if isinstance(value, list) else value).__mro__:
             if name := _LIBRARY_OF_PACKAGE.get(cls.__module__.partition(".")[0]):
                 return import_module(name)
     return import_module("numpy")

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import tfa_optreg as tfa
 from tfa_optreg import hosts
-from tfa_optreg.hosts.classes import WRAPPERS
-from tfa_optreg.hosts.schedules import SCHEDULES
 from tfa_optreg.registry import names
 from tfa_optreg.registry.entries import RuleEntry
+from tfa_optreg.registry.schedules import SCHEDULES
+from tfa_optreg.rules import AROUND_OTHERS
 from tfa_optreg.rules.arguments import kinds, varying
 from tfa_optreg.step.options import Options
 
@@ -64,7 +64,7 @@ def parameters(signature, maths, skip=()):
 def stub(host):
     space = getattr(tfa.optimizers, host)
     common = inspect.signature(space.Signum).parameters
-    options = {name: annotation(name, common[name].default, Options) for name in space.Signum._option_names}
+    options = {name: annotation(name, common[name].default, Options) for name in hosts.load(host).options}
     del options["weight_decay"], options["exclude_from_weight_decay"]
     lines = [
         f"# {NOTICE}",
@@ -87,7 +87,7 @@ def stub(host):
             )
             lines.insert(place, line)
             continue
-        is_rule = maths not in (*WRAPPERS, *SCHEDULES)
+        is_rule = maths not in (*AROUND_OTHERS, *SCHEDULES)
         texts = parameters(inspect.signature(cls), maths, options if is_rule else ())
         texts += ["**options: Unpack[_Options]"] * is_rule
         base = (
@@ -111,7 +111,7 @@ def package_stub():
     lines = [
         f"# {NOTICE}",
         "from typing import Any",
-        "from tfa_optreg.hosts.evaluation import averaged_weights as averaged_weights",
+        "from tfa_optreg.training.averages import averaged_weights as averaged_weights",
     ]
     lines += [f"from tfa_optreg.optimizers import {name} as {name}" for name in (*hosts.NAMES, "utils")]
     lines += [f"from tfa_optreg.optimizers.keras3 import {name} as {name}" for name in tfa.optimizers.keras3.__all__]
@@ -161,7 +161,7 @@ def manual():
         else:
             others.append(f"- `{entry.name}`: {entry.description()}{also}")
     parts += ["## Wrappers", "These exist on keras3, keras2 and legacy. See [wrappers](wrappers.md)."]
-    parts += [part for rule in WRAPPERS for part in section(rule)]
+    parts += [part for rule in AROUND_OTHERS for part in section(rule)]
     parts += ["## Schedules", inspect.cleandoc(SCHEDULES[0].__base__.__doc__)]
     parts += [part for maths in SCHEDULES for part in section(maths)]
     return "\n\n".join([*parts, "## Other names", "\n".join(others)]) + "\n"

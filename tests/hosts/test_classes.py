@@ -30,7 +30,7 @@ every_host = pytest.mark.parametrize("host", HOSTS)
 @every_host
 def test_classes_are_real_and_documented(host):
     cls = importlib.import_module(f"tfa_optreg.optimizers.{host}").NovoGrad
-    assert issubclass(cls, hosts.load(host).Base) and pickle.loads(pickle.dumps(cls)) is cls
+    assert issubclass(cls, hosts.load(host).base) and pickle.loads(pickle.dumps(cls)) is cls
     assert str(inspect.signature(cls)).startswith(
         "(learning_rate=0.001, beta_1=0.9, beta_2=0.999, epsilon=1e-07, weight_decay=0.0, grad_averaging=False, "
         "amsgrad=False, name='NovoGrad', *, variant='addons',"
@@ -59,13 +59,9 @@ def test_setting_an_argument_takes_effect_or_raises(host):
         optimizer.learning_rate = -1
     with pytest.raises(AttributeError, match="nesterov cannot be changed after the first step"):
         optimizer.nesterov = True
-    if host == "legacy":
-        optimizer.momentum = 0.25
-    else:
-        with pytest.raises(AttributeError, match="momentum cannot be changed"):
-            optimizer.momentum = 0.25
+    optimizer.momentum = 0.25
     step(optimizer, [[0.0]], [weight])
-    assert values([weight]) == [-2.5 if host == "legacy" else -3]
+    assert values([weight]) == [-2.5]
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
@@ -171,7 +167,7 @@ def test_schedules_reload(host):
         space(host).ExponentialCyclicalLearningRate(0.1, 1, 2, gamma=0.9),
     ):
         config = space(host).NovoGrad(schedule).get_config()
-        loaded = space(host).NovoGrad.from_config(config, {"fading": fading})._argument("learning_rate")
+        loaded = space(host).NovoGrad.from_config(config, {"fading": fading})._parts.stepper.given_rate()
         assert isinstance(loaded, keras.optimizers.schedules.LearningRateSchedule)
         assert values([loaded(6)]) == values([schedule(6)]) != [0.1]
 

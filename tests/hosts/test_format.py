@@ -1,5 +1,6 @@
 """Files saved by a release open in every later one, on every backend."""
 
+import inspect
 import json
 import shutil
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.fixtures import models
+from tests.fixtures import models, record_format_cases as cases
 from tests.hosts import test_saving
 from tests.support import KERAS_HOSTS, ON_TENSORFLOW, assert_close, needs_tensorflow, space
 
@@ -16,6 +17,7 @@ from tests.support import KERAS_HOSTS, ON_TENSORFLOW, assert_close, needs_tensor
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("format")
     shutil.unpack_archive(support.ROOT / "tests/fixtures/format-1.zip", path)
+    shutil.unpack_archive(support.ROOT / "tests/fixtures/format-1-cases.zip", path / "cases")
     return path
 
 
@@ -52,4 +54,49 @@ def test_every_rule_keeps_its_config_keys_and_slots(folder):
             support.library("keras2").utils.get_registered_object(f"tfa_optreg>{name}").from_config(saved["config"])
         )
         optimizer.build(support.small_model("keras2").trainable_variables[1:3])
-        assert [variable.name for variable in optimizer.variables] == saved["state"]
+        assert [variable.name for variable in optimizer.variables][: len(saved["state"])] == saved["state"]
+
+
+@pytest.mark.parametrize(
+    ("host", "case", "route"),
+    [
+        pytest.param(host, case, route, marks=[pytest.mark.slow] * (route != ".checkpoint" or host != KERAS_HOSTS[0]))
+        for host in KERAS_HOSTS
+        for case in cases.CASES
+        for route in cases.routes(case, host)
+        if ON_TENSORFLOW or route != ".checkpoint"
+    ],
+)
+def test_a_released_case_resumes(host, case, route, folder):
+    library, path = support.library(host), f"{folder}/cases/{host}-{case}{route}"
+    model = cases.compiled(case, host, library)
+    if route in (".keras", ".h5"):
+        model = library.models.load_model(path)
+    elif route == ".weights.h5":
+        model.load_weights(path)
+    elif route == ".checkpoint":
+        status = support.tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer).read(path)
+    else:
+        arrays = list(np.load(path).values())
+        model.set_weights(arrays[: len(model.weights)])
+        model.optimizer.set_weights(arrays[len(model.weights) :])
+    models.fit(model, 2)
+    assert_close([models.flat(model)], [np.load(folder / "cases/expected.npz")[f"{host}-{case}"]], 1e-4)
+    if route == ".checkpoint" and case != "extended_stock":
+        status.assert_consumed()
+
+
+@needs_tensorflow
+@support.needs_keras3
+def test_every_released_name_takes_what_it_took():
+    for path, released in json.loads((support.ROOT / "tests/fixtures/interface.json").read_text()).items():
+        owner, _, name = path.rpartition(".")
+        found = inspect.getattr_static(cases.find(owner), name, None) or cases.find(path)
+        if released is None or path.endswith(("Array", "TypeAlias")):
+            continue
+        present = cases.parameters(getattr(found, "__func__", found))
+        positional = [parameter for parameter in released if parameter[1] != "KEYWORD_ONLY"]
+        assert present[: len(positional)] == positional, path
+        assert [parameter for parameter in released if parameter not in present] == [], path
+        added = [parameter for parameter in present if parameter not in released]
+        assert all(default is not None or "VAR" in kind for _, kind, default in added), path

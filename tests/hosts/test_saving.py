@@ -95,6 +95,7 @@ def outcome(model):
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.xla
 def test_every_route_resumes_exactly_in_a_fresh_process(host, kind, tmp_path):
     model = new_model(host, kind)
     fit(model)
@@ -192,6 +193,7 @@ def train_with_backup(host, folder, kill):
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
+@pytest.mark.xla
 def test_a_killed_job_ends_as_an_unbroken_one(host, tmp_path):
     program = f"from tests.hosts.test_saving import train_with_backup as t; t({host!r}, '{tmp_path}/killed', True)"
     assert support.run_python(program, check=False).returncode == -signal.SIGKILL

@@ -11,6 +11,7 @@ from tests.support import HOSTS, KERAS_HOSTS, assert_close, fit, make, small_mod
 
 tf = pytest.importorskip("tensorflow")
 MAIN = HOSTS[0]
+pytestmark = pytest.mark.xla
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_dense_updates_are_compiled_unless_turned_off(host):
 
 
 def test_nothing_is_compiled_where_xla_cannot_run(monkeypatch):
-    monkeypatch.setattr("tfa_optreg.hosts.tensorflow_runtime._xla_devices", frozenset)
+    monkeypatch.setattr("tfa_optreg.hosts.devices.xla_works", lambda _: False)
     assert compiled_calls(make("Adam", MAIN), [variable(MAIN, [1, 2, 3])]) == 0
 
 
@@ -101,7 +102,7 @@ def test_the_number_of_rows_causes_no_new_trace(spy, lazy, traced):
 def test_a_deleted_optimizer_is_freed(host):
     optimizer, weight = make("Adam", host), variable(host, np.ones(17, "float32"))
     step(optimizer, [np.ones(17, "float32")], [weight])
-    slot = optimizer._slot(weight, "m")
+    slot = optimizer.get_slot(weight, "m")
     references = [weakref.ref(thing) for thing in (optimizer, slot, weight)]
     del optimizer, slot, weight
     gc.collect()

@@ -19,7 +19,6 @@ from tests.support import (
     values,
     variable,
 )
-from tfa_optreg.hosts.serialization import exact_patterns
 
 MAIN = HOSTS[0]
 every_host = pytest.mark.parametrize("host", HOSTS)
@@ -115,19 +114,6 @@ def test_the_exclusion_method_survives_a_reload(host, tmp_path):
         model.optimizer.exclude_from_weight_decay(var_names="kernel")
 
 
-@pytest.mark.parametrize(
-    ("other", "found"),
-    [
-        ("small/inner/head/kernel", ["small/head/kernel", "head/kernel"]),
-        ("head/kernel", ["small/head/kernel"]),
-    ],
-)
-def test_a_saved_exclusion_outlives_the_models_name_unless_that_is_ambiguous(other, found):
-    (pattern,) = exact_patterns(["small/head/kernel"], among=["small/head/kernel", other])
-    loaded = ["small/head/kernel", "head/kernel", "inner/head/kernel", "small/inner/head/kernel"]
-    assert [path for path in loaded if re.search(pattern, path)] == found
-
-
 @every_host
 def test_bad_variables_and_gradients_are_refused(host):
     optimizer, weight = make("Adam", host), variable(host, [1.0, 2.0])
@@ -160,7 +146,7 @@ def test_float64_keeps_its_digits_and_float16_its_decay():
     assert values([wide])[0] == 1 - 1e-12
     optimizer = make("Adam", MAIN, beta_2=0.9999)
     step(optimizer, [np.ones(1, "float16")], [narrow])
-    assert values([optimizer._slot(narrow, "v")])[0] == pytest.approx(1e-4, rel=1e-3)
+    assert values([optimizer.get_slot(narrow, "v")])[0] == pytest.approx(1e-4, rel=1e-3)
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)

@@ -1,20 +1,13 @@
-"""The four optimizer APIs that rules run in. Every use of a private Keras or TensorFlow name is in this package.
-
-Each host's module has `Base` (the API's own base class), `Host` (ours on top of it) and `stock()`.
-The three Keras hosts also have `library` and the few functions that let a wrapper drive any optimizer.
-"""
+"""The four optimizer APIs that rules run in. Every use of a private Keras or TensorFlow name is in this package."""
 
 import importlib
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
-NAMES = ("keras3", "keras2", "legacy", "v1")
-KERAS_NAMES = NAMES[:3]
+from tfa_optreg.hosts.host import Host, KerasHost
 
-# Turns a name into an optimizer, given `host=`. The registry, which is a floor above, sets it.
-create_by_name: Callable[..., Any]
+NAMES = ("keras3", "keras2", "legacy", "v1")
 
 
 def clean_name(host: Any) -> str:
@@ -49,8 +42,8 @@ def _wants_tf_keras() -> bool:
     return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
 
 
-def load(name: str) -> Any:
-    """A host's module. Raises ImportError, with the remedy, if its library is missing."""
+def load(name: str) -> Host:
+    """Raises ImportError, with the remedy, if the host's library is missing."""
     # The library goes first, because importing it runs our hook, which loads this same module.
     if name == "keras3":
         library = importlib.import_module("keras")
@@ -60,7 +53,14 @@ def load(name: str) -> Any:
         importlib.import_module("tensorflow")
     else:
         keras2_library()
-    return importlib.import_module(f"{__name__}.{name}")
+    host: Host = importlib.import_module(f"{__name__}.{name}").HOST
+    return host
+
+
+def keras(name: str) -> KerasHost:
+    """The host of that name, or for v1, which has no Keras, the one that `tf.keras` means."""
+    host = load(name)
+    return host if isinstance(host, KerasHost) else keras(default())
 
 
 def default() -> str:
@@ -73,30 +73,30 @@ def in_v1_graph() -> bool:
     return tf is not None and not tf.compat.v1.executing_eagerly_outside_functions()
 
 
-def of_library(library: Any) -> tuple[str, ...]:
-    """The hosts that an imported `keras` or `tf_keras` provides."""
-    if is_keras3(library):
-        return ("keras3",)
-    return ("keras2", "legacy") if library is keras2_library() else ()
+def imported_keras() -> list[KerasHost]:
+    """The Keras hosts whose library is already imported."""
+    names: list[str] = []
+    for library in map(sys.modules.get, ("keras", "tf_keras")):
+        if hasattr(library, "__version__"):
+            names += ["keras3"] if is_keras3(library) else ["keras2", "legacy"] * (library is keras2_library())
+    return list(map(keras, names))
 
 
-def imported() -> list[str]:
-    """The hosts whose library is already imported."""
-    libraries = [sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules]
-    names = [host for library in libraries if hasattr(library, "__version__") for host in of_library(library)]
-    return names + ["v1"] * ("tensorflow" in sys.modules)
+def imported() -> list[Host]:
+    return [*imported_keras(), *([load("v1")] if "tensorflow" in sys.modules else [])]
 
 
-def of_class(cls: type) -> str | None:
+def of_class(cls: type) -> Host | None:
     """The host whose optimizer class this is, if any."""
-    return next((name for name in imported() if issubclass(cls, load(name).Base)), None)
+    return next((host for host in imported() if issubclass(cls, host.base)), None)
 
 
-def classes_in(namespace: Any, base: type) -> dict[str, type]:
-    members = vars(namespace).items()
-    return {name: cls for name, cls in members if isinstance(cls, type) and issubclass(cls, base) and cls is not base}
+def name_of_class(cls: type) -> str | None:
+    return getattr(of_class(cls), "name", None)
 
 
-def unwrap(optimizer: Any) -> Any:
-    """The optimizer inside a LossScaleOptimizer, or the one given."""
-    return getattr(optimizer, "inner_optimizer", optimizer)
+def of_model(model: Any) -> KerasHost:
+    for host in imported_keras():
+        if isinstance(model, host.library.Model):
+            return host
+    raise TypeError(f"model must be a Keras model. Received: {model!r}")

@@ -1,127 +1,188 @@
 """The host for Keras 3, on any backend."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import inspect
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.optimizers import ALL_OBJECTS_DICT
 
-from tfa_optreg import hosts, ops
-from tfa_optreg.hosts.positional import Positional, Variables
-from tfa_optreg.hosts.runtime import Runtime, path_of, unconverted
-from tfa_optreg.hosts.settings import COMMON_OPTIONS, KERAS3_OPTIONS
+from tfa_optreg import ops
+from tfa_optreg.core.node import Entry, Role
+from tfa_optreg.core.runtime import Runtime, path_of
+from tfa_optreg.core.signatures import COMMON_OPTIONS, KERAS3_OPTIONS
+from tfa_optreg.core.stepper import Stepper
+from tfa_optreg.hosts.facade import StoredFacade
+from tfa_optreg.hosts.host import KerasHost, classes_in, unconverted
+from tfa_optreg.hosts.stock import listed_slots
+from tfa_optreg.step.engine import Engine
 
-library = keras
 Base = keras.optimizers.Optimizer
-PACKAGE = "tfa_optreg"
-
-# `compile` looks names up here and nowhere else.
-names = ALL_OBJECTS_DICT
 
 _no_gradients: Any = contextlib.nullcontext
+_mixins: list[type] = []
 if keras.backend.backend() == "tensorflow":
+    from tfa_optreg.hosts.checkpoints import Checkpointed
     from tfa_optreg.hosts.tensorflow_runtime import TensorFlowRuntime
 
-    runtime: Runtime = TensorFlowRuntime()
+    _mixins.append(Checkpointed)
+    _runtime: Runtime = TensorFlowRuntime()
 elif keras.backend.backend() == "torch":
     import torch
 
     _no_gradients = torch.no_grad
     # PyTorch assigns in place, which would change a value that was read before.
-    runtime = Runtime(lambda value, dtype=None: keras.ops.convert_to_tensor(value, dtype).detach().clone())
+    _runtime = Runtime(lambda: Engine(lambda x, dtype=None: keras.ops.convert_to_tensor(x, dtype).detach().clone()))
 else:
-    runtime = Runtime(keras.ops.convert_to_tensor)
+    _runtime = Runtime(lambda: Engine(keras.ops.convert_to_tensor))
+    _runtime.is_stateless = True
 
 
-def stock() -> dict[str, type]:
-    return hosts.classes_in(keras.optimizers, Base)
+class _Filled(keras.initializers.Initializer):
+    """Under a distribution Keras compiles an initializer's `__call__`, so this must be an object that holds no array."""
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+
+    def __call__(self, shape: tuple[int, ...], dtype: str) -> Any:
+        return keras.ops.full(shape, int(self.value) if "int" in dtype else self.value, dtype)
 
 
-def build(optimizer: Any, variables: list[Any]) -> None:
-    if not optimizer.built:
-        optimizer.build(variables)
+class Keras3(KerasHost):
+    name, description, library, base, runtime = "keras3", "Keras 3", keras, Base, _runtime
+    h5_module = "legacy.saving.legacy_h5_format"
+    options = COMMON_OPTIONS + KERAS3_OPTIONS
+
+    def stock(self) -> dict[str, type]:
+        return classes_in(keras.optimizers, Base)
+
+    def names(self) -> dict[str, Any]:
+        return ALL_OBJECTS_DICT
+
+    def new_variable(
+        self, optimizer: str, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None
+    ) -> Any:
+        is_number, layout = isinstance(initial, int | float), _layout(owner, shape)
+        full_name = name if owner is None else f"{path_of(owner).replace('/', '_')}_{name}"
+        # Older versions look a layout up by the path, which must not make a scalar look like its matrix.
+        variable = keras.Variable(
+            _Filled(initial if is_number else 0),
+            shape,
+            dtype,
+            trainable=False,
+            aggregation="only_first_replica" if owner is None else "none",
+            name=full_name if owner is None or shape == ops.shape(owner) else name,
+            **({"layout": layout} if layout is not None and _TAKES_LAYOUT else {}),
+        )
+        variable._name = full_name
+        self.rename(variable, f"{optimizer}/{full_name}")
+        if layout is not None:
+            variable._layout = layout
+        if not is_number:
+            variable.assign(self.runtime.engine().read(initial, dtype) * 1)
+        elif layout is not None and not _TAKES_LAYOUT:
+            variable.assign(variable.value)
+        return variable
+
+    def rename(self, variable: Any, path: str) -> None:
+        setattr(variable, "_path" if hasattr(variable, "_path") else "path", path)
+
+    def build_stock(self, optimizer: Any, variables: list[Any]) -> None:
+        if not optimizer.built:
+            optimizer.build(variables)
+
+    def stock_entries(self, optimizer: Any, variables: Sequence[Any]) -> list[Entry]:
+        count, *rest = optimizer.variables
+        rate = [Entry(Role.RATE, "learning_rate", rest.pop(0))] if rest and rest[0] is optimizer._learning_rate else []
+        slots = listed_slots(optimizer, rest, variables, optimizer._trainable_variables_indices)
+        return [Entry(Role.COUNT, "iterations", count), *rate, *slots]
+
+    def apply(self, optimizer: Any, gradients: list[Any], variables: list[Any], aggregate: bool, **more: Any) -> Any:
+        return optimizer.apply(gradients, variables, **more)
+
+    def gradients(self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any) -> list[tuple[Any, Any]]:
+        from tfa_optreg.hosts.tensorflow_runtime import gradients_of
+
+        return gradients_of(loss, variables, grad_loss, tape, optimizer.scale_loss)
+
+    def sync(self, model: Any) -> None:
+        if self.runtime.is_stateless and model is not None and not in_stateless_scope():
+            model.jax_state_sync()
 
 
-def apply(optimizer: Any, gradients: list[Any], variables: list[Any], aggregate: bool, **more: Any) -> Any:
-    return optimizer.apply(gradients, variables, **more)
+_TAKES_LAYOUT = "layout" in inspect.signature(Base.add_variable).parameters
 
 
-def head(optimizer: Any) -> list[Any]:
-    """The state that a stock optimizer has before it is built."""
-    return list(optimizer.variables[: 1 if callable(optimizer._learning_rate) else 2])
+def _layout(owner: Any, shape: tuple[int, ...]) -> Any:
+    """A slot is split over devices along the axes that it shares with its variable."""
+    layout = getattr(owner, "_layout", None)
+    if layout is None or shape == ops.shape(owner):
+        return layout
+    is_backend = not isinstance(layout, keras.distribution.TensorLayout)
+    axes = [*(layout.spec if is_backend else layout.axes), *[None] * len(shape)]
+    kept = [axis if size == whole else None for axis, size, whole in zip(axes, shape, ops.shape(owner), strict=False)]
+    return type(layout)(layout.mesh, type(layout.spec)(*kept)) if is_backend else type(layout)(kept, layout.device_mesh)
 
 
-def state(optimizer: Any) -> list[Any]:
-    return list(optimizer.variables)
+HOST = Keras3()
 
 
-def rename(variable: Any, name: str) -> None:
-    setattr(variable, "_path" if hasattr(variable, "_path") else "path", name)
+class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc]
+    _host = HOST
 
-
-class Host(Positional, Base):  # type: ignore[misc, valid-type]
-    _host = "keras3"
-    _runtime = runtime
-    _option_names = COMMON_OPTIONS + KERAS3_OPTIONS
-
-    def _start(self, given: dict[str, Any]) -> None:
+    def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:
         self._refuse_v1_graph()
         # A callable keeps Keras from making a rate variable, which it would give the model's precision.
-        Base.__init__(self, learning_rate=float, name=given["name"])
-
-    def _new_variable(self, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None) -> Any:
-        def initializer(shape: tuple[int, ...], dtype: str) -> Any:
-            if isinstance(initial, int | float):
-                return keras.ops.full(shape, int(initial) if "int" in dtype else initial, dtype)
-            return runtime.engine(self._ledger.settings.options).read(initial, dtype) * 1
-
-        layout = getattr(owner, "_layout", None)
-        placement = {"layout": layout} if layout is not None and shape == ops.shape(owner) else {}
-        if owner is None:
-            return self.add_variable(shape, initializer, dtype, aggregation="only_first_replica", name=name)
-        return self.add_variable(
-            shape, initializer, dtype, name=f"{path_of(owner).replace('/', '_')}_{name}", **placement
-        )
-
-    def _mark_built(self) -> None:
-        self.built = True
-        super()._mark_built()
+        Base.__init__(self, learning_rate=float, name=name)
+        self._adopt(make_stepper())
 
     @property
     def iterations(self) -> Any:
         """The number of updates so far."""
-        return self._iterations
+        return self._parts.stepper.iterations if self._is_started() else self._iterations
 
     @iterations.setter
     def iterations(self, variable: Any) -> None:
-        if self._has_ledger():
+        if self._is_started():
             raise AttributeError("iterations cannot be replaced. Use iterations.assign.")
         self._iterations = variable  # Keras 3.3's constructor sets it by this name.
 
     @property
-    def variables(self) -> list[Any]:
-        """The state, in its saved order."""
-        # The `.h5` saver reads this, so state that waits for a build must show here too.
-        waiting = [keras.Variable(value, name=f"waiting_{i}") for i, value in enumerate(self._ledger.waiting)]
-        return Variables(self.weights + waiting)
+    def built(self) -> bool:
+        return self._is_started() and bool(self._parts.stepper.state.items)
 
     @property
     def _trainable_variables(self) -> list[Any]:
-        return [item.variable for item in self._ledger.items.values()] if self._has_ledger() else []
+        return [item.variable for item in self._parts.stepper.unretired()] if self._is_started() else []
 
-    @_trainable_variables.setter
-    def _trainable_variables(self, _: Any) -> None:
-        """Keras's constructor starts this as an empty list, as the ledger does."""
+    # Keras sets these as plain attributes, but here the state decides.
+    built = built.setter(lambda self, _: None)  # type: ignore[attr-defined]
+    _trainable_variables = _trainable_variables.setter(lambda self, _: None)  # type: ignore[attr-defined]
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         # Keras 3's `.h5` loader drops the key "jit_compile".
         return config if config.get("jit_compile", True) else {**config, "without_xla": True}
 
+    def _is_stock_store(self, store: Any) -> bool:
+        """A stock optimizer's state can have our shapes in another order, but the file has its automatic name."""
+        saved = getattr(getattr(store, "_h5_entry_group", store), "attrs", {}).get("name", self.name)
+        names = {keras.src.utils.naming.to_snake_case(name) for name in HOST.stock()} | {"SGD", "adamw"}
+        return bool(saved != self.name and re.sub(r"_\d+$", "", saved) in names)
+
     def build(self, variables: Iterable[Any]) -> None:
         """Makes the state for these variables."""
-        self._build(variables)
+        variables = list(variables)
+        self._parts.loader.build(variables)
+        self._parts.stepper.put_in_order(variables)
+
+    def _build_for_subclass(self, variables: list[Any]) -> None:
+        if not self.built and type(self).build is not Optimizer.build:
+            with HOST.runtime.creating():
+                self.build(variables)
 
     @unconverted
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None, *, decay_var_list: Any = None) -> None:
@@ -130,24 +191,18 @@ class Host(Positional, Base):  # type: ignore[misc, valid-type]
         variables = list(self._trainable_variables if trainable_variables is None else trainable_variables)
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
-        pairs = []
-        with _no_gradients():
-            for gradient, variable in zip(grads, variables, strict=True):
-                # float8 layers pass their new scales in place of gradients.
-                if gradient is not None and getattr(variable, "overwrite_with_gradient", False):
-                    variable.assign(gradient)
-                    gradient = None
-                pairs.append((gradient, variable))
-            if pairs:
-                self._apply(pairs, decayed=decay_var_list)
+        if variables:
+            with _no_gradients():
+                self._build_for_subclass(variables)
+                self._apply(zip(grads, variables, strict=True), decayed=decay_var_list)
 
     @unconverted
     def apply_gradients(
         self, grads_and_vars: Iterable[tuple[Any, Any]], name: str | None = None, decay_var_list: Any = None
     ) -> Any:
         """Takes a step. `decay_var_list`, if given, lists the only variables to decay in it."""
-        pairs = list(grads_and_vars)
-        self.apply([pair[0] for pair in pairs], [pair[1] for pair in pairs], decay_var_list=decay_var_list)
+        pairs, more = list(grads_and_vars), {"decay_var_list": decay_var_list} if decay_var_list else {}
+        self.apply([pair[0] for pair in pairs], [pair[1] for pair in pairs], **more)
         return self.iterations
 
     @unconverted
@@ -161,8 +216,7 @@ class Host(Positional, Base):  # type: ignore[misc, valid-type]
         tape: Any = None,
     ) -> Any:
         """Takes a step down `loss`: a function, or a tensor that `tape` recorded. Needs TensorFlow."""
-        from tfa_optreg.hosts.tensorflow_runtime import gradients_of
+        return self.apply_gradients(HOST.gradients(self, loss, var_list, grad_loss, tape), name, decay_var_list)
 
-        return self.apply_gradients(
-            gradients_of(loss, var_list, grad_loss, tape, self.scale_loss), name, decay_var_list
-        )
+
+HOST.facade = Optimizer

@@ -1,98 +1,138 @@
 """The host for Keras 2's `optimizers.legacy`: Estimators, v1 graphs and Addons' checkpoints."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import keras2
-from tfa_optreg.hosts.named_slots import NamedSlots, mark_restored
-from tfa_optreg.hosts.positional import check_fit
-from tfa_optreg.hosts.runtime import path_of, unconverted
-from tfa_optreg.hosts.settings import COMMON_OPTIONS
-from tfa_optreg.hosts.tensorflow_runtime import gradients_of
+from tfa_optreg.core.node import Entry, Role
+from tfa_optreg.core.runtime import path_of
+from tfa_optreg.core.signatures import COMMON_OPTIONS
+from tfa_optreg.core.stepper import Stepper
+from tfa_optreg.hosts.checkpoints import CheckpointedByName
+from tfa_optreg.hosts.facade import Facade, Parts
+from tfa_optreg.hosts.host import classes_in, unconverted
+from tfa_optreg.hosts.keras2 import Keras2Library
+from tfa_optreg.hosts.tensorflow_runtime import new_change, new_variable
 
-library = keras2.library
-Base = library.optimizers.legacy.Optimizer
-PACKAGE = "tfa_optreg.legacy"  # keras2's classes are in the same table.
-
-head = keras2.head
-rename = keras2.rename
+Base = Keras2Library.library.optimizers.legacy.Optimizer
 
 
-def stock() -> dict[str, type]:
-    return hosts.classes_in(library.optimizers.legacy, Base)
+class Legacy(Keras2Library):
+    name, description, base = "legacy", "the legacy API of tf-keras or Keras 2", Base
+    options = (*COMMON_OPTIONS, "gradient_aggregator", "gradient_transformers")
+    package = "tfa_optreg.legacy"  # keras2's classes are in the same table.
+    count_name = "iter"
+
+    def stock(self) -> dict[str, type]:
+        return classes_in(self.library.optimizers.legacy, Base)
+
+    def held_arguments(self, varying: Sequence[str]) -> list[str]:
+        return sorted(varying)
+
+    def lists_rate(self) -> bool:
+        return False
+
+    def naming(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        return _outside_functions(name)
+
+    def new_variable(
+        self, optimizer: str, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None
+    ) -> Any:
+        full_name = name if owner is None else f"{path_of(owner)}/{name}"
+        variable = new_variable(full_name, initial, shape, dtype, is_shared=owner is None)
+        self.private("backend").track_variable(variable)  # So that Keras's own session initializes it.
+        return variable
+
+    def new_argument(self, optimizer: str, name: str, value: float) -> Any:
+        with self.runtime.creating():
+            return self.new_variable(optimizer, re.sub(r"^beta(\d)", r"beta_\1", name), value, (), "float32")
+
+    def new_change(self, optimizer: str, name: str) -> Any:
+        return new_change() if hosts.in_v1_graph() else super().new_change(optimizer, name)
+
+    def build_stock(self, optimizer: Any, variables: list[Any]) -> None:
+        with tf.init_scope():
+            optimizer._create_all_weights(variables)
+
+    def stock_entries(self, optimizer: Any, variables: Sequence[Any]) -> list[Entry]:
+        known = {
+            id(slot): (name, variable)
+            for variable in variables
+            for name, slot in optimizer._slots.get(
+                self.private("optimizers.legacy.optimizer_v2")._var_key(variable), {}
+            ).items()
+        }
+        slots = [weight for weight in optimizer.weights if weight is not optimizer.iterations]
+        entries = [Entry(Role.COUNT, "iterations", optimizer.iterations)]
+        for slot in slots:
+            name, owner = known.get(
+                id(slot), (path_of(slot).rpartition("/")[2].replace("m_cache", "momentum_cache"), None)
+            )
+            entries.append(Entry(Role.SLOT, name, slot, owner))
+        optimizer._create_hypers()
+        hypers = [(name, value) for name, value in optimizer._hyper.items() if isinstance(value, tf.Variable)]
+        return entries + [Entry(Role.HYPER, name, value) for name, value in hypers]
+
+    def apply(self, optimizer: Any, gradients: list[Any], variables: list[Any], aggregate: bool, **more: Any) -> Any:
+        pairs = zip(gradients, variables, strict=True)
+        return optimizer.apply_gradients(pairs, experimental_aggregate_gradients=aggregate, **more)
+
+    def gradients(self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any) -> list[tuple[Any, Any]]:
+        return list(optimizer._compute_gradients(loss, var_list=variables, grad_loss=grad_loss, tape=tape))
 
 
-def build(optimizer: Any, variables: list[Any]) -> None:
-    with tf.init_scope(), tf.name_scope(optimizer._name):
-        optimizer._create_all_weights(variables)
-
-
-def apply(optimizer: Any, gradients: list[Any], variables: list[Any], aggregate: bool, **more: Any) -> Any:
-    pairs = zip(gradients, variables, strict=True)
-    return optimizer.apply_gradients(pairs, experimental_aggregate_gradients=aggregate, **more)
-
-
-def state(optimizer: Any) -> list[Any]:
-    return [optimizer.iterations, *(weight for weight in optimizer.weights if weight is not optimizer.iterations)]
-
-
-def _hyper_name(argument: str) -> str:
-    """Checkpoints spell `beta1` as `beta_1`."""
-    return re.sub(r"^beta(\d)", r"beta_\1", argument)
+@contextlib.contextmanager
+def _outside_functions(name: str) -> Any:
+    with tf.init_scope(), tf.name_scope(name):
+        yield
 
 
 def _one_op(strategy: Any, result: Any) -> Any:
     return tf.group(strategy.experimental_local_results(result)) if hosts.in_v1_graph() else tf.no_op()
 
 
-class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
-    _host = "legacy"
-    _option_names = (*COMMON_OPTIONS, "gradient_aggregator", "gradient_transformers")
+HOST = Legacy()
+
+
+class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-type]
+    _host = HOST
     _HAS_AGGREGATE_GRAD = True
 
-    _hyper: dict[str, Any]
+    def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:
+        self._hooks = {key: given[key] for key in HOST.options[-2:] if given.get(key) is not None}
+        Base.__init__(self, name, given.get("gradient_aggregator"), given.get("gradient_transformers"))
+        self._default_aggregator = None if "gradient_aggregator" in self._hooks else self.gradient_aggregator
+        stepper, added = make_stepper(), self._weights
+        stepper.added = lambda: list(added)
+        self._parts = Parts.of(stepper)
 
-    def _start(self, given: dict[str, Any]) -> None:
-        Base.__init__(self, given["name"], given.get("gradient_aggregator"), given.get("gradient_transformers"))
-        self._has_own_aggregator = given.get("gradient_aggregator") is not None
+    def _uncopied(self) -> dict[str, Any]:
+        return dict(self._hooks)
 
-    iterations = Base.iterations
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, name)  # The base class would look among hyperparameters, and slowly.
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # The base class would store a hyperparameter unchecked.
-        is_ours = isinstance(getattr(type(self), name, None), property)
-        (object.__setattr__ if is_ours else Base.__setattr__)(self, name, value)
+    @property
+    def iterations(self) -> Any:
+        """The number of updates so far."""
+        with self._distribution_strategy_scope():
+            return self._parts.stepper.iterations
 
-    def _hold_values(self) -> None:
-        values = self._ledger.settings.values()
-        numbers = {_hyper_name(n): values[n] for n in self._ledger.settings.varying() if isinstance(values[n], float)}
-        self._hyper = {name: self._hyper.get(name, value) for name, value in numbers.items()}
-        self._hypers_created = False
+    @iterations.setter
+    def iterations(self, variable: Any) -> None:
+        self._parts.stepper.count_in(variable)
 
-    def _held(self, name: str) -> Any:
-        if _hyper_name(name) not in self._hyper:
-            return None
-        with tf.init_scope():
-            return self._get_hyper(_hyper_name(name))
+    def _get_hyper(self, name: str, dtype: Any = None) -> Any:
+        """Programs written for Addons read and set arguments through these two."""
+        value = super()._get_hyper(name) if name in self._hyper else getattr(self, name)
+        return value if dtype is None or callable(value) else tf.cast(value, dtype)
 
-    def _assign_held(self, name: str, value: float) -> None:
-        self._set_hyper(_hyper_name(name), value)
-
-    def _saved_argument(self, name: str) -> Any:
-        # Without making variables, which would tie the optimizer to the present graph.
-        return self._hyper.get(_hyper_name(name), self._ledger.settings.values()[name])
-
-    def _variable_name(self, name: str, owner: Any) -> str:
-        return name if owner is None else f"{path_of(owner)}/{name}"
-
-    def _new_variable(self, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None) -> Any:
-        variable = super()._new_variable(name, initial, shape, dtype, owner)
-        keras2.backend.track_variable(variable)  # So that Keras's own session initializes it.
-        return variable
+    def _set_hyper(self, name: str, value: Any) -> None:
+        (setattr if hasattr(type(self), name) else Base._set_hyper)(self, name, value)
 
     def _create_all_weights(self, var_list: Iterable[Any]) -> None:
         with tf.init_scope():
@@ -100,38 +140,25 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
             if self.iterations._graph_key != graph._graph_key and hosts.in_v1_graph():
                 raise RuntimeError(f"This {type(self).__name__} has its state in another graph. Make one for each.")
             self._create_hypers()
-            self._finish_restoring()
-        self._build(var_list)
-
-    def _build_for_restore(self, variable: Any) -> None:
-        with tf.name_scope(self._name):
-            self._create_all_weights([variable])
-
-    def _finish_restoring(self) -> None:
-        """Takes up what Addons' checkpoints keep in other places than ours."""
-        self._handle_deferred_dependencies("iter", self.iterations)  # A wrapper holds its inner optimizer's.
-        for name in map(_hyper_name, self._ledger.settings.values()):
-            for position in self._deferred_dependencies.pop(name, ()):  # Constants here, which stay as given.
-                mark_restored(position, self.iterations)
-
-    def get_slot(self, var: Any, slot_name: str) -> Any:
-        """A variable's slot. Raises KeyError if there is none."""
-        return self._slot_unless_hidden(var, slot_name)
+        with self._distribution_strategy_scope():
+            self._parts.loader.build(list(var_list))
+        self._restore_in_graph()
 
     @property
     def weights(self) -> list[Any]:
         """The state, in its saved order."""
-        return self._head() + self._tail() if self._ledger.items else list(self._weights)
+        return self._listed()
 
     def variables(self) -> list[Any]:
         """The state, in its saved order."""
         return self.weights
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
-        """Loads the state that `get_weights` gave."""
-        weights = self._in_our_order(weights)
-        check_fit(self, self.weights, weights)
-        Base.set_weights(self, weights)
+    def get_slot(self, var: Any, slot_name: str) -> Any:
+        """A variable's slot. Raises KeyError if there is none."""
+        return self._unless_hidden(var, super().get_slot(var, slot_name))
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Base, method)
 
     @unconverted
     def apply_gradients(
@@ -147,16 +174,19 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
             return tf.no_op()
         with tf.name_scope(self._name):
             self._create_all_weights([variable for _, variable in pairs])
-            if self._has_own_aggregator or self.gradient_transformers:
+            pairs = self._transform_unaggregated_gradients(pairs) if aggregate else pairs
+            has_hooks = self.gradient_aggregator is not self._default_aggregator or self.gradient_transformers
+            if has_hooks or self._overrides("_aggregate_gradients") or self._overrides("_transform_gradients"):
                 pairs, aggregate = self._aggregate_gradients(pairs) if aggregate else pairs, False
-                for transform in self.gradient_transformers:
-                    pairs = transform(pairs)
+                pairs = self._transform_gradients(pairs)
             with tf.name_scope(name or self._name):
                 result = self._apply(pairs, aggregate, decay_var_list)
         if tf.executing_eagerly():
             return self.iterations
         # LossScaleOptimizer needs every replica to return one and the same op.
         return tf.__internal__.distribute.interim.maybe_merge_call(_one_op, tf.distribute.get_strategy(), result)
+
+    _clipvalue = _clipnorm = _global_clipnorm = None  # The step clips, so `_transform_gradients` must not.
 
     @unconverted
     def minimize(
@@ -169,4 +199,8 @@ class Host(NamedSlots, Base):  # type: ignore[misc, valid-type]
         decay_var_list: Any = None,
     ) -> Any:
         """Takes a step down `loss`: a function, or a tensor that `tape` recorded."""
-        return self.apply_gradients(gradients_of(loss, var_list, grad_loss, tape), name, decay_var_list=decay_var_list)
+        pairs = HOST.gradients(self, loss, var_list, grad_loss, tape)
+        return self.apply_gradients(pairs, name=name, **({"decay_var_list": decay_var_list} if decay_var_list else {}))
+
+
+HOST.facade = Optimizer

@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
-import inspect
+import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_utils, ps_values, values_util
-from tensorflow.python.framework import kernels
+from tensorflow.python.framework import config
 from tensorflow.python.ops import control_flow_util
 
-from tfa_optreg import hosts
-from tfa_optreg.hosts.runtime import Pick, Runtime
+from tfa_optreg import hosts, ops
+from tfa_optreg.core.runtime import Pick, Runtime
+from tfa_optreg.hosts import devices
 from tfa_optreg.step.options import Options
 from tfa_optreg.step.tasks import working_dtype
 from tfa_optreg.step.tensorflow_engine import TensorFlowEngine
@@ -21,7 +23,7 @@ from tfa_optreg.step.tensorflow_engine import TensorFlowEngine
 def plain(variable: Any) -> Any:
     """The TensorFlow variable behind a Keras 3 variable or a mixed-precision one."""
     if hasattr(variable, "path"):
-        variable = variable.value
+        variable = variable.value if variable._value is None else variable._value
     return variable._variable if hasattr(variable, "true_dtype") or hasattr(variable, "_cast_dtype") else variable
 
 
@@ -38,22 +40,8 @@ def _copies(variable: Any) -> tuple[Any, ...]:
 
 
 def _pick(index: int, variable: Any) -> Any:
-    copies = _copies(variable)
+    copies = _copies(getattr(variable, "_tfa_optreg_mirror", variable))  # See `v1.py` for reference variables.
     return copies[min(index, len(copies) - 1)]
-
-
-@functools.cache
-def _xla_devices() -> frozenset[str]:
-    """The device types that this build of TensorFlow can compile for."""
-    return frozenset(kernel.device_type for kernel in kernels.get_registered_kernels_for_op("XlaLaunch").kernel)
-
-
-def _model_runs_eagerly() -> bool:
-    """Whether a model compiled with `run_eagerly=True` is calling. Keras does not tell the optimizer."""
-    frame = inspect.currentframe() if tf.executing_eagerly() else None
-    while frame is not None and frame.f_code.co_name != "train_step":
-        frame = frame.f_back
-    return frame is not None and bool(getattr(frame.f_locals.get("self"), "run_eagerly", False))
 
 
 def _unscaled(gradient: Any, scale: float | None) -> Any:
@@ -67,18 +55,73 @@ def _unscaled(gradient: Any, scale: float | None) -> Any:
 class TensorFlowRuntime(Runtime):
     """Each replica sums gradients with the others, and then updates its own copy of every variable."""
 
-    def __init__(self) -> None:
-        super().__init__(tf.convert_to_tensor)
+    counter_dtype = "int64"  # TensorFlow keeps int32 variables on the host, out of a compiled GPU step's reach.
 
-    def engine(self, options: Options) -> TensorFlowEngine:
+    def __init__(self) -> None:
+        super().__init__(TensorFlowEngine)
+
+    def engine(self, options: Options | None = None, compiles: bool = False) -> TensorFlowEngine:
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         inside_xla = graph is not None and control_flow_util.GraphOrParentsInXlaContext(graph)
-        compiles = options.jit_compile and not tf.config.functions_run_eagerly() and not _model_runs_eagerly()
-        return TensorFlowEngine(_xla_devices() if compiles else (), inside_xla, options.lazy_update)
+        compiles = compiles and not tf.config.functions_run_eagerly() and not config.is_op_determinism_enabled()
+        lazy = options is not None and options.lazy_update
+        return TensorFlowEngine(devices.xla_works if compiles else None, inside_xla, lazy)
 
     def key(self, variable: Any) -> Hashable:
-        variable = distribute_utils.value_container(plain(variable))
-        return getattr(variable, "_unique_id", None) or variable.name
+        return id(distribute_utils.value_container(plain(variable)))
+
+    def is_graph(self) -> bool:
+        return hosts.in_v1_graph()
+
+    def numpy(self, value: Any) -> np.ndarray:
+        if isinstance(value, np.ndarray | int | float):
+            return np.array(value)
+        if hosts.in_v1_graph():
+            return np.asarray(hosts.keras2_library().backend.get_value(value))
+        with tf.init_scope():
+            return np.array(value.numpy())
+
+    def has_value(self, variable: Any) -> bool:
+        with tf.init_scope():
+            return hosts.in_v1_graph() or bool(_copies(variable)[0].is_initialized())
+
+    def sampled(self, variable: Any) -> Any:
+        if not self.has_value(variable):
+            return tf.zeros(ops.shape(variable))
+        return self.numpy(variable) if hosts.in_v1_graph() else tf.convert_to_tensor(_copies(variable)[0])
+
+    def stacked(self, arrays: list[Any]) -> Any:
+        return np.stack(arrays) if hosts.in_v1_graph() else tf.stack(arrays)
+
+    def peek(self, variable: Any) -> float | None:
+        if isinstance(variable, _GraphChange):
+            session = tf.compat.v1.get_default_session()
+            return None if session is None or session.graph is not variable.graph else session.run(variable.value)
+        return float(self.numpy(variable))
+
+    def store(self, variable: Any, value: Any) -> Any:
+        is_number = isinstance(value, np.ndarray | np.number | int | float)
+        if not hosts.in_v1_graph() or not is_number:
+            return variable.assign(value if is_number else tf.cast(value, variable.dtype))
+        if not isinstance(variable, _GraphChange):
+            return hosts.keras2_library().backend.set_value(variable, value)
+        if tf.compat.v1.get_default_session() is None:
+            raise RuntimeError("In a v1 graph, set an argument inside `with session.as_default():`.")
+        return variable.assign(value).run()
+
+    def fill(self, variable: Any, initial: Any) -> None:
+        if hosts.in_v1_graph():
+            return super().fill(variable, initial)
+        is_number = isinstance(initial, int | float)
+        variable.assign(
+            tf.cast(tf.fill(ops.shape(variable), np.float64(initial)) if is_number else initial, variable.dtype)
+        )
+
+    def highest(self, values: list[Any]) -> list[Any]:
+        context = tf.distribute.get_replica_context()
+        if context.num_replicas_in_sync == 1:
+            return values
+        return [tf.reduce_max(context.all_gather(tf.convert_to_tensor(value)[None], 0), 0) for value in values]
 
     @contextlib.contextmanager
     def creating(self, beside: Any = None) -> Iterator[None]:
@@ -144,7 +187,7 @@ def new_variable(name: str, initial: Any, shape: tuple[int, ...], dtype: str, is
     def value() -> tf.Tensor:
         if isinstance(initial, int | float):
             return tf.fill(shape, tf.constant(int(initial) if "int" in dtype else initial, dtype))
-        source = _pick(0, initial)
+        source = _copies(initial)[0]
         if is_reference(source):
             return tf.cast(source.initial_value, dtype)
         if hosts.in_v1_graph():  # The initializer must work before the variable's own has run.
@@ -156,3 +199,27 @@ def new_variable(name: str, initial: Any, shape: tuple[int, ...], dtype: str, is
 
     aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA if is_shared else tf.VariableAggregation.NONE
     return tf.Variable(value, trainable=False, name=name, dtype=dtype, shape=shape, aggregation=aggregation)
+
+
+class _GraphChange:
+    """An `Adjustable`'s variable in a v1 graph. It needs no initializer, and a Saver does not ask for it."""
+
+    dtype = tf.float32
+
+    def __init__(self) -> None:
+        with tf.init_scope():
+            self._handle = tf.raw_ops.VarHandleOp(dtype=self.dtype, shape=(), shared_name=f"change_{uuid.uuid4().hex}")
+            self.graph, self.value = self._handle.graph, self.__tf_tensor__()
+
+    def assign(self, value: Any) -> Any:
+        return tf.raw_ops.AssignVariableOp(resource=self._handle, value=tf.cast(value, self.dtype))
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        def read() -> tf.Tensor:
+            return tf.reshape(tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=self.dtype), ())
+
+        return tf.cond(tf.raw_ops.VarIsInitializedOp(resource=self._handle), read, lambda: tf.constant(0.0))
+
+
+def new_change() -> Any:
+    return _GraphChange()

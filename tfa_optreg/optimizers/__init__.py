@@ -7,8 +7,8 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from tfa_optreg import hosts as _hosts
-from tfa_optreg.hosts.evaluation import averaged_weights
 from tfa_optreg.optimizers import utils
+from tfa_optreg.training.averages import averaged_weights
 
 
 def __getattr__(name: str) -> _Any:

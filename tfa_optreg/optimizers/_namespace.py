@@ -4,23 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 from tfa_optreg import hosts, rules
-from tfa_optreg.hosts import decoupled_decay
-from tfa_optreg.hosts.classes import WRAPPERS, optimizer_class
-from tfa_optreg.hosts.schedules import SCHEDULES, schedule_class
+from tfa_optreg.addons import decoupled_decay
+from tfa_optreg.hosts.host import KerasHost
 from tfa_optreg.registry import names
+from tfa_optreg.registry.classes import optimizer_class
 from tfa_optreg.registry.entries import RuleEntry
+from tfa_optreg.registry.schedules import SCHEDULES, schedule_class
 
 _HELPERS = ("DecoupledWeightDecayExtension", "extend_with_decoupled_weight_decay")
 
 
 def members(host: str) -> dict[str, Any]:
     found = {rule.__name__: optimizer_class(rule, host) for rule in rules.BUILT_IN}
-    if host != "v1":
-        found |= {rule.__name__: optimizer_class(rule, host) for rule in WRAPPERS}
+    if isinstance(hosts.load(host), KerasHost):
+        found |= {rule.__name__: optimizer_class(rule, host) for rule in rules.AROUND_OTHERS}
         found |= {maths.__name__: schedule_class(maths, host) for maths in SCHEDULES}
         found |= {name: getattr(decoupled_decay, name) for name in _HELPERS}
-    if host in ("keras2", "legacy"):
-        found["KerasLegacyOptimizer"] = hosts.load("legacy").Base
+    if "legacy" in (host, *hosts.load(host).also_accepts):
+        found["KerasLegacyOptimizer"] = hosts.load("legacy").base
     return found
 
 

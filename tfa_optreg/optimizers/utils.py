@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tfa_optreg.hosts import batch_norm
-from tfa_optreg.hosts.runtime import path_of
+from tfa_optreg.core.runtime import path_of
 from tfa_optreg.rules.arguments import Patterns, clean, matches
+from tfa_optreg.training import batch_norm
 
 __all__ = ["fit_bn", "get_variable_name", "is_variable_matched_by_regexes"]
 

@@ -1,6 +1,5 @@
 """Names for optimizers: registering, resolving, and publishing them to Keras."""
 
-from tfa_optreg import hosts
 from tfa_optreg.registry.create import create_optimizer, get_optimizer_instance, get_optimizer_instance_v2
 from tfa_optreg.registry.names import list_optimizers, register_optimizer, temporary_registrations
 from tfa_optreg.registry.plugins import import_usr_dir
@@ -18,5 +17,3 @@ __all__ = [
 
 _OPTIMIZER_CLS_NAMES = ClassNames("v1")
 _OPTIMIZER_CLS_NAMES_V2 = ClassNames(None)
-
-hosts.create_by_name = create_optimizer

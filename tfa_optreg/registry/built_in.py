@@ -4,8 +4,9 @@ import inspect
 from typing import Any
 
 from tfa_optreg import hosts, rules
-from tfa_optreg.hosts.classes import optimizer_class
-from tfa_optreg.registry.entries import Entry, PresetEntry, RuleEntry, stock_class
+from tfa_optreg.hosts.host import KerasHost
+from tfa_optreg.registry.classes import optimizer_class
+from tfa_optreg.registry.entries import Entry, PresetEntry, RuleEntry
 from tfa_optreg.rules.lookahead import Lookahead
 
 _ALIASES = {"Adam": ("true_adam",), "RectifiedAdam": ("radam",), "SGD": ("gradient_descent", "ccsgd")}
@@ -17,11 +18,11 @@ _STOCK = ("Adadelta", "Adafactor", "Adagrad", "Adamax", "Ftrl", "Lion", "Nadam",
 
 
 def _momentum(host: str) -> Any:
-    return hosts.load(host).MOMENTUM if host == "v1" else stock_class("SGD", host)
+    return hosts.load(host).momentum_class()
 
 
 def _ranger(host: str) -> Any:
-    if host == "v1":
+    if not isinstance(hosts.load(host), KerasHost):
         return None
     inner, outer = optimizer_class(rules.RectifiedAdam, host), optimizer_class(Lookahead, host)
     own = [inspect.signature(outer).parameters[name] for name in ("sync_period", "slow_step_size")]

@@ -4,14 +4,15 @@ import contextvars
 import inspect
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tfa_optreg import hosts
+from tfa_optreg.core.signatures import refuse_unknown
 from tfa_optreg.hosts import serialization
-from tfa_optreg.hosts.classes import optimizer_class
-from tfa_optreg.hosts.settings import refuse_unknown
 from tfa_optreg.registry import names
+from tfa_optreg.registry.classes import optimizer_class
 from tfa_optreg.registry.entries import Entry, FactoryEntry, is_factory
 from tfa_optreg.rules.arguments import Rate, clean, kinds
 from tfa_optreg.rules.base import Rule
@@ -20,6 +21,9 @@ FALLBACK_RATE = 0.05
 
 # Lets a factory that calls `create_optimizer` serve whichever host is asking.
 _asking_host: contextvars.ContextVar[str | None] = contextvars.ContextVar("host", default=None)
+
+# What `get_optimizer_instance_v2` has given, by id. A canned Estimator may use these, whatever their host.
+resolved: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 _BASE_NAMES = {
     "keras3": "a keras.optimizers.Optimizer",
@@ -87,7 +91,9 @@ def get_optimizer_instance_v2(opt: Any, learning_rate: Any = None) -> Any:
     With a name and no rate, the optimizer keeps its default rate, or gets 0.05 if it has none.
     """
     host = keras_host()
-    return _resolve(opt, learning_rate, [host, "legacy"] if host == "keras2" else [host])
+    optimizer = _resolve(opt, learning_rate, [host, *hosts.load(host).also_accepts])
+    resolved[id(optimizer)] = optimizer
+    return optimizer
 
 
 def _resolve(opt: Any, learning_rate: Any, allowed: list[str]) -> Any:
@@ -97,7 +103,7 @@ def _resolve(opt: Any, learning_rate: Any, allowed: list[str]) -> Any:
 
 
 def _checked(optimizer: Any, allowed: list[str]) -> Any:
-    found = hosts.of_class(type(optimizer))
+    found = hosts.name_of_class(type(optimizer))
     if found in allowed:
         return optimizer
     remedy = (
@@ -118,8 +124,8 @@ def _from_name(name: str, host: str, hparams: Any, arguments: dict[str, Any]) ->
     entry, target = _target(name, host)
     if isinstance(entry, FactoryEntry) and target is entry.source:
         made = _call_factory(target, host, hparams, arguments)
-        found = hosts.of_class(type(made))
-        if found not in (None, host) and (found, host) != ("legacy", "keras2"):
+        found = hosts.name_of_class(type(made))
+        if found not in (None, host, *hosts.load(host).also_accepts):
             raise ValueError(f"Unsupported optimizer name: {name}. It works on {found}, not on {host}.")
         return _checked(made, [host, "legacy"])
     defaults = entry.defaults if target is entry.own_target(host) else {}
@@ -131,10 +137,12 @@ def _from_config(saved: Mapping[str, Any], host: str, arguments: dict[str, Any])
         raise ValueError(f"A config needs the keys 'class_name' and 'config'. Received: {list(saved)}")
     config = {key: value for key, value in saved.get("config", {}).items() if key != "is_legacy_optimizer"}
     name = saved.get("registered_name") or saved["class_name"]
-    cls = serialization.library_of(host).utils.get_registered_object(name) if ">" in name else None
+    cls = hosts.keras(host).library.utils.get_registered_object(name) if ">" in name else None
     if cls is not None:
         return cls.from_config(config | arguments)
-    return _from_name(saved["class_name"], host, None, serialization.decode_all(host, config, None) | arguments)
+    return _from_name(
+        saved["class_name"], host, None, serialization.decode_all(hosts.load(host), config, None) | arguments
+    )
 
 
 def _takes_nothing(function: Any) -> bool:

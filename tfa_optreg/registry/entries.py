@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts.classes import optimizer_class
+from tfa_optreg.registry.classes import optimizer_class
 from tfa_optreg.rules.base import Rule
 
 
@@ -64,7 +64,7 @@ class RuleEntry(Entry):
 
 class ClassEntry(Entry):
     def own_target(self, host: str) -> Any:
-        return self.source if hosts.of_class(self.source) == host else None
+        return self.source if hosts.name_of_class(self.source) == host else None
 
 
 class FactoryEntry(Entry):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts.settings import suggestion
+from tfa_optreg.core.signatures import suggestion
 from tfa_optreg.registry import built_in
 from tfa_optreg.registry.entries import Entry, entry_for, fold, origin, stock_class
 from tfa_optreg.registry.table import Table
@@ -63,7 +63,7 @@ def register_optimizer(name: Any = None, *, override: bool = False) -> Any:
             raise ValueError(f'Give a name without < > or /, as in register_optimizer("name"). Received: {chosen!r}')
         if getattr(table.get(chosen), "source", None) is not source:
             table.set([chosen], entry, override)
-            if shadowed := [host for host in hosts.imported() if stock_class(chosen, host)]:
+            if shadowed := [host.name for host in hosts.imported() if stock_class(chosen, host.name)]:
                 message = f"{chosen!r} stays the host's own optimizer in {shadowed}. Yours is {PREFIX + chosen!r}."
                 warnings.warn(message, stacklevel=2)
         return source

@@ -8,12 +8,16 @@ from typing import Any
 import wrapt
 
 from tfa_optreg import hosts, rules
-from tfa_optreg.hosts import addons, estimator
-from tfa_optreg.hosts.classes import WRAPPERS, optimizer_class
-from tfa_optreg.hosts.schedules import SCHEDULES, schedule_class
+from tfa_optreg.addons import files
+from tfa_optreg.hosts import patches
+from tfa_optreg.hosts.facade import Facade
+from tfa_optreg.hosts.host import KerasHost
 from tfa_optreg.hosts.serialization import StandIn
 from tfa_optreg.registry import create, names
+from tfa_optreg.registry.classes import optimizer_class
 from tfa_optreg.registry.entries import ClassEntry, RuleEntry, stock_class
+from tfa_optreg.registry.schedules import SCHEDULES, schedule_class
+from tfa_optreg.step.values import is_variable
 
 # What we have put into each of their tables, by the table's label. Nothing else there is ever touched.
 _written: dict[str, dict[str, Any]] = {}
@@ -35,7 +39,7 @@ def spellings(name: str) -> set[str]:
 def stand_in(name: str, host: str) -> type:
     def __new__(_: type, learning_rate: Any = None, **arguments: Any) -> Any:
         # As with "adam", a name gives a legacy optimizer inside a v1 graph.
-        asking = "legacy" if host == "keras2" and hosts.in_v1_graph() else host
+        asking = next(iter(hosts.load(host).also_accepts), host) if hosts.in_v1_graph() else host
         rate = learning_rate if create.takes_rate(name, asking) else None
         return create.create_optimizer(name, rate, host=asking, **arguments)
 
@@ -55,30 +59,30 @@ def _aliases(host: str) -> dict[str, type]:
     return found
 
 
-def _keras3_names() -> dict[str, type]:
-    insisting = [names.PREFIX + entry.name for entry in names.table.values()]
-    return _aliases("keras3") | {name: stand_in(name, "keras3") for name in insisting}
+def _insisting(host: str) -> dict[str, type]:
+    return {name: stand_in(name, host) for name in (names.PREFIX + entry.name for entry in names.table.values())}
 
 
-def _serializable(host: str) -> dict[str, type]:
+def _serializable(host: KerasHost, named: dict[str, Any]) -> dict[str, type]:
     """Marks our classes, and users' unmarked ones, and gives them by their serialized names."""
-    module = hosts.load(host)
-    utils, prefix = module.library.utils, f"{module.PACKAGE}>"
-    own = (*rules.BUILT_IN, *WRAPPERS)
-    classes = {prefix + rule.__name__: optimizer_class(rule, host) for rule in own}
-    if host != "legacy":
-        classes |= {prefix + maths.__name__: schedule_class(maths, host) for maths in SCHEDULES}
+    utils, prefix = host.library.utils, f"{host.package}>"
+    own = (*rules.BUILT_IN, *rules.AROUND_OTHERS)
+    classes = {prefix + rule.__name__: optimizer_class(rule, host.name) for rule in own}
+    if host.names() is not None:
+        classes |= {prefix + maths.__name__: schedule_class(maths, host.name) for maths in SCHEDULES}
     for entry in names.table.values():
         if isinstance(entry, RuleEntry) and entry.source not in own:
             # A built-in's serialized name belongs to saved files, whoever takes over its plain one.
-            classes[prefix + "user." * (prefix + entry.name in classes) + entry.name] = entry.own_target(host)
-        elif isinstance(entry, ClassEntry) and entry.own_target(host) and entry.source not in module.stock().values():
+            classes[prefix + "user." * (prefix + entry.name in classes) + entry.name] = entry.own_target(host.name)
+        elif (
+            isinstance(entry, ClassEntry) and entry.own_target(host.name) and entry.source not in host.stock().values()
+        ):
             marked = utils.get_registered_name(entry.source)
-            if utils.get_registered_object(marked) is not entry.source or marked in _written.get(host, ()):
+            if utils.get_registered_object(marked) is not entry.source or marked in _written.get(host.name, ()):
                 classes[f"{prefix}user.{entry.source.__name__}"] = entry.source
-    if host == "keras3":  # Early versions find even a plain name's class by its serialized name.
-        stand_ins = [cls for cls in _keras3_names().values() if issubclass(cls, StandIn)]
-        classes |= {f"{module.PACKAGE}.names>{cls.__name__}": cls for cls in stand_ins}
+    # Early versions of Keras 3 find even a plain name's class by its serialized name.
+    stand_ins = [cls for cls in named.values() if isinstance(cls, type) and issubclass(cls, StandIn)]
+    classes |= {f"{host.package}.names>{cls.__name__}": cls for cls in stand_ins}
     for name, cls in classes.items():
         utils.register_keras_serializable(*name.split(">", 1))(cls)
     return classes
@@ -92,40 +96,59 @@ def _write(label: str, table: dict[str, Any], wanted: dict[str, Any]) -> None:
     table.update(_written[label])
 
 
-def _publish_to_keras(host: str) -> None:
-    module = hosts.load(host)
-    objects = module.library.utils.get_custom_objects()
-    classes = _serializable(host)
-    for name in _written.get(host, {}).keys() - classes.keys():
+def _publish_to_keras(host: KerasHost) -> None:
+    objects, table = host.library.utils.get_custom_objects(), host.names()
+    named = {} if table is None else host.name_entries(_aliases(host.name), _insisting(host.name))
+    classes = _serializable(host, named)
+    for name in _written.get(host.name, {}).keys() - classes.keys():
         objects.pop(name, None)
-    _written[host] = classes
-    if host != "keras2":
-        _write(f"{host} Addons", objects, addons.loaders(host))
-    if host == "keras3":
-        _write("keras3 names", module.names, _keras3_names())
-    elif host == "keras2":
-        # Keras 2 lower-cases its own names, and chooses between two classes for each of these.
-        twins = {name.lower() for name in hosts.load("legacy").stock()}
-        _write(
-            "keras2 names",
-            module.names,
-            {n: module.alias(n, cls) for n, cls in _aliases(host).items() if n.lower() not in twins},
-        )
+    _written[host.name] = classes
+    if host.opens_addons:
+        loaders = files.loaders(host.name, optimizer_class)
+        loaders |= {f"Addons>{maths.__name__}": schedule_class(maths, host.name) for maths in SCHEDULES}
+        _write(f"{host.name} Addons", objects, loaders)
+    if table is not None:
+        _write(f"{host.name} names", table, named)
+        patches.install(host)
 
 
 def _publish(_: Any = None) -> None:
     with names.table.lock:
-        for host in hosts.imported():
-            if host != "v1":
-                _publish_to_keras(host)
-        if hasattr(sys.modules.get(estimator.MODULE), "get_optimizer_instance_v2"):
-            for host, table in estimator.tables(sys.modules[estimator.MODULE]).items():
-                _write(f"estimator {host}", table, _aliases(host))
+        for host in hosts.imported_keras():
+            _publish_to_keras(host)
+        if hasattr(sys.modules.get(patches.ESTIMATOR), "get_optimizer_instance_v2"):
+            for name, table in patches.estimator_tables(sys.modules[patches.ESTIMATOR]).items():
+                _write(f"estimator {name}", table, _aliases(name))
+
+
+def _as_legacy(optimizer: Any) -> Any:
+    """The legacy equal of a keras2 optimizer that our resolver gave."""
+    if hosts.name_of_class(type(optimizer)) != "keras2":
+        return optimizer
+    if create.resolved.get(id(optimizer)) is optimizer:
+        return _legacy_twin(optimizer)
+    if isinstance(optimizer, Facade):  # Estimator's own message would name a Keras class that does not exist.
+        raise ValueError(f"Estimators need tfa_optreg.optimizers.legacy.{type(optimizer).__name__}.")
+    return optimizer
+
+
+def _legacy_twin(optimizer: Any) -> Any:
+    if not isinstance(optimizer, Facade):
+        return hosts.keras("legacy").private("optimizers").convert_to_legacy_optimizer(optimizer)
+    cls, stepper = optimizer_class(type(optimizer._parts.stepper.settings.rule), "legacy"), optimizer._parts.stepper
+    if stepper.settings.options.use_ema or stepper.settings.options.accumulates:
+        raise ValueError("Estimators cannot use use_ema or gradient_accumulation_steps.")
+    config = stepper.config_of(cls._signature)
+    numbers = {name: stepper.runtime.peek(value) for name, value in config.items() if is_variable(value)}
+    inner = {"optimizer": _legacy_twin(config["optimizer"])} if "optimizer" in config else {}
+    return cls(**config | numbers | inner, name=stepper.name)
 
 
 def start() -> None:
     """Publishes now and after every change, to each library as soon as something else imports it."""
     names.listeners.append(_publish)
-    for module in ("keras", "tf_keras", estimator.MODULE):
+    for module in ("keras", "tf_keras", patches.ESTIMATOR):
         wrapt.register_post_import_hook(_publish, module)
-    wrapt.register_post_import_hook(estimator.explain_refusals, estimator.MODULE)
+    wrapt.register_post_import_hook(
+        lambda module: patches.convert_for_estimators(module, _as_legacy), patches.ESTIMATOR
+    )

@@ -6,11 +6,14 @@ from tfa_optreg.rules.adam import Adam, AdamW, LazyAdam
 from tfa_optreg.rules.adan import Adan
 from tfa_optreg.rules.ademamix import AdEMAMix
 from tfa_optreg.rules.adopt import ADOPT
+from tfa_optreg.rules.averages import SWA, AveragedOptimizerWrapper, MovingAverage
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.rules.cocob import COCOB
 from tfa_optreg.rules.conditional_gradient import ConditionalGradient
+from tfa_optreg.rules.groups import MultiOptimizer
 from tfa_optreg.rules.lamb import LAMB
 from tfa_optreg.rules.lars import LARS
+from tfa_optreg.rules.lookahead import Lookahead
 from tfa_optreg.rules.madgrad import MADGRAD
 from tfa_optreg.rules.muon import Muon
 from tfa_optreg.rules.novograd import NovoGrad
@@ -49,3 +52,5 @@ BUILT_IN: tuple[type[Rule], ...] = (
     SOAP,
     Yogi,
 )
+
+AROUND_OTHERS: tuple[type[Rule], ...] = (AveragedOptimizerWrapper, Lookahead, MovingAverage, MultiOptimizer, SWA)

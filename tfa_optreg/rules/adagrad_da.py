@@ -25,6 +25,7 @@ class AdagradDA(Rule):
     l2_regularization_strength: NonNegative = 0.0
 
     _rate_scales_step = False
+    _options_without_effect = ("weight_decay",)  # The weight itself is never read.
 
     def slots(self) -> list[Slot]:
         initial = self.initial_gradient_squared_accumulator_value

@@ -66,28 +66,60 @@ class _Epsilon(Check):
         return float(Number(0).clean(name, 0 if value is None else value) or 1e-7)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chosen:
+    """Variables given as themselves, or as the layers and models that hold them, in place of a pattern."""
+
+    holders: tuple[Any, ...]
+
+    def variables(self) -> list[Any]:
+        """Read anew each time, because a layer may not be built yet."""
+        return [variable for holder in self.holders for variable in getattr(holder, "weights", [holder])]
+
+
+class Path(str):
+    """A variable's path, which knows the selections that the variable is in, and the class of its layer."""
+
+    chosen_by: frozenset[Chosen] = frozenset()
+    layer: type | None = None
+
+
 class _Patterns(Check):
-    def clean(self, name: str, value: Any) -> tuple[str, ...]:
+    def clean(self, name: str, value: Any) -> tuple[str | Chosen, ...]:
         if value is None:
             return ()
-        several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-        return tuple(_pattern(name, pattern) for pattern in (value if several else [value]))
+        several = isinstance(value, Iterable) and not isinstance(value, str | Mapping) and not _holds_weights(value)
+        return tuple(selector(name, part) for part in (value if several else [value]))
 
 
 class _Factors(Check):
-    def clean(self, name: str, value: Any) -> tuple[tuple[str, float], ...]:
+    def clean(self, name: str, value: Any) -> tuple[tuple[str | Chosen, float], ...]:
         # Configs hold pairs, as a file need not keep the order of a dict's keys.
         pairs = list(value.items()) if isinstance(value, Mapping) else [] if value is None else value
         if not isinstance(pairs, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
             raise TypeError(f"{name} must be a dict from pattern to factor. Received: {name}={value!r}")
-        return tuple((_pattern(name, key), Number(0).clean(f"{name}[{key!r}]", factor)) for key, factor in pairs)
+        return tuple((selector(name, key), Number(0).clean(f"{name}[{key!r}]", factor)) for key, factor in pairs)
+
+
+def _holds_weights(value: Any) -> bool:
+    return hasattr(value, "assign") or hasattr(type(value), "weights")
+
+
+def selector(name: str, value: Any) -> str | Chosen:
+    """A pattern in its clean form, or a layer, a model, a variable or a list of them as a `Chosen`."""
+    if isinstance(value, Chosen):
+        return value
+    holders = tuple(value) if isinstance(value, list | tuple) else (value,)
+    return Chosen(holders) if all(map(_holds_weights, holders)) else _pattern(name, value)
 
 
 def _pattern(name: str, pattern: Any) -> str:
     if isinstance(pattern, re.Pattern):
         return f"(?i:{pattern.pattern})" if pattern.flags & re.IGNORECASE else str(pattern.pattern)
     if not isinstance(pattern, str):
-        raise TypeError(f"{name} takes regular expressions as strings. Received: {pattern!r}")
+        raise TypeError(
+            f"{name} takes regular expressions as strings, layers, models and variables. Received: {pattern!r}"
+        )
     if not pattern.strip():
         raise ValueError(f"{name} has an empty pattern, which would match every variable. Use '.*' for that.")
     try:
@@ -97,8 +129,8 @@ def _pattern(name: str, pattern: Any) -> str:
     return re.sub(r":0\$?$", "$", pattern.strip())  # Keras 2's variable names end in ":0"; paths do not.
 
 
-def matches(patterns: Iterable[str], path: str) -> bool:
-    return any(re.search(pattern, path) for pattern in patterns)
+def matches(selectors: Iterable[str | Chosen], path: str) -> bool:
+    return any(re.search(s, path) if isinstance(s, str) else s in getattr(path, "chosen_by", ()) for s in selectors)
 
 
 # These three may vary during training, and reach `Rule.update` as scalar arrays.
@@ -182,11 +214,7 @@ class Arguments:
         return copy
 
 
-def patterns_of(arguments: Arguments) -> list[tuple[str, str]]:
-    """Every pattern given, with its argument's name."""
-    return [
-        (name, item if isinstance(item, str) else item[0])
-        for name, kind in kinds(type(arguments)).items()
-        if kind in (Patterns, Factors)
-        for item in getattr(arguments, name)
-    ]
+@_cached
+def selecting(cls: type) -> tuple[str, ...]:
+    """The arguments that choose variables."""
+    return tuple(name for name, kind in kinds(cls).items() if kind in (Patterns, Factors))

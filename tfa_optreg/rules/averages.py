@@ -36,7 +36,7 @@ class MovingAverage(AveragedOptimizerWrapper):
     dynamic_decay: bool = False
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
-        elapsed, decay = step - 1 - self.start_step, self.average_decay
+        elapsed, decay = ops.minimum(self.optimizer_step(step) - self.start_step, step) - 1, self.average_decay
         if self.num_updates is not None:
             decay = ops.minimum(decay, (1 + self.num_updates) / (10 + self.num_updates))
         if self.dynamic_decay:
@@ -56,15 +56,15 @@ class SWA(AveragedOptimizerWrapper):
     start_averaging: Count = 0
     average_period: Period = 10
 
+    def delay(self) -> int:
+        return self.start_averaging
+
     def is_due(self, step: Array) -> Array:
-        return (step > self.start_averaging) & ops.equal((step - 1 - self.start_averaging) % self.average_period, 0)
+        return ops.equal((step - 1) % self.average_period, 0)
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
-        snapshots = (step - 1 - self.start_averaging) / self.average_period
+        snapshots = (step - 1) / self.average_period
         return weight, {"average": running_mean(state["average"], weight, snapshots / (snapshots + 1))}
-
-    def for_evaluation(self, weight: Array, state: State, step: Array) -> tuple[Array, State]:
-        return ops.where(step > self.start_averaging, state["average"], weight), {}
 
 
 @dataclass(frozen=True)
@@ -80,5 +80,5 @@ class KerasAverage(AveragedOptimizerWrapper):
         if self.copies_first:
             average = ops.where(step > 1, average, weight)
         if self.overwrite_frequency:
-            weight = ops.where(ops.equal(step % self.overwrite_frequency, 0), average, weight)
+            weight = ops.where(ops.equal(self.optimizer_step(step) % self.overwrite_frequency, 0), average, weight)
         return weight, {"average": average}

@@ -1,5 +1,6 @@
 """What every algorithm is: arguments, slots and a pure update."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
@@ -42,15 +43,29 @@ class Rule(Arguments):
     # True where an infinite square leads to no NaN, so that the step need not spend time capping gradients.
     _survives_overflow: ClassVar[bool] = False
 
+    # The arguments that `exclude_from_weight_decay` sets to 0.
+    _decay_arguments: ClassVar[tuple[str, ...]] = ("weight_decay", "adam_weight_decay")
+
+    _options_without_effect: ClassVar[tuple[str, ...]] = ()
+
+    # Pairs of a further attribute and the argument that it stands for.
+    _attribute_names: ClassVar[tuple[tuple[str, str], ...]] = ()
+
     # Pairs of an argument's old name, which still works, and its present one.
     _former_names: ClassVar[tuple[tuple[str, str], ...]] = ()
+
+    _optimizer_step: ClassVar[Array] = None
+
+    def optimizer_step(self, step: Array) -> Array:
+        """The optimizer's count, which a schedule follows. `step` is lower for a variable that has missed steps."""
+        return step if self._optimizer_step is None else self._optimizer_step
 
     def slots(self) -> list[Slot]:
         """The state kept for each variable."""
         return []
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
-        """The new weight and the slots that changed. `step` counts from 1, in the weight's type."""
+        """The new weight and the slots that changed. `step` counts this variable's steps from 1."""
         raise NotImplementedError(f"{type(self).__name__} must define update(weight, gradient, state, step).")
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> "Rule":
@@ -81,16 +96,24 @@ class Rule(Arguments):
         """Undoes `for_evaluation`. With this defined, `fit` ends on the evaluation weights."""
         return weight, {}
 
+    def constrained(self, weight: Array, state: State, constraint: Callable[[Array], Array]) -> tuple[Array, State]:
+        """Applies a variable's constraint after a step, for a rule whose slots must obey it too."""
+        return constraint(weight), {}
+
 
 @dataclass(frozen=True)
 class Follower(Rule):
     """A rule that runs after another optimizer's step and gets no gradient: a wrapper's maths."""
 
+    def delay(self) -> int:
+        """How many of the optimizer's steps pass before a variable begins to count its own."""
+        return 0
+
     def is_due(self, step: Array) -> Array:
-        """Whether to run after this step, which is given as an integer."""
+        """Whether to run after this step of a variable."""
         return step > 0
 
 
 def defines(rule: Rule, method: str) -> bool:
     """Whether a rule has its own version of an optional method."""
-    return getattr(type(rule), method) is not getattr(Rule, method)
+    return getattr(type(rule), method) is not getattr(Follower, method)

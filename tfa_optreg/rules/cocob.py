@@ -15,7 +15,7 @@ class COCOB(Rule):
         x' = -T * (L + R) / (L * max(G + L, alpha * L))
         w = w + x' - x;  x = x'
 
-    `use_locking` is accepted for Addons' sake: every update holds its variable's lock.
+    `use_locking` is accepted for Addons' sake, and has no effect.
 
     Orabona and Tommasi, 2017, https://arxiv.org/abs/1705.07795
     """

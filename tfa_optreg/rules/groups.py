@@ -1,10 +1,10 @@
 from dataclasses import dataclass
 
-from tfa_optreg.rules.base import Follower
+from tfa_optreg.rules.base import Rule
 
 
 @dataclass(frozen=True)
-class MultiOptimizer(Follower):
+class MultiOptimizer(Rule):
     """Trains each group of layers with an optimizer of its own.
 
     `optimizers_and_layers` lists pairs of an optimizer and a layer, a model or a list of layers.

@@ -55,20 +55,23 @@ class Prodigy(Rule):
         return gradient if self.decouple else gradient + self.weight_decay * weight
 
     def next_s(self, s: Array, gradient: Array, d: Array, step: Array) -> Array:
-        return self.faded(s) + d / self.d0 * (d if self.safeguard_warmup else self.step_size(d, step)) * gradient
+        size = d * ops.sign(self.learning_rate) if self.safeguard_warmup else self.step_size(d, step)
+        return self.faded(s) + d / self.d0 * size * gradient
 
     def measure(self, weight: Array, gradient: Array, state: State, step: Array) -> State:
-        gradient, d = self.coupled(gradient, weight), state["d"]
+        gradient, d = self.coupled(gradient, weight), ops.maximum(state["d"], self.d0)
         progress = d / self.d0 * self.step_size(d, step) * ops.sum(gradient * (state["start"] - weight))
-        return {"progress": progress, "size": ops.sum(ops.abs(self.next_s(state["s"], gradient, d, step)))}
+        size = ops.sum(ops.abs(self.next_s(state["s"], gradient, d, step)))
+        return {"progress": progress, "size": ops.where(self.learning_rate > 0, size, 0.0)}
 
     def update_shared(self, sums: State, shared: State, step: Array) -> State:
         r = self.faded(shared["r"]) + sums["progress"]
         estimate = divide_or_zero(self.d_coef * r, sums["size"])
-        d = d_max = ops.maximum(shared["d_max"], estimate)
+        previous = ops.maximum(shared["d"], self.d0)  # State that was set to zero starts again.
+        d = d_max = ops.maximum(ops.maximum(shared["d_max"], previous), estimate)
         if self.growth_rate is not None:
-            d = ops.where(shared["d"] > self.d0, ops.minimum(d_max, shared["d"] * self.growth_rate), d_max)
-        return {"d": d, "previous_d": shared["d"], "d_max": d_max, "r": r}
+            d = ops.where(previous > self.d0, ops.minimum(d_max, previous * self.growth_rate), d_max)
+        return {"d": d, "previous_d": previous, "d_max": d_max, "r": r}
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         gradient, d = self.coupled(gradient, weight), state["previous_d"]

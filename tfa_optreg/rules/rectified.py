@@ -31,7 +31,7 @@ class Rectified(AdamLike):
         """With `total_steps`, rises in a line over the warm-up, then falls in a line to `min_lr`."""
         if not self.total_steps:
             return self.learning_rate
-        warmup = self.total_steps * self.warmup_proportion
+        step, warmup = self.optimizer_step(step), self.total_steps * self.warmup_proportion
         fallen = ops.minimum((step - warmup) / max(self.total_steps - warmup, 1), 1.0)
         falling = self.learning_rate + (self.min_lr - self.learning_rate) * fallen
         return ops.where(step <= warmup, self.learning_rate * step / (warmup or 1), falling)

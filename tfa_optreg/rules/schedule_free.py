@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
@@ -38,7 +39,7 @@ class ScheduleFree(Rule):
         return [Slot("highest_rate", ()), Slot("weight_sum", ()), Slot("share", ())]
 
     def rate(self, step: Array) -> Array:
-        return self.learning_rate * ops.minimum(step / max(self.warmup_steps, 1), 1.0)
+        return self.learning_rate * ops.minimum(self.optimizer_step(step) / max(self.warmup_steps, 1), 1.0)
 
     def update_shared(self, sums: State, shared: State, step: Array) -> State:
         highest_rate = ops.maximum(shared["highest_rate"], self.rate(step))
@@ -61,6 +62,11 @@ class ScheduleFree(Rule):
     def for_training(self, weight: Array, state: State, step: Array) -> tuple[Array, State]:
         y = weight + (1 - self.interpolation()) * (state["z"] - weight)
         return ops.where(state["evaluating"] > 0, y, weight), {"evaluating": ops.zeros_like(step)}
+
+    def constrained(self, weight: Array, state: State, constraint: Callable[[Array], Array]) -> tuple[Array, State]:
+        # Left free, z would run off, and x with it. y holds z directly, and through this step's share of x.
+        z = constraint(state["z"])
+        return constraint(weight + (1 - self.interpolation() * (1 - state["share"])) * (z - state["z"])), {"z": z}
 
 
 Interpolation: TypeAlias = Annotated[Any, Number(0, 1, "()", varies=True)]

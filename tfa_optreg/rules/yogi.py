@@ -29,6 +29,8 @@ class Yogi(AdamLike):
     initial_accumulator_value: NonNegative = 1e-6
     activation: Literal["sign", "tanh"] = "sign"
 
+    _attribute_names = (("beta_1", "beta1"), ("beta_2", "beta2"))
+
     def slots(self) -> list[Slot]:
         return [Slot("v", initial=self.initial_accumulator_value), *[Slot("m")] * (not is_zero(self.beta1))]
 

@@ -27,8 +27,11 @@ class Engine:
     def assign(self, variable: Any, value: Array) -> None:
         variable.assign(value if self._condition is None else ops.where(self._condition, value, self.read(variable)))
 
-    def increment(self, counter: Any) -> None:
-        self.assign(counter, self.read(counter) + 1)
+    def increment(self, counter: Any, amount: Array = 1) -> None:
+        self.assign(counter, self.read(counter) + amount)
+
+    def stack(self, scalars: Sequence[Any]) -> Array:
+        return ops._call("stack", [self.read(scalar) for scalar in scalars])
 
     def when(self, condition: Array, action: Callable[[], None]) -> None:
         """Lets `action` change variables only if `condition` holds."""
@@ -41,12 +44,13 @@ class Engine:
     def run(self, task: Task, items: Sequence[Item], numbers: dict[str, Any]) -> list[State]:
         """Performs a task for each item, stores what changed, and returns the parts of its sums."""
         arrays = {dtype: self.arrays(numbers, dtype) for dtype in {item.dtype for item in items}}
-        return [self._run_one(task, item, arrays[item.dtype]) for item in items]
+        return [self.run_plainly(task, item, arrays[item.dtype]) for item in items]
 
     def arrays(self, numbers: dict[str, Any], dtype: str) -> State:
         return {name: self.read(value, dtype) for name, value in numbers.items()}
 
-    def _run_one(self, task: Task, item: Item, numbers: State) -> State:
+    def run_plainly(self, task: Task, item: Item, numbers: State) -> State:
+        """Performs a task for one item, without compiling it."""
         weight = None if item.variable is None else self.read(item.variable)
         slots = {name: self.read(slot) for name, slot in item.slots.items()}
         result = perform(task, item.recipe, weight, item.gradient, slots, numbers)

@@ -1,8 +1,7 @@
 """The order of a step: skip, accumulate, clip, apply the rule, constrain, average, count."""
 
 import functools
-import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +12,8 @@ from tfa_optreg.rules.base import Follower, Rule, Slot, State, defines
 from tfa_optreg.step import tasks
 from tfa_optreg.step.engine import Engine
 from tfa_optreg.step.options import Options
-from tfa_optreg.step.tasks import SHARED, Item, Recipe, Task
+from tfa_optreg.step.tasks import COUNT, SHARED, Item, Recipe, Result, Task
+from tfa_optreg.step.values import current, decayed
 
 # The state that options add. These names are part of the saved format.
 EMA = "ema_average"
@@ -34,25 +34,10 @@ def counters(options: Options) -> list[str]:
     return [ACCUMULATED_STEPS] * options.accumulates + [SKIPPED_STEPS] * options.skip_nonfinite
 
 
-def current(value: Any, iterations: Array) -> Any:
-    """An argument's value at this step."""
-    if not callable(value):
-        return value
-    try:
-        inspect.signature(value).bind()
-    except TypeError:
-        pass
-    else:
-        return value()
-    # Schedules written for Addons need a float step; a few written for Keras need an integer.
-    try:
-        return value(ops.cast(iterations, "float32"))
-    except Exception:
-        return value(iterations)
-
-
-def decayed(rate: Array, decay: float, iterations: Array) -> Array:
-    return rate / (1 + decay * ops.cast(iterations, ops.dtype(rate))) if decay else rate
+def average_item(item: Item, rule: Rule) -> Item:
+    """An item whose one slot is the average that `use_ema` keeps."""
+    count = {COUNT: item.slots[COUNT]} if COUNT in item.slots else {}
+    return Item(Recipe(rule), item.variable, {"average": item.option_slots[EMA], **count})
 
 
 @dataclass(frozen=True)
@@ -60,7 +45,7 @@ class Step:
     """One optimizer's view of one replica's variables.
 
     Attributes:
-        values: The arguments that may vary: numbers, variables, schedules or callables.
+        values: The arguments that may vary, in any form that `current` takes.
         shared: The rule's shared slots and the options' counters.
         ema_copies_first: See `KerasAverage`.
     """
@@ -84,60 +69,83 @@ class Step:
                 return proceed()
             is_finite = self._is_finite(items)
             self.engine.when(is_finite, proceed)
-            self.engine.when(~is_finite, lambda: self.engine.increment(self.shared[SKIPPED_STEPS]))
+            self.engine.increment(self.shared[SKIPPED_STEPS], self._one_if(~is_finite, self.shared[SKIPPED_STEPS]))
 
-    def follow(self, before: Array, after: Array) -> None:
-        """Runs a wrapper's rule, if the inner optimizer's count shows that it took a step."""
+    def follow(self, before: Array, after: Array, action: Callable[[Item], Any] | None = None) -> None:
+        """Runs a wrapper's rule, or `action` in its place, if the inner optimizer's count shows that it stepped."""
         assert isinstance(self.rule, Follower)
-        items = [replace(item, gradient=None) for item in self.items if item.gradient is not None]
+        is_due = (after > before) & (after > self.rule.delay())
+        counts = [item.slots[COUNT] for item in self.items if COUNT in item.slots]
+        amount = self._one_if(is_due, counts[0]) if counts else None
+        for count in counts:
+            self.engine.increment(count, amount)
+        done = after - self.rule.delay()
+        if action is None and defines(self.rule, "is_due"):
+            is_due = is_due & _any(self.rule.is_due(self._counts(self.items, done)))
 
         def act() -> None:
-            self.engine.run(tasks.update, items, self.numbers(after))
+            if action is not None:
+                for item in self.items:
+                    action(item)
+                return
+            self.engine.run(tasks.follow, self.items, self.numbers(after) | {"done": done})
             if not defines(self.rule, "for_evaluation"):
-                self._constrain(items)
+                self._constrain(self.items)
 
-        self.engine.when((after > before) & self.rule.is_due(after), act)
+        self.engine.when(is_due, act)
 
-    def seed(self, iterations: Array) -> None:
-        """Before the first step, renews slots that copy the weight: it may have been loaded since they were made."""
-        copies = [
-            (item.variable, {**item.slots, **item.option_slots}[name]) for item in self.items for name in item.copies
-        ]
+    def seed(self, items: Sequence[Item], done: Array) -> None:
+        """At a variable's first step, renews the slots that copy it: it may have been loaded since they were made."""
+        items = [item for item in items if item.copies]
+        if not items:
+            return
+        delay = self.rule.delay() if isinstance(self.rule, Follower) else 0
+        is_first = ops.equal(self._counts(items, done - delay), 0) & (done >= delay)
 
         def renew() -> None:
-            for variable, slot in copies:
-                self.engine.assign(slot, self.engine.read(variable, ops.dtype(slot)))
+            for index, item in enumerate(items):
+                for slot in map({**item.slots, **item.option_slots}.__getitem__, item.copies):
+                    weight = self.engine.read(item.variable, ops.dtype(slot))
+                    self.engine.assign(slot, ops.where(is_first[index], weight, self.engine.read(slot)))
 
-        if copies:
-            self.engine.when(ops.equal(iterations, 0), renew)
+        self.engine.when(_any(is_first), renew)
 
     def run(self, task: Task, iterations: Array) -> None:
         """Performs a task outside training, after `iterations` steps."""
-        self.engine.run(task, self.items, self.numbers(iterations))
+        delay = self.rule.delay() if isinstance(self.rule, Follower) else 0
+        self.engine.run(task, self.items, self.numbers(iterations) | {"done": iterations - delay})
 
     def numbers(self, step: Array) -> dict[str, Any]:
         """The scalars that tasks get at a step, which counts from 1."""
-        iterations = ops.maximum(step - 1, 0)
-        numbers = {name: current(value, iterations) for name, value in self.values.items()}
+        done = ops.maximum(step - 1, 0)
+        numbers = {name: current(value, done, self.engine, self._widest) for name, value in self.values.items()}
         if self.options.decay and "learning_rate" in numbers:
-            rate = self.engine.read(numbers["learning_rate"], self._widest)
-            numbers["learning_rate"] = decayed(rate, self.options.decay, iterations)
+            numbers["learning_rate"] = decayed(numbers["learning_rate"], self.options.decay, done)
         shared = {SHARED + slot.name: self.engine.read(self.shared[slot.name]) for slot in self.rule.shared_slots()}
-        return {**numbers, **shared, "step": step}
+        return {**numbers, **shared, "step": step, "done": done}
+
+    def _counts(self, items: Sequence[Item], otherwise: Array) -> Array:
+        """Each variable's own count. In a v1 graph, where no variable can join later, they have none."""
+        return self.engine.stack([item.slots.get(COUNT, otherwise) for item in items])
+
+    def _one_if(self, condition: Array, counter: Any) -> Array:
+        return ops.cast(condition, ops.dtype(counter))
 
     def _accumulate(self, items: list[Item], iterations: Any) -> None:
         steps = self.options.gradient_accumulation_steps or 1
         stores = [(item.option_slots[ACCUMULATED], item.option_slots[SEEN]) for item in items]
-        for item, store in zip(items, stores, strict=True):
+        for item, (total, seen) in zip(items, stores, strict=True):
             if item.gradient is not None:
-                self.engine.accumulate(*store, item.gradient)
+                # A float8 layer's scale takes the cycle's highest value.
+                rise = ops.maximum(item.gradient - self.engine.read(total), 0.0) if item.is_scale else item.gradient
+                self.engine.accumulate(total, seen, rise)
 
         def update() -> None:
             means = []
             for item, (total, seen) in zip(items, stores, strict=True):
                 # A variable with no gradient now takes part if it had one earlier in the cycle.
                 condition = ops.sum(self.engine.read(seen)) > 0 if item.gradient is None else None
-                mean = self.engine.accumulated(total, seen, item.gradient, steps)
+                mean = self.engine.accumulated(total, seen, item.gradient, 1 if item.is_scale else steps)
                 means.append(replace(item, gradient=mean, condition=condition))
             self._update(means, iterations)
             for item, store in zip(means, stores, strict=True):
@@ -149,9 +157,10 @@ class Step:
 
     def _update(self, items: list[Item], iterations: Any) -> None:
         done = self.engine.read(iterations)
-        self.seed(done)
+        given = [item for item in items if item.gradient is not None]
+        moving = [item for item in given if not item.is_scale]
+        self.seed(moving, done)
         numbers = self.numbers(done + 1)
-        moving = [item for item in items if item.gradient is not None]
         if limit := self.options.global_clipnorm:
             norm = ops.sqrt(sum(map(self._squared_norm, moving), self.engine.read(0.0, self._widest)))
             numbers["gradient_scale"] = limit / ops.maximum(norm, limit)
@@ -159,15 +168,21 @@ class Step:
             numbers |= self._update_shared(moving, numbers)
 
         def move(group: list[Item]) -> None:
+            for item in group:
+                if item.is_scale:
+                    self.engine.assign(item.variable, ops.cast(item.gradient, ops.dtype(item.variable)))
+            group = [item for item in group if not item.is_scale]
             self.engine.run(tasks.update, group, numbers)
-            self._constrain(group)
+            self._constrain(group, numbers)
 
-        move([item for item in moving if item.condition is None])
-        for item in moving:
+        move([item for item in given if item.condition is None])
+        for item in given:
             if item.condition is not None:
                 self.engine.when(item.condition, functools.partial(move, [item]))
         if self.options.use_ema:
-            self._average(items, done + 1)
+            rule = KerasAverage(self.options.ema_momentum, self.options.ema_overwrite_frequency, self.ema_copies_first)
+            averages = [average_item(item, rule) for item in items if not item.is_scale]
+            self.engine.run(tasks.follow, averages, {"step": done + 1, "done": done + 1})
         self.engine.increment(iterations)
 
     def _update_shared(self, items: list[Item], numbers: dict[str, Any]) -> dict[str, Any]:
@@ -179,17 +194,15 @@ class Step:
             self.engine.assign(self.shared[name], ops.cast(value, ops.dtype(self.shared[name])))
         return {SHARED + name: value for name, value in changed.items()}
 
-    def _constrain(self, items: list[Item]) -> None:
+    def _constrain(self, items: Sequence[Item], numbers: dict[str, Any] | None = None) -> None:
         for item in items:
-            if item.constraint is not None:
+            if item.constraint is None:
+                continue
+            if numbers is not None and defines(self.rule, "constrained"):
+                task = functools.partial(_constrained, item.constraint)
+                self.engine.run_plainly(task, replace(item, gradient=None), self.engine.arrays(numbers, item.dtype))
+            else:
                 self.engine.assign(item.variable, item.constraint(self.engine.read(item.variable)))
-
-    def _average(self, items: list[Item], step: Array) -> None:
-        recipe = Recipe(
-            KerasAverage(self.options.ema_momentum, self.options.ema_overwrite_frequency, self.ema_copies_first)
-        )
-        averages = [Item(recipe, item.variable, {"average": item.option_slots[EMA]}) for item in items]
-        self.engine.run(tasks.update, averages, {"step": step})
 
     def _squared_norm(self, item: Item) -> Array:
         gradient, limit = ops.cast(self.engine.values(item.gradient), item.dtype), self.options.clipvalue
@@ -198,8 +211,8 @@ class Step:
         )
 
     def _is_finite(self, items: list[Item]) -> Array:
-        gradients = [Item(item.recipe, None, gradient=item.gradient) for item in items if item.gradient is not None]
-        totals = self._totals(tasks.zero_if_finite, gradients, {"step": 0.0})
+        gradients = [Item(Recipe(Rule()), None, gradient=item.gradient) for item in items if item.gradient is not None]
+        totals = self._totals(tasks.zero_if_finite, gradients, {"step": 0.0, "done": 0.0})
         return ops.equal(totals.get("total", self.engine.read(0.0)), 0.0)
 
     def _totals(self, task: Task, items: list[Item], numbers: dict[str, Any]) -> State:
@@ -208,4 +221,12 @@ class Step:
 
     @functools.cached_property
     def _widest(self) -> str:
-        return max((item.dtype for item in self.items), default="float32")
+        return tasks.widest(self.items)
+
+
+def _any(flags: Array) -> Array:
+    return ops.sum(ops.cast(flags, "float32")) > 0
+
+
+def _constrained(constraint: Any, recipe: Recipe, weight: Array, _: Array, state: State, numbers: State) -> Result:
+    return Result(*recipe.bind(numbers).constrained(weight, state, constraint))

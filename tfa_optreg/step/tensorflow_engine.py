@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,22 +27,24 @@ class TensorFlowEngine(Engine):
     """Works on plain resource variables: under a strategy, on one replica's copies.
 
     Args:
-        xla_devices: The device types to compile for, such as "CPU".
+        xla_works: Says whether to compile for a device, or is None if nothing is to be compiled.
         inside_xla: Whether the caller is itself being compiled.
         lazy: Whether a sparse gradient updates only its own rows.
     """
 
-    def __init__(self, xla_devices: Collection[str] = (), inside_xla: bool = False, lazy: bool = False) -> None:
+    def __init__(
+        self, xla_works: Callable[[str], bool] | None = None, inside_xla: bool = False, lazy: bool = False
+    ) -> None:
         super().__init__(tf.convert_to_tensor)
-        self._xla_devices = xla_devices
+        self._xla_works = xla_works
         self._inside_xla = inside_xla
         self._lazy = lazy
 
     def assign(self, variable: Any, value: Array) -> None:
         variable.assign(value, read_value=False)
 
-    def increment(self, counter: Any) -> None:
-        counter.assign_add(1, read_value=False)  # Atomic, for workers that share a parameter server.
+    def increment(self, counter: Any, amount: Array = 1) -> None:
+        counter.assign_add(amount, read_value=False)  # Atomic, for workers that share a parameter server.
 
     def when(self, condition: Array, action: Callable[[], None]) -> None:
         def branch() -> None:
@@ -74,7 +76,7 @@ class TensorFlowEngine(Engine):
                 if isinstance(item.gradient, tf.IndexedSlices):
                     if item.variable is None:
                         sums.append(
-                            self._run_one(task, replace(item, gradient=item.gradient.values), arrays[item.dtype])
+                            self.run_plainly(task, replace(item, gradient=item.gradient.values), arrays[item.dtype])
                         )
                         continue
                     if self._lazy:
@@ -84,7 +86,7 @@ class TensorFlowEngine(Engine):
                 if self._compiles(kernel := Kernel.of(task, item, list(numbers))):
                     groups[kernel].append(item)
                 else:
-                    sums.append(self._run_one(task, item, arrays[item.dtype]))
+                    sums.append(self.run_plainly(task, item, arrays[item.dtype]))
         packed = {dtype: tf.stack(list(arrays[dtype].values())) for dtype in {kernel.dtype for kernel in groups}}
         for kernel, group in groups.items():
             weights = math.prod(ops.shape(kernel.weight or kernel.gradient))
@@ -94,8 +96,7 @@ class TensorFlowEngine(Engine):
         return sums
 
     def _compiles(self, kernel: Kernel) -> bool:
-        device_type = tf.DeviceSpec.from_string(kernel.device).device_type or "CPU"
-        return device_type in self._xla_devices and kernel.recipe.rule.compiles()
+        return self._xla_works is not None and kernel.recipe.rule.compiles() and self._xla_works(kernel.device)
 
     def values(self, gradient: Any) -> Array:
         return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient

@@ -7,27 +7,19 @@ from typing import Any
 import numpy as np
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts.serialization import as_numpy
-
-
-def _host_of(model: Any) -> Any:
-    for host in hosts.imported():
-        if host != "v1" and isinstance(model, hosts.load(host).library.Model):
-            return hosts.load(host)
-    raise TypeError(f"model must be a Keras model. Received: {model!r}")
 
 
 def refit(model: Any, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> None:
-    host = _host_of(model)
-    library = host.library
+    host = hosts.of_model(model)
+    library, as_numpy = host.library, host.runtime.numpy
     if not model.built:
         raise ValueError("The model must be built first.")
-    layers = [layer for layer in model._flatten_layers() if hasattr(layer, "moving_variance") and layer.trainable]
+    layers = [layer for layer in host.layers(model) if hasattr(layer, "moving_variance") and layer.trainable]
     statistics = [variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)]
     momenta, values = [layer.momentum for layer in layers], [as_numpy(variable) for variable in statistics]
     totals, batches = [np.zeros(value.shape) for value in values], 0
     # Keras 3 keeps statistics on each replica, and reading the variable gives only the first one's.
-    per_replica = [host.Host._runtime.copies(variable) for variable in statistics]
+    per_replica = [host.runtime.copies(variable) for variable in statistics]
 
     class Collect(library.callbacks.Callback):  # type: ignore[name-defined]
         def on_train_batch_end(self, *_: Any, **__: Any) -> None:

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
-import wrapt
-
 from tfa_optreg import hosts
-from tfa_optreg.hosts import evaluation
+from tfa_optreg.hosts import patches
+from tfa_optreg.training import averages, fitting
 
 # The callbacks that are holding averaged weights in a model.
 _holding: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -16,7 +16,7 @@ _holding: weakref.WeakSet[Any] = weakref.WeakSet()
 
 @functools.cache
 def classes(host: str) -> dict[str, type]:
-    library = hosts.load(host).library
+    library = hosts.keras(host).library
 
     class AverageModelCheckpoint(library.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
         """A `ModelCheckpoint` that saves the averaged weights.
@@ -33,30 +33,30 @@ def classes(host: str) -> dict[str, type]:
             self.update_weights = update_weights
 
         def set_model(self, model: Any) -> None:
-            evaluation.require_averages(model.optimizer)
+            averages.require_averages(model)
             super().set_model(model)
 
         def _save_model(self, *args: Any, **kwargs: Any) -> None:
-            with evaluation.averaged_weights(self.model):
+            with averages.averaged_weights(self.model):
                 super()._save_model(*args, **kwargs)
             if self.update_weights:
-                evaluation.assign_averages(self.model.optimizer, self.model.trainable_variables)
+                averages.assign_averages(averages.nodes_of(self.model), self.model.trainable_variables)
 
-    class AveragedEvaluation(library.callbacks.Callback):  # type: ignore[name-defined]
+    class AveragedEvaluation(library.callbacks.Callback, fitting.JudgesAverages):  # type: ignore[name-defined]
         """Validates, evaluates and predicts with the averaged weights, and then puts the trained ones back."""
 
         def __init__(self) -> None:
             super().__init__()
             self._scope = contextlib.ExitStack()
-            _restore_after_errors(library.Model)
+            patches.guard_evaluation(library, _restored_after_errors)
 
         def set_model(self, model: Any) -> None:
-            evaluation.require_averages(getattr(model, "optimizer", None))
+            averages.require_averages(model)
             super().set_model(model)
 
         def on_test_begin(self, logs: Any = None) -> None:
             self._scope.close()
-            self._scope.enter_context(evaluation.averaged_weights(self.model))
+            self._scope.enter_context(averages.averaged_weights(self.model))
             _holding.add(self)
 
         def on_test_end(self, logs: Any = None) -> None:
@@ -70,18 +70,12 @@ def classes(host: str) -> dict[str, type]:
     return {cls.__name__: cls for cls in (AverageModelCheckpoint, AveragedEvaluation)}
 
 
-@functools.cache
-def _restore_after_errors(model_class: type) -> None:
-    """Keras tells callbacks nothing of an exception, so this watches the methods that they run in."""
-
-    def guarded(original: Any, model: Any, args: Any, kwargs: Any) -> Any:
-        earlier = set(_holding)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            for callback in set(_holding) - earlier:
-                if callback.model is model:
-                    callback.on_test_end()
-
-    for method in ("evaluate", "predict"):
-        wrapt.wrap_function_wrapper(model_class, method, guarded)
+@contextlib.contextmanager
+def _restored_after_errors(model: Any) -> Iterator[None]:
+    earlier = set(_holding)
+    try:
+        yield
+    finally:
+        for callback in set(_holding) - earlier:
+            if callback.model is model:
+                callback.on_test_end()

@@ -1,43 +1,42 @@
 """Opens models that TensorFlow Addons saved. Its names are for loading only."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tfa_optreg import rules
+from tfa_optreg import hosts, rules
+from tfa_optreg.core.node import Node, Role
+from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.hosts import serialization
-from tfa_optreg.hosts.base import Hosted
-from tfa_optreg.hosts.classes import WRAPPERS, optimizer_class
-from tfa_optreg.hosts.schedules import SCHEDULES, schedule_class
 from tfa_optreg.rules.base import Rule
 
 _NAMES = "AdaBelief AdamW COCOB ConditionalGradient LAMB LazyAdam NovoGrad ProximalAdagrad RectifiedAdam SGDW Yogi"
-_RULES = [rule for rule in rules.BUILT_IN if rule.__name__ in _NAMES.split()] + list(WRAPPERS)
+_RULES = [rule for rule in rules.BUILT_IN if rule.__name__ in _NAMES.split()] + list(rules.AROUND_OTHERS)
 
 # Whose slots are listed variable by variable, not slot by slot as ours are.
 _BY_VARIABLE = ("Yogi", "COCOB")
 _KERAS3_BY_VARIABLE = ("Adadelta", "Adagrad", "Adamax", "Ftrl")
 
 
-@functools.cache
-def loaders(host: str) -> dict[str, type]:
+def loaders(host: str, make_class: Callable[[type[Rule], str], Any]) -> dict[str, type]:
     """The classes to find under Addons' serialized names."""
-    schedules = {f"Addons>{maths.__name__}": schedule_class(maths, host) for maths in SCHEDULES}
-    return schedules | {f"Addons>{rule.__name__}": _loader(rule, host) for rule in _RULES}
+    return {f"Addons>{rule.__name__}": _loader(rule, make_class(rule, host)) for rule in _RULES}
 
 
-def _loader(rule: type[Rule], host: str) -> type:
+@functools.cache
+def _loader(rule: type[Rule], cls: Any) -> type:
     def from_config(_: type, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
         config = dict(config)
-        if rule in WRAPPERS:  # Copies of the inner optimizer's.
+        if rule in rules.AROUND_OTHERS:  # Copies of the inner optimizer's.
             config = {name: value for name, value in config.items() if name not in ("learning_rate", "decay")}
-        if host == "keras3":
+        if hosts.is_keras3(cls._host.library):
             for holder in [config, *(config.get("optimizer_specs") or ())]:
                 if "optimizer" in holder:
                     holder["optimizer"] = _for_keras3(holder["optimizer"])
-        optimizer = optimizer_class(rule, host).from_config(config, custom_objects)
-        optimizer._ledger.convert = _converted
+        optimizer = cls.from_config(config, custom_objects)
+        optimizer._parts.loader.convert = functools.partial(_converted, optimizer._parts.stepper)
         return optimizer
 
     return type(rule.__name__, (serialization.StandIn,), {"from_config": classmethod(from_config)})
@@ -56,38 +55,37 @@ def _for_keras3(saved: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
-def _slot_count(optimizer: Any) -> int:
+def _slot_count(node: Node, optimizer: Any) -> int:
     """How many slots each variable has."""
-    if isinstance(optimizer, Hosted):
-        return len(optimizer._ledger.settings.rule.slots())
+    if isinstance(node, Stepper):
+        return len(node.settings.rule.slots())
     config = optimizer.get_config()
     if type(optimizer).__name__ == "RMSprop":
         return 1 + bool(config["momentum"]) + bool(config["centered"])
     return 1 if type(optimizer).__name__ == "Adagrad" else 2
 
 
-def _converted(optimizer: Hosted, values: list[np.ndarray]) -> list[np.ndarray]:
-    """Addons' list of weights in our order."""
-    chain = [optimizer]
-    while isinstance(chain[-1], Hosted) and len(chain[-1]._ledger.inners) == 1:
-        chain.append(chain[-1]._ledger.inners[0])
-    *wrappers, core = chain
-    head = [values[0]] + [serialization.as_numpy(variable) for variable in optimizer._head()[1:]]
-    slots = values[1:]
-    if not slots or (optimizer._host == "legacy" and not isinstance(core, Hosted)):
+def _converted(root: Stepper, values: list[np.ndarray]) -> list[np.ndarray]:
+    """Addons' list of weights in the order of format 1."""
+    core: Node = root
+    wrappers, optimizer = 0, None
+    while len(core.inners) == 1:
+        wrappers, (optimizer, core, _) = wrappers + 1, core.inners[0]
+    heads = [entry for _, entry in root.all_entries() if entry.role in (Role.COUNT, Role.RATE)]
+    head, slots = [values[0], *(root.runtime.numpy(entry.variable) for entry in heads[1:])], values[1:]
+    if not slots or not (root.platform.lists_rate() or isinstance(core, Stepper)):
         return head + slots
-    name = type(core).__name__
-    if name == "NovoGrad":
-        _restore_amsgrad(core, slots, len(wrappers))
-    count = len(slots) // (len(wrappers) + _slot_count(core))
-    outer, inner = slots[: count * len(wrappers)], slots[count * len(wrappers) :]
-    if isinstance(core, Hosted):
-        if name in _BY_VARIABLE:
-            inner = _transposed(inner, _slot_count(core))
+    if isinstance(core, Stepper) and core.kind == "NovoGrad":
+        _restore_amsgrad(core, slots, wrappers)
+    count = len(slots) // (wrappers + _slot_count(core, optimizer))
+    outer, inner = slots[: count * wrappers], slots[count * wrappers :]
+    if isinstance(core, Stepper):
+        if core.kind in _BY_VARIABLE:
+            inner = _transposed(inner, _slot_count(core, optimizer))
         # Addons stores some scalars as a whole variable filled with that number.
-        is_scalar = [slot.shape == () for slot in core._ledger.settings.rule.slots() for _ in range(count)]
+        is_scalar = [slot.shape == () for slot in core.settings.rule.slots() for _ in range(count)]
         inner = [np.max(value) if scalar else value for value, scalar in zip(inner, is_scalar, strict=False)]
-    elif name in _KERAS3_BY_VARIABLE:
+    elif type(optimizer).__name__ in _KERAS3_BY_VARIABLE:
         inner = _transposed(inner, count)
     return head + outer + inner
 
@@ -96,11 +94,11 @@ def _transposed(values: list[np.ndarray], width: int) -> list[np.ndarray]:
     return [value for column in range(width) for value in values[column::width]]
 
 
-def _restore_amsgrad(novograd: Hosted, slots: list[np.ndarray], wrappers: int) -> None:
+def _restore_amsgrad(novograd: Stepper, slots: list[np.ndarray], wrappers: int) -> None:
     """Addons leaves `amsgrad` out of the config. Without it, the list ends with v, which is all scalars."""
     if not any(np.ndim(value) for value in slots[-(len(slots) // (wrappers + 3)) :]):
         return
-    ledger = novograd._ledger
-    variables = [item.variable for item in ledger.items.values()]
-    ledger.items, ledger.settings = {}, ledger.settings.replaced("amsgrad", True)
-    novograd._build(variables)
+    variables = [item.variable for item in novograd.state.items.values()]
+    novograd.state.items.clear()
+    novograd.set("amsgrad", True)
+    novograd.build(variables)

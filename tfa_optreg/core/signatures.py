@@ -1,18 +1,15 @@
-"""An optimizer's arguments: its signature, and what the values mean for each variable."""
+"""An optimizer's signature, and the matching of a call to it."""
 
 import dataclasses
 import difflib
 import inspect
-import re
-import warnings
 from collections.abc import Collection, Iterable
 from inspect import Parameter
 from typing import Any
 
-from tfa_optreg.rules.arguments import kinds, matches, patterns_of, varying
-from tfa_optreg.rules.base import Rule
+from tfa_optreg.core import selections
+from tfa_optreg.rules.arguments import kinds
 from tfa_optreg.step.options import Options
-from tfa_optreg.step.tasks import Recipe
 
 KERAS_OPTIONS = ("gradient_accumulation_steps", "use_ema", "ema_momentum", "ema_overwrite_frequency")
 KERAS3_OPTIONS = (*KERAS_OPTIONS, "loss_scale_factor")
@@ -29,6 +26,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 def refuse_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
+            if name == "mesh":
+                raise TypeError(f"{owner} takes no mesh, because tfa_optreg does not support DTensor.")
             hint = " Only the keras3 or keras2 classes do." if name in KERAS3_OPTIONS else suggestion(name, known)
             raise TypeError(f"{owner} takes no argument {name!r}.{hint} Its arguments are: {', '.join(known)}.")
 
@@ -51,6 +50,7 @@ def bind(cls: type, expected: inspect.Signature, args: tuple[Any, ...], kwargs: 
             if present in kwargs:
                 raise TypeError(f"{former} is another name for {present}; give only one of them.")
             kwargs[present] = kwargs.pop(former)
+    from_config = {name: kwargs.pop(name) for name in (selections.PATHS, selections.UNDECAYED) if name in kwargs}
     refuse_unknown(cls.__name__, kwargs, expected.parameters)
     try:
         bound = expected.bind(*args, **kwargs)
@@ -60,49 +60,4 @@ def bind(cls: type, expected: inspect.Signature, args: tuple[Any, ...], kwargs: 
     name = bound.arguments["name"]
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string. Received: name={name!r}")
-    return {**bound.arguments, "name": (name or "").strip() or cls.__name__}
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """A rule and the options. An argument that both declare has the same value in both."""
-
-    rule: Rule
-    options: Options
-
-    @classmethod
-    def of(cls, rule_class: type[Rule], values: dict[str, Any]) -> "Settings":
-        rule = rule_class(**{name: values[name] for name in kinds(rule_class)})
-        options = Options(**{name: values[name] for name in kinds(Options) if name in values})
-        if options.lazy_update and not rule.supports_lazy:
-            raise ValueError(f"{rule_class.__name__} needs whole variables, so lazy_update must be False.")
-        if options.decay and "learning_rate" not in kinds(rule_class):
-            raise ValueError(f"{rule_class.__name__} has no learning rate to decay. Received: decay={options.decay}")
-        return cls(rule, options)
-
-    def values(self) -> dict[str, Any]:
-        return {name: getattr(part, name) for part in (self.options, self.rule) for name in kinds(type(part))}
-
-    def replaced(self, name: str, value: Any) -> "Settings":
-        return self.of(type(self.rule), {**self.values(), name: value})
-
-    def varying(self) -> list[str]:
-        """The arguments that are given and may change from step to step."""
-        values = self.values()
-        return [name for name in dict.fromkeys(varying(type(self.rule)) + varying(Options)) if values[name] is not None]
-
-    def recipe(self, path: str, shape: tuple[int, ...]) -> Recipe:
-        factors = (factor for pattern, factor in self.options.lr_multipliers if re.search(pattern, path))
-        return Recipe(
-            self.rule.for_variable(path, shape),
-            decays=not matches(self.options.exclude_from_weight_decay, path),
-            rate_factor=next(factors, 1.0),
-            clipvalue=self.options.clipvalue,
-            clipnorm=self.options.clipnorm,
-        )
-
-    def warn_of_unmatched_patterns(self, paths: list[str]) -> None:
-        for name, pattern in dict.fromkeys(patterns_of(self.rule) + patterns_of(self.options)):
-            if not any(re.search(pattern, path) for path in paths):
-                message = f"The pattern {pattern!r} in {name} matches no variable. Paths look like: {paths[:5]}"
-                warnings.warn(message, stacklevel=2)
+    return {**bound.arguments, **from_config, "name": (name or "").strip() or cls.__name__}

@@ -5,11 +5,10 @@ import inspect
 from typing import Any
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import settings
-from tfa_optreg.hosts.classes import module_name
+from tfa_optreg.core import signatures
+from tfa_optreg.registry.classes import module_name, with_signature
 from tfa_optreg.rules import cyclical
 from tfa_optreg.rules.arguments import kinds
-from tfa_optreg.step.options import Options
 
 SCHEDULES: tuple[Any, ...] = (
     cyclical.CyclicalLearningRate,
@@ -21,31 +20,30 @@ SCHEDULES: tuple[Any, ...] = (
 
 @functools.cache
 def schedule_class(maths: Any, host: str) -> Any:
-    if host == "legacy":
-        return schedule_class(maths, "keras2")
-    module, signature = hosts.load(host), settings.signature(maths)
+    first = next(other.name for other in hosts.imported_keras() if other.library is hosts.keras(host).library)
+    if host != first:  # Hosts of one library share their schedules.
+        return schedule_class(maths, first)
+    module, signature = hosts.keras(host), signatures.signature(maths)
     library = module.library
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        given = settings.bind(maths, signature, args, kwargs)
+        given = signatures.bind(maths, signature, args, kwargs)
         self.name = given.pop("name")
         vars(self).update(vars(maths(**given)))
 
     def __call__(self: Any, step: Any) -> Any:
-        step = module.Host._runtime.engine(Options()).read(step, "float32")
+        step = module.runtime.engine().read(step, "float32")
         return maths(**{name: getattr(self, name) for name in kinds(maths)}).rate(step)
 
     def get_config(self: Any) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in (*kinds(maths), "name")}
-        return {name: library.utils.serialize_keras_object(v) if callable(v) else v for name, v in values.items()}
+        return {name: getattr(self, name) for name in (*kinds(maths), "name")}  # Keras serializes a function itself.
 
     def from_config(cls: type, config: dict[str, Any]) -> Any:
         if isinstance(config.get("scale_fn"), dict | str):
             config = {**config, "scale_fn": _function(library, config["scale_fn"])}
         return cls(**config)
 
-    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    __init__.__signature__ = signature.replace(parameters=[this, *signature.parameters.values()])  # type: ignore[attr-defined]
+    with_signature(__init__, signature)
     is_general = maths is cyclical.CyclicalLearningRate
     base = library.optimizers.schedules.LearningRateSchedule if is_general else schedule_class(SCHEDULES[0], host)
     members = {function.__name__: function for function in (__init__, __call__, get_config)}

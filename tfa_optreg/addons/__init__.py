@@ -1,0 +1,1 @@
+"""What programs and files written for TensorFlow Addons need."""

@@ -1,0 +1,130 @@
+"""The stepper that gives each group of variables an optimizer of its own."""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from tfa_optreg.core import selections
+from tfa_optreg.core.arguments import RATE, Number
+from tfa_optreg.core.node import Inner
+from tfa_optreg.core.runtime import Pick, Platform, path_of
+from tfa_optreg.core.settings import Settings
+from tfa_optreg.core.steppers import Driver
+from tfa_optreg.rules import arguments
+from tfa_optreg.rules.arguments import Chosen, matches
+from tfa_optreg.step.step import Step
+from tfa_optreg.step.values import current
+
+
+class GroupStepper(Driver):
+    """Attributes:
+    groups: The selectors of each inner optimizer.
+    old_order: Each variable's group by its position, from a format 1 config.
+    """
+
+    hidden = ("optimizer_specs",)
+
+    def __init__(
+        self, settings: Settings, platform: Platform, name: str, inners: Sequence[Inner], groups: list[list[Any]]
+    ) -> None:
+        super().__init__(settings, platform, name, inners)
+        self.groups = groups
+        self.old_order: list[int] = []
+        self._chosen: dict[Hashable, int] = {}
+        self._proportions: list[float] = []
+
+    def _check_selectors(self) -> None:
+        """A variable in no group raises, which shows a mistyped pattern."""
+
+    def selectors(self) -> list[str | Chosen]:
+        return [selector for group in self.groups for selector in group]
+
+    def _resolve(self, resolver: Callable[[Any], Any]) -> None:
+        self.groups = [list(map(resolver, group)) for group in self.groups]
+
+    def shares(self, variables: Sequence[Any]) -> list[tuple[Inner, list[Any]]]:
+        key = self.runtime.key
+        if variables and len(self.old_order) == len(variables) and not self._chosen:
+            self._chosen = dict(zip(map(key, variables), self.old_order, strict=True))
+            for index, group in enumerate(self.groups):
+                group.append(Chosen(tuple(v for v in variables if self._chosen[key(v)] == index)))
+        if new := [variable for variable in variables if key(variable) not in self._chosen]:
+            self._chosen |= {key(v): self._group_of(path) for v, path in zip(new, self._paths(new), strict=True)}
+        return [(inner, [v for v in variables if self._chosen[key(v)] == i]) for i, inner in enumerate(self.inners)]
+
+    def _group_of(self, path: str) -> int:
+        found = [index for index, group in enumerate(self.groups) if matches(group, path)]
+        if len(found) != 1:
+            problem = f"is in groups {found}" if found else "is in no group; add its layer to one, or freeze it"
+            raise ValueError(f"MultiOptimizer needs each variable in exactly one group, but {path} {problem}.")
+        return found[0]
+
+    def members(self) -> list[list[Any]]:
+        """The known variables of each group."""
+        known = self.known_variables()
+        places = [
+            [self._chosen[key]] if key in self._chosen else [i for i, g in enumerate(self.groups) if matches(g, path)]
+            for key, path in zip(map(self.runtime.key, known), self._paths(known), strict=True)
+        ]
+        return [[v for v, found in zip(known, places, strict=True) if i in found] for i in range(len(self.groups))]
+
+    def config(self) -> dict[str, Any]:
+        known = self.known_variables()
+        specs = [
+            {
+                "optimizer": inner.optimizer,
+                "weights": list(map(path_of, members)),
+                "selectors": [selections.saved(selector, known, self.runtime.key) for selector in group],
+            }
+            for inner, group, members in zip(self.inners, self.groups, self.members(), strict=True)
+        ]
+        paths = self.saved_paths or list(map(path_of, known))
+        return {"optimizer_specs": specs} | ({selections.PATHS: paths} if paths else {})
+
+    def _step(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
+        runtime, counter = self.runtime, self.iterations
+
+        def inner_steps() -> Any:
+            return sum(runtime.engine().read(inner.node.iterations) for inner in self.inners)
+
+        def count(local: Step, pick: Pick) -> None:
+            local.engine.when(inner_steps() > before, lambda: local.engine.increment(pick(counter)))
+
+        gradient_of = dict(zip(map(runtime.key, variables), gradients, strict=True))
+        result = before = inner_steps()
+        for inner, share in self.shares(variables):
+            if share:
+                with runtime.after(result):
+                    result = inner.apply([gradient_of[runtime.key(v)] for v in share], share, aggregate, decayed)
+        with runtime.after(result):
+            return self.on_steps([self.state.items[runtime.key(variables[0])]], count)
+
+    def _rates(self) -> list[float]:
+        engine = self.runtime.engine()
+        rates = [(inner.optimizer.learning_rate, engine.read(inner.node.iterations)) for inner in self.inners]
+        return [float(self.runtime.numpy(current(rate, count, engine, "float32"))) for rate, count in rates]
+
+    def get(self, name: str) -> Any:
+        """The rate is the first among the groups that is not zero. Each group skips steps for itself."""
+        if name == RATE:
+            return Number.of(next(filter(None, self._rates()), 0.0), lambda value: self.set(RATE, value))
+        if name in self.hidden:
+            pairs = zip(self.inners, self.members(), strict=True)
+            return [{"optimizer": inner.optimizer, "weights": list(map(path_of, found))} for inner, found in pairs]
+        if name == "skipped_steps":
+            return sum(int(self.runtime.numpy(getattr(inner.optimizer, name, 0))) for inner in self.inners)
+        return self.settings.values()[name]
+
+    def set(self, name: str, value: Any) -> None:
+        """Setting the rate scales all groups in proportion."""
+        if name != RATE:
+            if value != self.get(name):
+                warnings.warn(f"{name} has no effect on a MultiOptimizer. Set it on a group's optimizer.", stacklevel=2)
+            return
+        value, rates = arguments.Number(0).clean(RATE, value), self._rates()
+        if fixed := [inner.node.kind for inner in self.inners if not hasattr(inner.optimizer.learning_rate, "assign")]:
+            raise TypeError(f"The groups' rates cannot be set, because {fixed[0]} has a schedule or no rate.")
+        if any(rates):  # Remembered, so that a warm-up from zero keeps them.
+            self._proportions = [rate / next(filter(None, rates)) for rate in rates]
+        for inner, proportion in zip(self.inners, self._proportions or [1.0] * len(rates), strict=True):
+            inner.optimizer.learning_rate = value * proportion

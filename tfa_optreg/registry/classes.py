@@ -1,0 +1,94 @@
+"""Makes a real optimizer class from a rule and a host."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from tfa_optreg import hosts
+from tfa_optreg.core import signatures
+from tfa_optreg.hosts.facade import Facade
+from tfa_optreg.registry import kinds as optimizer_kinds
+from tfa_optreg.rules.arguments import Patterns, kinds
+from tfa_optreg.rules.averages import AveragedOptimizerWrapper
+from tfa_optreg.rules.base import Rule
+from tfa_optreg.step.options import Options
+from tfa_optreg.training import fitting
+
+_made: dict[tuple[type[Rule], str], Any] = {}
+
+
+def module_name(host: str) -> str:
+    return f"tfa_optreg.optimizers.{host}"
+
+
+def optimizer_class(rule: type[Rule], host: str) -> Any:
+    # `setdefault` gives threads that race the same class, which `functools.cache` does not promise.
+    return _made.get((rule, host)) or _made.setdefault((rule, host), _make(rule, host))
+
+
+def with_signature(function: Any, signature: inspect.Signature) -> Any:
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    function.__signature__ = signature.replace(parameters=[this, *signature.parameters.values()])
+    return function
+
+
+def _make(rule: type[Rule], host_name: str) -> Any:
+    host, kind = hosts.load(host_name), optimizer_kinds.of(rule)
+    is_average = issubclass(rule, AveragedOptimizerWrapper) and rule is not AveragedOptimizerWrapper
+    base = optimizer_class(AveragedOptimizerWrapper, host_name) if is_average else host.facade
+    signature = signatures.signature(rule, kind.options(host), kind.first_parameters)
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = signatures.bind(rule, signature, args, kwargs)
+        self._start(given["name"], given, kind.prepare(self, rule, given))
+
+    arguments = [*kinds(rule), *(name for name in kinds(Options) if name in host.options), "learning_rate"]
+    members = {
+        "__init__": with_signature(__init__, signature),
+        "__doc__": "\n\n".join(inspect.cleandoc(cls.__doc__ or "") for cls in (rule, *kind.documents)),
+        "__module__": module_name(host_name),
+        "_construct": __init__,
+        "_rule_class": rule,
+        "_signature": signature,
+        **{name: _attribute(name) for name in (*arguments, "skipped_steps")},
+        **{former: _attribute(name) for former, name in (("lr", "learning_rate"), *rule._attribute_names)},
+        "exclude_from_weight_decay": property(_Exclusions.of, _attribute("exclude_from_weight_decay").fset),
+        **kind.members(rule),
+    }
+    fitting.listen(host)
+    return type(base)(rule.__name__, (base,), members)
+
+
+def _attribute(name: str) -> property:
+    """Before an optimizer has its parts, it is the API's own constructor that reads and sets its defaults."""
+
+    def read(self: Facade) -> Any:
+        if not self._is_started():
+            if name == "learning_rate":
+                raise AttributeError(name)
+            return None
+        value = self._synced().get(name)
+        return dict(value) if name == "lr_multipliers" else value
+
+    def write(self: Facade, value: Any) -> None:
+        if self._is_started():
+            self._synced().set(name, value)
+
+    return property(read, write, doc=f"The argument `{name}`.")
+
+
+class _Exclusions(tuple[Any, ...]):
+    """`exclude_from_weight_decay` is both an argument, which reads back as patterns, and a method of Keras's."""
+
+    stepper: Any
+
+    @classmethod
+    def of(cls, optimizer: Facade) -> "_Exclusions":
+        """The patterns. Call it, with `var_list` or `var_names`, to exclude more before the first step."""
+        patterns = optimizer._parts.stepper.get("exclude_from_weight_decay")
+        exclusions = cls(patterns if isinstance(patterns, tuple | list) else ())
+        exclusions.stepper = optimizer._parts.stepper
+        return exclusions
+
+    def __call__(self, var_list: Iterable[Any] | None = None, var_names: Patterns = None) -> None:
+        self.stepper.exclude(var_list, var_names)

@@ -1,0 +1,50 @@
+"""What happens around the callbacks of a `fit`, for a model that holds one of our optimizers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tfa_optreg.hosts import patches
+from tfa_optreg.hosts.host import Host, KerasHost
+from tfa_optreg.step import tasks
+from tfa_optreg.training import averages
+
+
+class JudgesAverages:
+    """Marks a callback under which validation sees the averaged weights."""
+
+
+def listen(host: Host) -> None:
+    if isinstance(host, KerasHost):
+        patches.listen_to_fit(host.library, _listener)
+
+
+def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
+    optimizers = patches.ours(patches.optimizers_of(callbacks.model))
+    judges_averages = any(isinstance(callback, JudgesAverages) for callback in callbacks.callbacks)
+    if not optimizers and not judges_averages:
+        return proceed()
+    stoppers = [callback for callback in callbacks.callbacks if getattr(callback, "restore_best_weights", False)]
+    switching = [o for o in optimizers if any(node.has("for_training") for node in o._parts.stepper.ours())]
+
+    if event == "on_train_begin":
+        patches.attach(callbacks.model)
+        proceed()  # First, as a callback may restore a backup.
+        for optimizer in switching:
+            optimizer._parts.loader.hurry(callbacks.model)
+            optimizer._synced().switch(tasks.to_training)
+    elif event == "on_epoch_end":
+        earlier = [stopper.best_weights for stopper in stoppers]
+        proceed()
+        for stopper, weights in zip(stoppers, earlier, strict=True):
+            if judges_averages and stopper.best_weights is not weights:
+                with averages.averaged_weights(callbacks.model):
+                    stopper.best_weights = callbacks.model.get_weights()
+    else:
+        for optimizer in switching:
+            optimizer._synced().switch(tasks.to_evaluation)
+        # Keras 2 restores the best weights before the end, and averages have been put over them since.
+        for stopper in stoppers:
+            if stopper.best_weights is not None and (judges_averages or (switching and stopper.stopped_epoch)):
+                callbacks.model.set_weights(stopper.best_weights)
+        proceed()
+    return None

@@ -19,6 +19,18 @@ if importlib.util.find_spec("tensorflow"):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that fits or distributes takes the first host in the quick run, and the others in the slow one."""
+    from tests.support import HOSTS
+
+    for item in items:
+        host = getattr(item, "callspec", None) and item.callspec.params.get("host")
+        is_heavy = {"fit", "mirrored", "trained", "reloaded"} & {*item.function.__code__.co_names, *item.fixturenames}
+        if is_heavy and host in HOSTS[1:]:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def undo_registrations():
     import tfa_optreg as tfa

@@ -43,19 +43,21 @@ RATES = {
     "RectifiedAdam": 0.2,
     "AdagradDA": 1.0,
     "ProximalAdagrad": 0.5,
+    **dict.fromkeys(["Adagrad", "RowwiseAdagrad", "Ftrl", "SM3"], 0.5),
+    "Adadelta": 20.0,
 }
 
 
+# One rule of each structure: fused, with scalar slots, with shared ones, with slots by row, and a wrapper.
+QUICK = ("Adam", "NovoGrad", "Prodigy", "RowwiseAdagrad", "Lookahead")
+
+
 def grid(hosts=HOSTS, names=NAMES):
-    """Every name on every host. Beyond the main host, all but three names are left to the slow run."""
+    """Every name on every host. The quick run has a few names on the main host, and one on the others."""
     return pytest.mark.parametrize(
         ("name", "host"),
         [
-            pytest.param(
-                name,
-                host,
-                marks=[pytest.mark.slow] * (host != MAIN and name not in ("NovoGrad", "Prodigy", "Lookahead")),
-            )
+            pytest.param(name, host, marks=[pytest.mark.slow] * (name not in (QUICK if host == MAIN else ["NovoGrad"])))
             for name in names
             for host in hosts
             if host != "v1" or name in RULES
@@ -97,8 +99,8 @@ def train(optimizer, weights, steps, source=gradients):
     return values(weights)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_converges(name):
+@grid([MAIN])
+def test_converges(name, host):
     more = {"ConditionalGradient": {"lambda_": 5.0}, "Prodigy": {"d0": 1e-3}}.get(name, {})
     optimizer, weights, targets = make(name, MAIN, **more), start(MAIN), gradients(0)
 
@@ -184,11 +186,10 @@ def test_resumes_exactly_from_a_checkpoint(name, host, tmp_path):
     status.assert_consumed()
 
 
-@pytest.mark.parametrize("host", HOSTS)
-@pytest.mark.parametrize("name", RULES)
+@grid(names=RULES)
 def test_bad_arguments_are_refused(name, host):
     for argument in kinds(RULES[name]):
-        for bad in (float("nan"), -1, object()):
+        for bad in (float("nan"), 1 if argument in ("learning_rate_power", "beta_2_decay") else -1, object()):
             with pytest.raises((TypeError, ValueError), match=argument):
                 make(name, host, **{argument: bad})
     with pytest.raises(TypeError, match="Did you mean 'clipnorm'"):
@@ -336,4 +337,12 @@ def test_two_replicas_equal_one(name, host, mirrored):
 def test_compile_takes_every_name(name, host):
     model = support.library(host).Sequential()
     model.compile(name)
-    assert type(model.optimizer) is type(tfa.create_optimizer(name, host=host))
+    stock = {cls.lower(): value for cls, value in vars(support.stock(host)).items() if isinstance(value, type)}
+    expected = {"Momentum": stock["sgd"], "Ranger": support.space(host).Lookahead}.get(name)
+    assert isinstance(model.optimizer, expected or stock.get(name.lower()) or getattr(support.space(host), name))
+
+    # SciKeras keeps only the class.
+    configs = [optimizer.get_config() | {"name": ""} for optimizer in (model.optimizer, type(model.optimizer)())]
+    for config in configs:
+        config.get("optimizer", {}).pop("shared_object_id", None)
+    assert configs[0] == configs[1]

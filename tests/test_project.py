@@ -22,11 +22,7 @@ def python_blocks(page):
 
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.stem not in ("README", "writing")))
-        for p in PAGES
-        if python_blocks(p)
-    ],
+    [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.stem != "README")) for p in PAGES if python_blocks(p)],
 )
 def test_a_pages_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(python_blocks(page)), encoding="utf-8")
@@ -61,8 +57,9 @@ def test_configure(tmp_path):
 
 @pytest.mark.parametrize(
     "arguments",
-    [[], pytest.param(["--usr_dir", "examples/my_optimizers", "--optimizer", "tiger"], marks=pytest.mark.slow)],
+    [[], ["--usr_dir", "examples/my_optimizers", "--optimizer", "tiger"]],
 )
+@pytest.mark.slow
 def test_the_digits_example(arguments):
     output = run_python("-B", "examples/digits.py", *arguments).stdout
     assert "at step 450" in output and float(output.split()[-1]) > 0.85
@@ -70,8 +67,8 @@ def test_the_digits_example(arguments):
 
 @pytest.mark.slow
 def test_the_phonemes_example():
-    output = run_python("examples/phonemes.py", "--words", 5000, "--epochs", 2).stdout
-    assert "Loaded at step 40" in output and float(output.split()[-1].rstrip("%")) < 100
+    output = run_python("examples/phonemes.py", "--words", 12000, "--epochs", 2).stdout
+    assert "Loaded at step 94" in output and float(output.split()[-1].rstrip("%")) < 45
 
 
 @pytest.mark.slow

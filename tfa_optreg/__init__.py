@@ -1,6 +1,8 @@
 """Optimizers for TensorFlow and Keras. After this import, `model.compile(optimizer="Novograd")` works."""
 
 from tfa_optreg import callbacks, ops, optimizers, registry
+from tfa_optreg.addons import modules as _modules
+from tfa_optreg.addons.modules import stand_in_for_addons
 from tfa_optreg.ops import Array
 from tfa_optreg.registry import (
     create_optimizer,
@@ -13,7 +15,7 @@ from tfa_optreg.registry import (
 )
 from tfa_optreg.registry import plugins as _plugins
 from tfa_optreg.registry import publish as _publish
-from tfa_optreg.rules.arguments import Fraction, Rate
+from tfa_optreg.rules.arguments import Fraction, Rate, Seed
 from tfa_optreg.rules.base import Rule, Slot, State
 
 __version__ = "0.1.0"
@@ -23,6 +25,7 @@ __all__ = [
     "Fraction",
     "Rate",
     "Rule",
+    "Seed",
     "Slot",
     "State",
     "callbacks",
@@ -35,9 +38,19 @@ __all__ = [
     "optimizers",
     "register_optimizer",
     "registry",
+    "stand_in_for_addons",
     "temporary_registrations",
 ]
 
+
+def __getattr__(name: str) -> object:
+    """After `import tfa_optreg as tfa`, a program written for Addons may ask for `tfa.layers`."""
+    if (module := _modules.submodule(__name__, name)) is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return module
+
+
+_modules.serve()
 # Last, because plug-ins import this module.
 _publish.start()
 _plugins.load_entry_points()

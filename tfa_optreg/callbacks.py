@@ -7,9 +7,11 @@ import types as _types
 from typing import Any as _Any
 
 from tfa_optreg import hosts as _hosts
+from tfa_optreg.addons import modules as _modules
 from tfa_optreg.training.callbacks import classes as _classes
 
 __all__ = ["AverageModelCheckpoint", "AveragedEvaluation"]  # noqa: F822
+__path__: list[str] = []  # Lets Addons' submodule be imported from here.
 
 
 def __getattr__(name: str) -> _Any:
@@ -17,6 +19,10 @@ def __getattr__(name: str) -> _Any:
         return _types.SimpleNamespace(**_classes(name))
     if name in __all__:
         return _classes(_hosts.default())[name]
+    if module := _modules.submodule("tfa_optreg", f"callbacks.{name}"):
+        return module
+    if f"callbacks.{name}" in _modules.REPLACEMENTS:
+        raise _modules.refusal("callbacks", name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

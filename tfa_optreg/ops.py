@@ -4,36 +4,35 @@ Each one runs on the library that its arguments come from: TensorFlow, JAX, PyTo
 Arithmetic, comparisons and `@` need no function.
 """
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Array: TypeAlias = Any
+Axis: TypeAlias = int | Sequence[int] | None
 
 _LIBRARY_OF_PACKAGE = {"tensorflow": "tensorflow", "torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
 
 
-_real_share: contextvars.ContextVar[Array] = contextvars.ContextVar("real_share", default=None)
-
-
-@contextlib.contextmanager
-def _padded(real_share: Array) -> Iterator[None]:
-    """Tells `mean` that only this share of the rows is real, and that the rest are zeros."""
-    token = _real_share.set(real_share)
-    try:
-        yield
-    finally:
-        _real_share.reset(token)
-
-
 def _library(*values: Array) -> Any:
     for value in values:
-        for cls in type(value[0] if isinstance(value, list) else value).__mro__:
-            if name := _LIBRARY_OF_PACKAGE.get(cls.__module__.partition(".")[0]):
-                return import_module(name)
-    return import_module("numpy")
+        if (library := _library_of(type(value[0] if isinstance(value, list) else value))) is not None:
+            return library
+    return np
+
+
+@functools.cache
+def _library_of(kind: Any) -> Any:
+    names = (_LIBRARY_OF_PACKAGE.get(cls.__module__.partition(".")[0]) for cls in kind.__mro__)
+    return next(map(import_module, filter(None, names)), None)
+
+
+def _is_traced(x: Array) -> bool:
+    return _library(x).__name__ == "jax.numpy" and isinstance(x, import_module("jax.core").Tracer)
 
 
 def _call(name: str, *arguments: Any, **other_names: str) -> Any:
@@ -51,7 +50,7 @@ def _alike(x: Array, y: Array) -> tuple[Array, Array]:
     array, number = (y, x) if isinstance(x, int | float) else (x, y)
     library = _library(array)
     if library.__name__ == "torch":
-        number = array.new_tensor(number)
+        number = array.new_full((), number)
     elif library.__name__ == "tensorflow":
         number = library.constant(number, array.dtype)
     return (number, y) if array is y else (x, number)
@@ -132,20 +131,143 @@ def equal(x: Array, y: Array) -> Array:
     return _call("equal", *_alike(x, y), torch="eq")
 
 
-def sum(x: Array) -> Array:
-    """The sum of all elements."""
-    return _call("sum", x, tensorflow="reduce_sum")
+def round(x: Array) -> Array:
+    """To the nearest whole number, and halves to the even one."""
+    return _call("round", x)
 
 
-def mean(x: Array) -> Array:
-    """The mean of all elements."""
-    average, share = _call("mean", x, tensorflow="reduce_mean"), _real_share.get()
-    return average if share is None or not shape(x) else average / share
+def isfinite(x: Array) -> Array:
+    return _call("isfinite", x, tensorflow="math.is_finite")
 
 
-def norm(x: Array) -> Array:
-    """The Euclidean norm of all elements."""
-    return sqrt(sum(square(x)))
+def ones_like(x: Array) -> Array:
+    return _call("ones_like", x)
+
+
+def eye(size: int, like: Array) -> Array:
+    """An identity matrix of the library, type and device of `like`."""
+    library = _library(like)
+    return library.eye(size, dtype=like.dtype, **({"device": like.device} if library.__name__ == "torch" else {}))
+
+
+def _axes(x: Array, axis: Axis) -> tuple[int, ...]:
+    rank = len(x.shape)
+    return tuple(range(rank)) if axis is None else tuple(a % rank for a in ((axis,) if isinstance(axis, int) else axis))
+
+
+def _reduce(name: str, x: Array, axis: Axis, keepdims: bool) -> Array:
+    library, axes = _library(x), _axes(x, axis)
+    if not axes:
+        return x
+    if library.__name__ == "torch":
+        return getattr(library, {"max": "amax", "min": "amin"}.get(name, name))(x, dim=axes, keepdim=keepdims)
+    return getattr(library, f"reduce_{name}" if library.__name__ == "tensorflow" else name)(
+        x, axis=axes, keepdims=keepdims
+    )
+
+
+def _real_rows(x: Array) -> Array:
+    """Under XLA a lazy step pads its rows, and notes on its graph which are real. See `step.sparse`."""
+    graph = getattr(x, "graph", None)
+    while graph is not None and not hasattr(graph, "tfa_optreg_real_rows"):
+        graph = getattr(graph, "outer_graph", None)
+    return None if graph is None else graph.tfa_optreg_real_rows
+
+
+def _without_padding(x: Array, axis: Axis, neutral: float) -> Array:
+    if 0 not in _axes(x, axis) or shape(x)[0] is not None or (real := _real_rows(x)) is None:
+        return x
+    tf = _library(x)
+    real = tf.repeat(real, tf.shape(x)[0] // tf.size(real))  # Rows may have been flattened with further axes.
+    return where(reshape(real, (-1, *[1] * (len(x.shape) - 1))), x, neutral)
+
+
+def sum(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The sum along one axis, several, or all."""
+    return _reduce("sum", _without_padding(x, axis, 0.0), axis, keepdims)
+
+
+def mean(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    average = _reduce("mean", _without_padding(x, axis, 0.0), axis, keepdims)
+    if 0 in shape(x):  # A lazy step without rows.
+        return zeros_like(average)
+    if None not in [shape(x)[a] for a in _axes(x, axis)]:
+        return average
+    if (real := _real_rows(x)) is None:
+        return where(_library(x).size(x) > 0, average, 0.0)
+    return average / maximum(_reduce("mean", cast(real, dtype(x)), None, False), 1e-30)
+
+
+def max(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    return _reduce("max", _without_padding(x, axis, -math.inf), axis, keepdims)
+
+
+def min(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    return _reduce("min", _without_padding(x, axis, math.inf), axis, keepdims)
+
+
+def norm(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The Euclidean norm."""
+    return sqrt(sum(square(x), axis, keepdims))
+
+
+def random_uniform(like: Array, seed: Array) -> Array:
+    """Numbers in (0, 1), in the shape and type of `like`. Pass a rule's `tfa.Seed` field, plus 1, 2, ... for more draws."""
+    return (cast(_shift(_random_bits(like, seed), -9), dtype(like)) + 0.5) * 2.0**-23
+
+
+def random_normal(like: Array, seed: Array) -> Array:
+    """Numbers with mean 0 and variance 1. See `random_uniform`."""
+    radius = sqrt(-2 * log(random_uniform(like, seed)))
+    return radius * _call("cos", 2 * math.pi * random_uniform(like, _mixed(_as_int32(like, seed))))
+
+
+def _as_int32(like: Array, seed: Array) -> Array:
+    if not isinstance(seed, int):
+        return seed
+    library = _library(like)
+    return (library.constant if library.__name__ == "tensorflow" else library.asarray)(seed, dtype=library.int32)
+
+
+def _shift(x: Array, by: Array) -> Array:
+    """Shifts int32's bits to the left, or to the right by a negative number, filling with zeros."""
+    if isinstance(by, int) and by < 0:
+        return _shift_right(x, -by) & ((1 << (32 + by)) - 1)
+    return _library(x).bitwise.left_shift(x, by) if _library(x).__name__ == "tensorflow" else x << by
+
+
+def _shift_right(x: Array, by: Array) -> Array:
+    """Fills with the sign bit."""
+    return _library(x).bitwise.right_shift(x, by) if _library(x).__name__ == "tensorflow" else x >> by
+
+
+def _view(x: Array, to: str) -> Array:
+    """The same bits as another type of the same size."""
+    library = _library(x)
+    if library.__name__ == "tensorflow":
+        return library.bitcast(x, to)
+    return x.view(getattr(library, to))
+
+
+def _mixed(x: Array) -> Array:
+    """A hash of int32s, in which every bit depends on every other."""
+    with np.errstate(over="ignore"):
+        x = (x ^ _shift(x, -16)) * 0x21F0AAAD
+        x = (x ^ _shift(x, -15)) * 0x735A2D97
+        return x ^ _shift(x, -15)
+
+
+def _random_bits(like: Array, seed: Array) -> Array:
+    """An int32 for each element, which depends only on its position and the seed."""
+    library = _library(like)
+    if library.__name__ == "tensorflow":
+        places = library.reshape(library.range(library.size(like)), library.shape(like))
+        places.set_shape(like.shape)
+    else:
+        device = {"device": like.device} if library.__name__ == "torch" else {}
+        places = reshape(library.arange(math.prod(like.shape), dtype=library.int32, **device), like.shape)
+    with np.errstate(over="ignore"):
+        return _mixed(places * 0x2C9277B5 + _mixed(_as_int32(like, seed)))
 
 
 def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -154,7 +276,7 @@ def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], An
     if library.__name__ == "tensorflow":
         return library.cond(condition, if_true, if_false)
     # Outside a trace, JAX's own would compile both functions anew on every call.
-    if library.__name__ == "jax.numpy" and isinstance(condition, import_module("jax.core").Tracer):
+    if _is_traced(condition):
         return import_module("jax.lax").cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
 
@@ -168,7 +290,25 @@ def transpose(x: Array, axes: Sequence[int] = (1, 0)) -> Array:
 
 
 def tensordot(x: Array, y: Array, x_axes: Sequence[int], y_axes: Sequence[int]) -> Array:
-    return _call("tensordot", x, y, [list(x_axes), list(y_axes)])
+    """A product over the given axes, in full precision also where a GPU or TPU would round its operands."""
+    library, axes = _library(x), [list(x_axes), list(y_axes)]
+    if library.__name__ == "jax.numpy":
+        return library.tensordot(x, y, axes, precision="highest")
+    if not _rounds_products(library, x):
+        return library.tensordot(x, y, axes)
+    x_high, y_high = (cast(cast(value, "bfloat16"), "float32") for value in (x, y))
+    parts = ((x_high, y_high), (x_high, y - y_high), (x - x_high, y))
+    high, *lower = (library.tensordot(left, right, axes) for left, right in parts)
+    return high + (lower[0] + lower[1])
+
+
+def _rounds_products(library: Any, x: Array) -> bool:
+    if dtype(x) != "float32" or library.__name__ == "numpy":
+        return False
+    if library.__name__ == "torch":
+        return bool(x.is_cuda and library.backends.cuda.matmul.allow_tf32)
+    types = {device.device_type for device in library.config.list_logical_devices()}
+    return "TPU" in types or ("GPU" in types and library.config.experimental.tensor_float_32_execution_enabled())
 
 
 def argsort(x: Array) -> Array:

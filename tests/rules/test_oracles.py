@@ -1,6 +1,7 @@
 """Our numbers against those of other packages."""
 
 import contextlib
+import inspect
 
 import numpy as np
 import pytest
@@ -48,10 +49,17 @@ def recorded(file, share):
     for index, (case, expected) in enumerate(problem.load(file)):
         for host in KERAS_HOSTS if "optimizer" in case["arguments"] else HOSTS:
             if ON_TENSORFLOW or not case.get("sparse"):
-                yield pytest.param(host, case, expected, share, id=f"{file}{index}-{case['class']}-{host}")
+                # The quick run takes one host, uncompiled. The slow one takes all, compiled.
+                name = f"{file}{index}-{case['class']}-{host}"
+                yield pytest.param(host, case, expected, share, id=name, marks=pytest.mark.slow)
+                if host == HOSTS[0]:
+                    yield pytest.param(host, case, expected, share, id=f"{name}-plain")
 
 
-@pytest.mark.parametrize(("host", "case", "expected", "share"), [*recorded("addons", 5e-4), *recorded("modern", 1e-3)])
+@pytest.mark.parametrize(
+    ("host", "case", "expected", "share"),
+    [*recorded("addons", 5e-4), *recorded("modern", 1e-3), *recorded("everyday", 5e-4)],
+)
 def test_recorded_trajectory(host, case, expected, share):
     optimizer = make(host, case["class"], case["arguments"])
     evaluates = case.get("evaluates") or case["class"] in ("MovingAverage", "SWA")
@@ -91,3 +99,17 @@ def test_cyclical_rates(host, case, expected):
     more = {"scale_fn": lambda x: 1 / (1 + x)} if case["class"] == "CyclicalLearningRate" else {}
     schedule = getattr(space(host), case["class"])(**case["arguments"], **more)
     np.testing.assert_allclose(values(schedule(step) for step in problem.KEPT), expected, rtol=1e-5)
+
+
+def test_every_rule_has_an_oracle():
+    covered = {case["class"] for file in ("addons", "modern", "everyday") for case, _ in problem.load(file)}
+    assert {rule.__name__ for rule in support.RULES.values()} - covered == {"AdagradDA"}  # Its oracle runs above.
+
+
+@support.needs_keras3
+@pytest.mark.parametrize("name", [name for name, rule in support.RULES.items() if rule._has_keras_signature])
+def test_keras_s_signature_is_ours(name):
+    name = support.RULES[name].__name__
+    classes = getattr(support.stock("keras3"), name.removeprefix("Rowwise")), getattr(space("keras3"), name)
+    theirs, ours = ([(p.name, p.default) for p in inspect.signature(cls).parameters.values()] for cls in classes)
+    assert ours[: len(theirs) - 2] == theirs[:-2] and ours[len(theirs) - 2][0] == theirs[-2][0] == "name"

@@ -44,13 +44,13 @@ def compiled_calls(optimizer, weights):
 @pytest.mark.parametrize("host", HOSTS)
 def test_dense_updates_are_compiled_unless_turned_off(host):
     weights = support.variables(host, [np.ones(3, "float32")] * 2)
-    assert compiled_calls(make("Adam", host), weights) == 1
-    assert compiled_calls(make("Adam", host, jit_compile=False), weights) == 0
+    assert compiled_calls(make("Yogi", host), weights) == 1
+    assert compiled_calls(make("Yogi", host, jit_compile=False), weights) == 0
 
 
 def test_nothing_is_compiled_where_xla_cannot_run(monkeypatch):
     monkeypatch.setattr("tfa_optreg.hosts.devices.xla_works", lambda _: False)
-    assert compiled_calls(make("Adam", MAIN), [variable(MAIN, [1, 2, 3])]) == 0
+    assert compiled_calls(make("Yogi", MAIN), [variable(MAIN, [1, 2, 3])]) == 0
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)

@@ -65,12 +65,14 @@ class DecoupledWeightDecayExtension:
             allowed = getattr(self, "_use_weight_decay", lambda _: True)
             variables = [v for v in variables if allowed(v) and not matches(self._undecayed, path_of(v))]
 
-        dtype = tasks.widest(tasks.Item(tasks.Recipe(Rule()), variable) for variable in variables)
+        recipe = tasks.Recipe(Rule())
+        items = [tasks.Item(recipe, variable, dtype=tasks.working_dtype(variable)) for variable in variables]
+        dtype = tasks.widest(items)
 
         def decay(pick: Pick) -> None:
             engine = runtime.engine(compiles=True)
             numbers = {"weight_decay": values.current(amount, engine.read(count), engine, dtype), "step": 0, "done": 0}
-            engine.run(tasks.decay, [tasks.Item(tasks.Recipe(Rule()), pick(v)) for v in variables], numbers)
+            engine.run(tasks.decay, [item._replace(variable=pick(item.variable)) for item in items], numbers)
 
         return runtime.on_copies(variables, decay)
 

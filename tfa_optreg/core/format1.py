@@ -15,7 +15,9 @@ from tfa_optreg.core.node import Node, Role
 from tfa_optreg.core.runtime import path_of
 from tfa_optreg.core.saved import Key, Saved, Value, damaged, described
 from tfa_optreg.core.stepper import Stepper
+from tfa_optreg.rules.arguments import matches
 from tfa_optreg.rules.base import Slot
+from tfa_optreg.rules.muon import Muon
 from tfa_optreg.step import step
 
 # Where a checkpoint holds a wrapper's inner optimizer, under Addons' names.
@@ -41,8 +43,12 @@ def group_order(specs: Sequence[Mapping[str, Any]]) -> list[int]:
 
 def _slots(node: Stepper, variable: Any) -> tuple[list[Slot], list[Slot]]:
     """A variable's slots as they were then."""
-    rule, shape, path = node.settings.rule, ops.shape(variable), node.state.items[node.runtime.key(variable)].path
-    return rule.for_variable(path, shape).slots(), step.option_slots(node.settings.options, shape)
+    shape, path = ops.shape(variable), node.state.items[node.runtime.key(variable)].path
+    rule = node.settings.rule_for(path, shape)
+    if isinstance(rule, Muon):  # It took every variable of two or more axes for a matrix, and searched whole paths.
+        is_embedding = rule.exclude_embeddings and "embedding" in path.lower()
+        rule = rule.knowing(uses_adam=len(shape) < 2 or is_embedding or matches(rule.exclude_layers, path))
+    return rule.slots(), step.option_slots(node.settings.options, shape)
 
 
 def _slot_layout(root: Stepper, place: int, node: Node, by_variable: bool = False) -> Layout:
@@ -60,7 +66,7 @@ def _slot_layout(root: Stepper, place: int, node: Node, by_variable: bool = Fals
     if not isinstance(node, Stepper):
         return layout
     parts = [
-        (part, Key(place, "slot", slot.name, owners.get(key, -1)), shape if slot.shape is None else slot.shape)
+        (part, Key(place, "slot", slot.name, owners.get(key, -1)), slot.shape_for(shape))
         for key, item in node.state.items.items()
         for shape in [ops.shape(item.variable)]
         for part, slots in enumerate(_slots(node, item.variable))

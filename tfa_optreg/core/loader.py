@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from tfa_optreg.core.runtime import path_of
 from tfa_optreg.core.saved import Key, Saved, Value
 from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.rules.base import Follower
-from tfa_optreg.step.tasks import COUNT
+from tfa_optreg.step.tasks import COUNT, STREAM
 
 _HEAD = (Role.COUNT, Role.RATE, Role.HYPER, Role.CHANGE)
 
@@ -231,16 +231,26 @@ class Loader:
     def _restore(self, state: Saved, entries: list[tuple[int, Entry]], owner: int) -> bool:
         """Restores all of one variable's slots, or none."""
         values = [state.values.get(Key.of(place, entry, owner)) for place, entry in entries]
+        for place, node in enumerate(self._root.tree()):
+            own = [(index, entry) for index, (where, entry) in enumerate(entries) if where == place]
+            if isinstance(node, Stepper) and any(values[i] is None and e.role is Role.SLOT for i, e in own):
+                arrays = {key.name: value.read() for key, value in state.of_owner(owner) if key.place == place}
+                arrays = node.converted(own[0][1].owner, arrays)
+                for index, entry in own:
+                    values[index] = Value.of(arrays[entry.name]) if entry.name in arrays else None
         if not all(_fits(v, e) or e.role is Role.TALLY for v, (_, e) in zip(values, entries, strict=True)):
             return False
         for value, (place, entry) in zip(values, entries, strict=True):
-            self._store(entry, value or Value.of(self._steps_from_the_start(state, place)))
+            if value is not None or entry.name == COUNT:
+                self._store(entry, value or Value.of(self._steps_from_the_start(state, place)))
         return True
 
     def _steps_from_the_start(self, state: Saved, place: int) -> int:
         """A variable's own count, where none was saved."""
         node = list(self._root.tree())[place]
-        counts = sorted((key.place, key) for key in state.values if key.family == "count" and key.place >= place)
+        counts = sorted(
+            (key.place, key) for key, _ in state.of_owner(None) if key.family == "count" and key.place >= place
+        )
         rule = node.settings.rule if isinstance(node, Stepper) else None
         steps = int(state.values[counts[0][1]].read()) if counts else 0
         return max(steps - (rule.delay() if isinstance(rule, Follower) else 0), 0)
@@ -276,6 +286,12 @@ def _fits(value: Value | None, entry: Entry) -> bool:
 
 
 def _spare_slots(state: Saved, restored: list[tuple[list[tuple[int, Entry]], int]]) -> list[str]:
-    used = {Key.of(place, entry, owner) for entries, owner in restored for place, entry in entries}
-    owners = {owner for _, owner in restored}
-    return sorted({key.name for key in state.values.keys() - used if key.owner in owners} - {COUNT})
+    spare: set[str] = set()
+    for entries, owner in restored:
+        saved_names = _slot_names(key.name for key, _ in state.of_owner(owner))
+        spare |= saved_names - _slot_names(entry.name for _, entry in entries)
+    return sorted(spare - {COUNT, STREAM})
+
+
+def _slot_names(stored: Iterable[str]) -> set[str]:
+    return {part.partition("@")[0] for name in stored for part in name.split("+")}

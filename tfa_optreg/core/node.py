@@ -13,7 +13,7 @@ class Role(enum.Enum):
     COUNT = "count"
     RATE = "rate"
     SLOT = "slot"  # A variable's, or shared.
-    TALLY = "tally"  # A variable's own count.
+    TALLY = "tally"  # A variable's own count or random stream, which a load can do without.
     CHANGE = "change"  # See `Adjustable`.
     HYPER = "hyper"  # An argument that a legacy optimizer keeps in a variable, outside its `weights`.
     ADDED = "added"  # A subclass's.

@@ -26,7 +26,7 @@ class Runtime:
     def __init__(self, make_engine: Callable[[], Engine]) -> None:
         self._make_engine = make_engine
 
-    def engine(self, options: Options | None = None, compiles: bool = False) -> Engine:
+    def engine(self, options: Options | None = None, compiles: bool = False, kernels: Any = None) -> Engine:
         return self._make_engine()
 
     def key(self, variable: Any) -> Hashable:
@@ -40,6 +40,7 @@ class Runtime:
         """A copy of a variable's or a tensor's value."""
         if hasattr(value, "detach"):
             value = value.detach().cpu()
+            value = value.float() if ops.dtype(value) == "bfloat16" else value
         return np.array(value.numpy() if hasattr(value, "numpy") else value)
 
     def has_value(self, variable: Any) -> bool:
@@ -122,5 +123,8 @@ class Platform(Protocol):
 
     def new_change(self, optimizer: str, name: str) -> Any:
         """The variable of an `Adjustable`."""
+
+    def layer_classes(self, model: Any) -> dict[Hashable, type]:
+        """The class of the layer that holds each of a model's variables."""
 
     def rename(self, variable: Any, path: str) -> None: ...

@@ -64,6 +64,16 @@ class Saved:
     late: Callable[[Stepper], "Saved"] | None = None
     arrays: Sequence[Value] = ()
 
+    def of_owner(self, owner: int | None) -> list[tuple[Key, Value]]:
+        return self._by_owner.get(owner, [])
+
+    @functools.cached_property
+    def _by_owner(self) -> dict[int | None, list[tuple[Key, Value]]]:
+        found: dict[int | None, list[tuple[Key, Value]]] = {}
+        for key, value in self.values.items():
+            found.setdefault(key.owner, []).append((key, value))
+        return found
+
     @classmethod
     def foreign(cls) -> "Saved":
         return cls({}, kinds=["another optimizer, or for other variables"])

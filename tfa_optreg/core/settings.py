@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from tfa_optreg import ops
 from tfa_optreg.rules.arguments import Chosen, Path, kinds, matches, selecting, varying
 from tfa_optreg.rules.base import Follower, Rule
 from tfa_optreg.rules.groups import MultiOptimizer
+from tfa_optreg.step import storage
 from tfa_optreg.step.options import Options
 from tfa_optreg.step.tasks import Recipe
 
@@ -37,6 +39,9 @@ class Settings:
             raise ValueError(f"{rule_class.__name__} needs whole variables, so lazy_update must be False.")
         if options.decay and "learning_rate" not in own:
             raise ValueError(f"{rule_class.__name__} has no learning rate to decay. Received: decay={options.decay}")
+        for slot in rule.shared_slots():
+            if slot.shape or slot.axes or slot.initial == "weight":
+                raise ValueError(f"A shared slot is one number, but {rule_class.__name__} has {slot}.")
         return cls(rule, options, **more)
 
     def values(self) -> dict[str, Any]:
@@ -76,13 +81,24 @@ class Settings:
         changes = {name: tuple(map(changed, values[name])) for name in self.selectors() if name in values}
         return dataclasses.replace(self.replaced(**changes), undecayed=tuple(map(change, self.undecayed)))
 
-    def recipe(self, path: Path, shape: tuple[int, ...]) -> Recipe:
-        factors = (factor for selector, factor in self.options.lr_multipliers if matches([selector], path))
+    def rule_for(self, path: str, shape: tuple[int, ...]) -> Rule:
+        rule = self.rule._with(variable_shape=shape).for_variable(path, shape)
+        return rule._with(variable_shape=shape)  # `dataclasses.replace` in `for_variable` would lose it.
+
+    def factor(self, path: Path) -> Any:
+        """A variable's multiplier, or None if it has none."""
+        factor = next((factor for selector, factor in self.options.lr_multipliers if matches([selector], path)), 1.0)
+        return None if isinstance(factor, float) and factor == 1 else factor
+
+    def recipe(self, path: Path, variable: Any) -> Recipe:
+        rule, options = self.rule_for(path, ops.shape(variable)), self.options
         return Recipe(
-            self.rule.for_variable(path, shape),
-            decays=not matches(self.options.exclude_from_weight_decay + self.undecayed, path),
+            rule,
+            decays=not matches(options.exclude_from_weight_decay + self.undecayed, path),
             decay_follows_rate=self.decay_follows_rate,
-            rate_factor=next(factors, 1.0),
-            clipvalue=self.options.clipvalue,
-            clipnorm=self.options.clipnorm,
+            is_scaled=self.factor(path) is not None,
+            clips_value=bool(options.clipvalue),
+            clips_norm=bool(options.clipnorm),
+            stored=storage.plan(rule.slots(), ops.shape(variable), options.state_dtype),
+            rounds=options.stochastic_rounding and ops.dtype(variable) in ("float16", "bfloat16"),
         )

@@ -14,6 +14,15 @@ from tfa_optreg.step.options import Options
 KERAS_OPTIONS = ("gradient_accumulation_steps", "use_ema", "ema_momentum", "ema_overwrite_frequency")
 KERAS3_OPTIONS = (*KERAS_OPTIONS, "loss_scale_factor")
 COMMON_OPTIONS = tuple(name for name in kinds(Options) if name not in KERAS3_OPTIONS)
+_KERAS_ORDER = (
+    "weight_decay",
+    "clipnorm",
+    "clipvalue",
+    "global_clipnorm",
+    *KERAS_OPTIONS[1:],
+    "loss_scale_factor",
+    "gradient_accumulation_steps",
+)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -39,6 +48,10 @@ def signature(cls: type, options: Iterable[str] = (), first: Iterable[Parameter]
     defaults["lazy_update"] = getattr(cls, "lazy_by_default", False)
     added = [Parameter(n, Parameter.KEYWORD_ONLY, default=defaults.get(n)) for n in options if n not in kinds(cls)]
     name = Parameter("name", Parameter.POSITIONAL_OR_KEYWORD, default=cls.__name__)
+    if getattr(cls, "_has_keras_signature", False):  # There, Keras's options come before the name.
+        taken = {parameter.name: parameter for parameter in added}
+        own += [taken.pop(n).replace(kind=name.kind) for n in _KERAS_ORDER if n in taken]
+        added = list(taken.values())
     return inspect.Signature(sorted([*first, *own, name, *added], key=lambda parameter: parameter.kind))
 
 

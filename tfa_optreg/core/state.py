@@ -1,31 +1,65 @@
 """The one owner of an optimizer's counts and slots. State belongs to a variable, not to a position."""
 
-import dataclasses
+import collections
+import zlib
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from tfa_optreg import ops
+from tfa_optreg.core import identity
 from tfa_optreg.core.runtime import Platform, path_of
 from tfa_optreg.core.settings import Settings
-from tfa_optreg.rules.arguments import Path
+from tfa_optreg.rules.arguments import Path, seeds
 from tfa_optreg.rules.base import Slot
-from tfa_optreg.step import step, tasks
-from tfa_optreg.step.tasks import COUNT, Item
+from tfa_optreg.step import step, storage, tasks
+from tfa_optreg.step.tasks import COUNT, STREAM, Item
+
+
+class Piece(NamedTuple):
+    """One array of a variable's state. `initial` is a number, or "weight"."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    initial: Any
 
 
 class Layout(NamedTuple):
-    """A variable's slots: its rule's, and those that options add."""
+    """A variable's arrays: those that hold its rule's slots, and those that options add."""
 
-    own: list[Slot]
-    added: list[Slot]
+    own: dict[str, Piece]
+    added: dict[str, Piece]
+    is_random: bool
 
     @classmethod
     def of(cls, settings: Settings, variable: Any, path: Path) -> "Layout":
-        shape = ops.shape(variable)
-        added = step.option_slots(settings.options, shape)
+        shape, dtype, recipe = ops.shape(variable), tasks.working_dtype(variable), settings.recipe(path, variable)
+        own, added = (
+            {slot.name: Piece(slot.shape_for(shape), dtype, slot.initial) for slot in slots}
+            for slots in (recipe.rule.slots(), step.option_slots(settings.options, shape))
+        )
         if is_scale(variable):
-            return cls([], [slot for slot in added if slot.name != step.EMA])
-        return cls(settings.rule.for_variable(path, shape).slots(), added)
+            return cls({}, {name: piece for name, piece in added.items() if name != step.EMA}, False)
+        for stored in recipe.stored:
+            numbers = storage.initial_numbers(stored, recipe.rule.slots())
+            own = {name: piece for name, piece in own.items() if name not in stored.names}
+            own |= {name: Piece(*form, numbers[name]) for name, form in stored.arrays(shape).items()}
+        return cls(own, added, bool(recipe.stored or recipe.rounds or seeds(type(recipe.rule))))
+
+
+def _rows(slots: list[Slot], shape: tuple[int, ...]) -> tuple[set[str], list[str]]:
+    """The slots that do not follow a variable's rows, and those of which that cannot be told."""
+    whole, unplaced = set(), []
+    for slot in slots:
+        if slot.axes is not None:
+            follows = bool(shape) and 0 in [axis % len(shape) for axis in slot.axes]
+        else:
+            follows = slot.shape is None or (bool(slot.shape) and slot.shape[:1] == shape[:1])
+            is_column = slot.shape is not None and slot.shape[1:] == (1,) * (len(shape) - 1)
+            if follows and slot.shape is not None and shape[0] in shape[1:] and not is_column:
+                unplaced.append(slot.name)
+        if not follows:
+            whole.add(slot.name)
+    return whole, unplaced
 
 
 def is_scale(variable: Any) -> bool:
@@ -49,6 +83,7 @@ class State:
         self.items: dict[Hashable, Item] = {}
         self.shared: dict[str, Any] = {}
         self.created: list[tuple[Any, Any]] = []
+        self._streams: collections.Counter[str] = collections.Counter()
         self._initial: dict[int, Any] = {}
 
     @property
@@ -74,28 +109,38 @@ class State:
         return "int32" if self._runtime.is_graph() else self._runtime.counter_dtype
 
     def _new_item(self, variable: Any, path: Path, settings: Settings) -> Item:
-        own, added = Layout.of(settings, variable, path)
+        layout, recipe = Layout.of(settings, variable, path), settings.recipe(path, variable)
 
-        def make(slot: Slot) -> Any:
-            shape = ops.shape(variable) if slot.shape is None else slot.shape
-            initial = variable if slot.initial == "weight" else slot.initial
-            return self._make(slot.name, initial, shape, tasks.working_dtype(variable), variable)
+        def make(name: str, piece: Piece) -> Any:
+            return self._make(name, variable if piece.initial == "weight" else piece.initial, *piece[:2], variable)
 
         with self._runtime.creating(beside=variable):
-            slots, option_slots = ({slot.name: make(slot) for slot in part} for part in (own, added))
+            slots, option_slots = ({name: make(name, p) for name, p in part.items()} for part in layout[:2])
             # A Saver could not restore an older checkpoint into a graph with more variables.
             if not self._runtime.is_graph():
-                slots[COUNT] = self._make(COUNT, 0, (), self._counter_dtype(), variable)
+                slots[COUNT] = self._make(COUNT, 0, (), self._runtime.counter_dtype, variable)
+            if layout.is_random:
+                slots[STREAM] = self._make(STREAM, self._new_stream(path), (), self._runtime.counter_dtype, variable)
+        whole, unplaced = _rows(recipe.rule.slots(), ops.shape(variable))
         return Item(
-            settings.recipe(path, ops.shape(variable)),
+            recipe,
             variable,
             slots,
+            factor=settings.factor(path),
             option_slots=option_slots,
-            by_row=frozenset(slot.name for slot in own if slot.shape is None),
-            copies=tuple(slot.name for slot in own + added if slot.initial == "weight"),
+            by_row=frozenset(layout.own.keys() - whole),
+            unplaced=tuple(unplaced),
+            copies=tuple(name for name, piece in (layout.own | layout.added).items() if piece.initial == "weight"),
             is_scale=is_scale(variable),
             path=path,
+            dtype=tasks.working_dtype(variable),
         )
+
+    def _new_stream(self, path: str) -> int:
+        """The same for a variable in every run, whatever automatic names it gets."""
+        stem = identity.names([path])[0].stem
+        self._streams[stem] += 1
+        return zlib.crc32(f"{stem} {self._streams[stem]}".encode()) >> 1
 
     def _make(self, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None) -> Any:
         # A variable that is made inside a traced step has no value yet. The first step copies it.
@@ -108,20 +153,28 @@ class State:
     def replan(self, settings: Settings, paths: list[Path]) -> None:
         """Works out again what the settings mean for each variable."""
         for (key, item), path in zip(list(self.items.items()), paths, strict=True):
-            self.items[key] = dataclasses.replace(item, recipe=settings.recipe(path, ops.shape(item.variable)))
+            self.items[key] = item._replace(recipe=settings.recipe(path, item.variable), factor=settings.factor(path))
 
     def put_first(self, keys: Iterable[Hashable]) -> None:
         self.items = {key: self.items[key] for key in keys} | self.items
 
     def slot(self, variable: Any, name: str) -> Any:
-        """Raises KeyError if there is none."""
-        slots = self.items[self._runtime.key(variable)].slots
-        if name == COUNT or name not in slots:
+        """A slot's variable or, if it is stored in fewer bits, its present values. Raises KeyError if there is none."""
+        item = self.items[self._runtime.key(variable)]
+        for stored in item.recipe.stored:
+            if name in stored.names:
+                arrays = {part: self._runtime.engine().read(item.slots[part]) for part in stored.arrays((1, 1))}
+                return storage.decode([stored], arrays)[name]
+        if name in (COUNT, STREAM) or name not in item.slots:
             raise KeyError(f"{path_of(variable)} has no slot {name!r}.")
-        return slots[name]
+        return item.slots[name]
 
-    def slot_names(self) -> list[str]:
-        return list(dict.fromkeys(name for item in self.items.values() for name in item.slots if name != COUNT))
+    def slot_names(self, as_stored: bool = False) -> list[str]:
+        found = [
+            item.slots if as_stored or item.is_scale else [slot.name for slot in item.recipe.rule.slots()]
+            for item in self.items.values()
+        ]
+        return list(dict.fromkeys(name for names in found for name in names if name not in (COUNT, STREAM)))
 
     def initial(self, slot: Any) -> Any:
         """The number, or the variable, that a slot starts from."""

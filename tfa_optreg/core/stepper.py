@@ -1,6 +1,5 @@
 """What all our optimizers do: hold arguments and state, and hand them to the step."""
 
-import dataclasses
 import inspect
 import numbers
 import warnings
@@ -19,9 +18,9 @@ from tfa_optreg.core.settings import Settings
 from tfa_optreg.core.state import Layout, State, shared_slots
 from tfa_optreg.rules.arguments import Chosen, Path, matches
 from tfa_optreg.rules.base import defines
-from tfa_optreg.step import tasks
+from tfa_optreg.step import storage, tasks
 from tfa_optreg.step.step import EMA, Step
-from tfa_optreg.step.tasks import COUNT, Item
+from tfa_optreg.step.tasks import COUNT, STREAM, Item
 from tfa_optreg.step.values import is_schedule
 
 
@@ -46,6 +45,7 @@ class Stepper(Node):
         self._model: Callable[[], Any] = lambda: None
         self._retired: set[Hashable] = set()
         self._warned: set[str] = set()
+        self._kernels: dict[Any, Any] = {}
         for node in self.ours()[1:]:
             node.is_inner = True
 
@@ -163,11 +163,11 @@ class Stepper(Node):
         variables = [item.variable for item in self.state.items.values()]
         for variable, path in zip(variables, self._paths(variables, settings), strict=True):
             new, old = (
-                {*layout.own, *layout.added, *shared_slots(side)}
+                {*layout.own.items(), *layout.added.items(), *shared_slots(side), layout.is_random}
                 for side in (settings, self.settings)
                 for layout in [Layout.of(side, variable, path)]
             )
-            if new != old and not (may_spare and new < old):
+            if new != old and not (may_spare and not value):  # A momentum that becomes 0 keeps its slot.
                 raise AttributeError(f"{name}={value!r} needs other state than this optimizer was built with.")
 
     def replan(self) -> None:
@@ -181,7 +181,10 @@ class Stepper(Node):
         selectors = dict.fromkeys(s for s in (*found, *self.selectors()) if isinstance(s, Chosen))
         members = {selector: set(map(self.runtime.key, selector.variables())) for selector in selectors}
         paths = [Path(path_of(variable)) for variable in variables]
+        asks = self.model is not None and self.has("for_variable")
+        layers = self.platform.layer_classes(self.model) if asks else {}
         for path, key in zip(paths, map(self.runtime.key, variables), strict=True):
+            path.layer = layers.get(key)
             path.chosen_by = frozenset(selector for selector, keys in members.items() if key in keys)
         return paths
 
@@ -288,7 +291,7 @@ class Stepper(Node):
         by_name: dict[str, list[Entry]] = {}
         for item, slots in [(item, item.slots) for item in items] + [(item, item.option_slots) for item in items]:
             for name, slot in slots.items():
-                role = Role.TALLY if name == COUNT else Role.SLOT
+                role = Role.TALLY if name in (COUNT, STREAM) else Role.SLOT
                 by_name.setdefault(name, []).append(Entry(role, name, slot, item.variable))
         entries += [entry for found in by_name.values() for entry in found]
         entries += [Entry(Role.SLOT, name, variable) for name, variable in self.state.shared.items()]
@@ -296,6 +299,13 @@ class Stepper(Node):
             changes = [name for name in arguments.adjustable() if name in arguments.changes]
             entries += [Entry(Role.CHANGE, name, arguments.changes[name]) for name in changes]
         return entries + [Entry(Role.ADDED, str(index), variable) for index, variable in enumerate(self.added())]
+
+    def converted(self, variable: Any, arrays: dict[str, Any]) -> dict[str, Any]:
+        """A variable's saved arrays in the form that they are stored in here, whatever `state_dtype` they had."""
+        slots = storage.decode(storage.plan_of(arrays), arrays)
+        plan = self.state.items[self.runtime.key(variable)].recipe.stored
+        is_whole = all(np.shape(slots.get(name)) == ops.shape(variable) for stored in plan for name in stored.names)
+        return storage.encode(plan, slots, None) if is_whole else {}
 
     def reset(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
@@ -344,16 +354,15 @@ class Stepper(Node):
                 return {name: pick(variable) for name, variable in variables.items()}
 
             local = [
-                dataclasses.replace(
-                    item,
+                item._replace(
                     variable=pick(item.variable),
                     slots=picked(item.slots),
                     option_slots=picked(item.option_slots),
-                    constraint=getattr(item.variable, "constraint", None) or item.constraint,
+                    constraint=getattr(item.variable, "constraint", None),
                 )
                 for item in items
             ]
-            engine, shared = self.runtime.engine(options, compiles), picked(self.state.shared)
+            engine, shared = self.runtime.engine(options, compiles, self._kernels), picked(self.state.shared)
             action(Step(engine, rule, options, values, local, shared, self.platform.ema_copies_first), pick)
 
         return self.runtime.on_copies([item.variable for item in items], on_copy)

@@ -6,7 +6,9 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from tfa_optreg import ops
 from tfa_optreg.core.arguments import RATE
+from tfa_optreg.core.runtime import path_of
 from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.rules.arguments import Chosen, Patterns, clean
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper
@@ -29,9 +31,16 @@ class RuleStepper(Stepper):
         for name, item in items.items():
             if name in given or name in others:
                 recipe = dataclasses.replace(item.recipe, decays=name in chosen) if decayed else item.recipe
-                stepping.append(dataclasses.replace(item, gradient=given.get(name), recipe=recipe))
+                stepping.append(item._replace(gradient=given.get(name), recipe=recipe))
+        if not self.has_stepped and not options.stochastic_rounding:
+            self._warn_of_rounding(variables)
         counter = self.iterations
         return self.on_steps(stepping, lambda local, pick: local.apply(pick(counter)))
+
+    def _warn_of_rounding(self, variables: list[Any]) -> None:
+        if narrow := [variable for variable in variables if ops.dtype(variable) in ("float16", "bfloat16")]:
+            message = f"{path_of(narrow[0])} is {ops.dtype(narrow[0])}, so small steps are rounded away."
+            self.warn_once("rounding", f"{message} Pass stochastic_rounding=True, or use a mixed policy.")
 
     def get(self, name: str) -> Any:
         if name == "skipped_steps":

@@ -132,6 +132,7 @@ class _Reader:
         if _STATE not in children:
             return format1.from_checkpoint(parts.stepper, self.object(number), self.locate)
         node = self._nodes[children[_STATE]]
+        self.object(number)  # Consumes any slots that a LossScaleOptimizer has saved a second time.
         self.consume(children[_STATE])
         found = {part.name: _value(self._checkpoint, self._file, part.checkpoint_key) for part in node.attributes}
         links = dict(zip(found.pop("links").read().tolist(), node.slot_variables, strict=True))
@@ -205,7 +206,9 @@ class Checkpointed:
         def restore_saveables(*args: Any, **kwargs: Any) -> Any:
             checkpoint.restore_saveables = original
             result = original(*args, **kwargs)
-            number = next(n for n, found in checkpoint.object_by_proto_id.items() if found is self)
+            # A LossScaleOptimizer stands in for the optimizer inside it.
+            bound = list(checkpoint.object_by_proto_id.items())
+            number = next(n for n, found in bound if found is self or vars(found).get("_trackable") is self)
             reader = _Reader(checkpoint, self._writer())
             reader.consume(-id(self))  # For a checkpoint that holds no value of ours.
             with tf.init_scope():
@@ -272,8 +275,10 @@ class CheckpointedByName(Checkpointed):
         with tf.name_scope(self._name):
             self._create_all_weights([variable])
         state = self._parts.stepper.state
-        if slot_name not in state.slot_names():
-            raise ValueError(f"The checkpoint has a slot {slot_name!r}, but this optimizer has {state.slot_names()}.")
+        if slot_name not in state.slot_names(True):
+            raise ValueError(
+                f"The checkpoint has a slot {slot_name!r}, but this optimizer has {state.slot_names(True)}."
+            )
         slot = state.slot(variable, slot_name)
         if ops.shape(slot) or not slot_variable_position.value_shape():
             return slot

@@ -46,3 +46,9 @@ def _trial(device_type: str) -> None:
     # Another thread is outside the caller's trace, graph and strategy.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         thread.submit(compute).result()
+
+
+@functools.cache
+def has_fused_kernels() -> bool:
+    """A pluggable device need not have TensorFlow's optimizer kernels."""
+    return not _pluggable_devices()

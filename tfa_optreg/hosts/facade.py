@@ -55,6 +55,10 @@ class Facade:
     def _is_started(self) -> bool:
         return "_parts" in vars(self)
 
+    def _has_native_slots(self) -> bool:
+        """Whether TensorFlow is the one who asks for slots, in order to save them."""
+        return bool(getattr(super(), "_has_native_slots", bool)())
+
     def _synced(self) -> Stepper:
         self._host.sync(self._parts.stepper.model)
         return self._parts.stepper
@@ -123,7 +127,7 @@ class Facade:
     def get_slot_names(self) -> list[str]:
         """The names of the slots made so far."""
         self._parts.loader.hurry_if_located()
-        return self._parts.stepper.state.slot_names()
+        return self._parts.stepper.state.slot_names(as_stored=self._has_native_slots())
 
     def get_weights(self) -> list[np.ndarray]:
         """The state, followed by two arrays that say whose it is."""

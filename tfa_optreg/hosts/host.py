@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from tfa_optreg.core.node import Entry
@@ -48,6 +48,9 @@ class Host:
 
     def sync(self, model: Any) -> None:
         """Brings a model's variables up to date, where `fit` holds their values elsewhere."""
+
+    def layer_classes(self, model: Any) -> dict[Hashable, type]:
+        return {}
 
     def momentum_class(self) -> type:
         return self.stock()["SGD"]
@@ -131,6 +134,11 @@ class KerasHost(Host):
     def gradients(self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any) -> list[tuple[Any, Any]]:
         """The pairs for `minimize`, through the API's hook, in which Horovod averages them."""
         raise NotImplementedError
+
+    def layer_classes(self, model: Any) -> dict[Hashable, type]:
+        # Inner layers come later, and so have the last word.
+        layers = [layer for layer in self.layers(model) if layer.built]
+        return {self.runtime.key(v): type(layer) for layer in layers for v in layer.weights if hasattr(v, "assign")}
 
     def layers(self, model: Any) -> list[Any]:
         """All layers of a model, nested ones too."""

@@ -1,6 +1,5 @@
 """The host for Keras 3, on any backend."""
 
-import contextlib
 import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +21,7 @@ from tfa_optreg.step.engine import Engine
 
 Base = keras.optimizers.Optimizer
 
-_no_gradients: Any = contextlib.nullcontext
+_as_step: Any = unconverted
 _mixins: list[type] = []
 if keras.backend.backend() == "tensorflow":
     from tfa_optreg.hosts.checkpoints import Checkpointed
@@ -33,9 +32,14 @@ if keras.backend.backend() == "tensorflow":
 elif keras.backend.backend() == "torch":
     import torch
 
-    _no_gradients = torch.no_grad
-    # PyTorch assigns in place, which would change a value that was read before.
-    _runtime = Runtime(lambda: Engine(lambda x, dtype=None: keras.ops.convert_to_tensor(x, dtype).detach().clone()))
+    from tfa_optreg.step.torch_engine import TorchEngine
+
+    def _untraced(function: Any) -> Any:
+        """A step branches on its counts, so `torch.compile` does better to break its graph once, around all of it."""
+        return torch.compiler.disable(torch.no_grad()(function))
+
+    _as_step = _untraced
+    _runtime = Runtime(lambda: TorchEngine(keras.ops.convert_to_tensor, in_stateless_scope()))
 else:
     _runtime = Runtime(lambda: Engine(keras.ops.convert_to_tensor))
     _runtime.is_stateless = True
@@ -184,7 +188,7 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc]
             with HOST.runtime.creating():
                 self.build(variables)
 
-    @unconverted
+    @_as_step
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None, *, decay_var_list: Any = None) -> None:
         """Takes a step. The variables default to those that the optimizer was built with."""
         self._refuse_v1_graph()
@@ -192,9 +196,8 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc]
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
         if variables:
-            with _no_gradients():
-                self._build_for_subclass(variables)
-                self._apply(zip(grads, variables, strict=True), decayed=decay_var_list)
+            self._build_for_subclass(variables)
+            self._apply(zip(grads, variables, strict=True), decayed=decay_var_list)
 
     @unconverted
     def apply_gradients(

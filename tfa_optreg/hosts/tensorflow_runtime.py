@@ -60,12 +60,14 @@ class TensorFlowRuntime(Runtime):
     def __init__(self) -> None:
         super().__init__(TensorFlowEngine)
 
-    def engine(self, options: Options | None = None, compiles: bool = False) -> TensorFlowEngine:
+    def engine(self, options: Options | None = None, compiles: bool = False, kernels: Any = None) -> TensorFlowEngine:
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         inside_xla = graph is not None and control_flow_util.GraphOrParentsInXlaContext(graph)
         compiles = compiles and not tf.config.functions_run_eagerly() and not config.is_op_determinism_enabled()
         lazy = options is not None and options.lazy_update
-        return TensorFlowEngine(devices.xla_works if compiles else None, inside_xla, lazy)
+        return TensorFlowEngine(
+            devices.xla_works if compiles else None, inside_xla, lazy, devices.has_fused_kernels(), kernels
+        )
 
     def key(self, variable: Any) -> Hashable:
         return id(distribute_utils.value_container(plain(variable)))
@@ -141,7 +143,18 @@ class TensorFlowRuntime(Runtime):
         aggregate = aggregate and context.num_replicas_in_sync > 1
         if scale or aggregate:
             gradients = [_unscaled(gradient, scale) for gradient in gradients]
-        return list(context.all_reduce(tf.distribute.ReduceOp.SUM, gradients)) if aggregate else gradients
+        if not aggregate:
+            return gradients
+        # Where one trace stands for all replicas, as on a TPU, the sum would make a sparse gradient dense.
+        gathers = values_util.get_current_replica_id_as_int() is None
+        gathered = {
+            index: tf.IndexedSlices(context.all_gather(g.values, 0), context.all_gather(g.indices, 0), g.dense_shape)
+            for index, g in enumerate(gradients)
+            if gathers and isinstance(g, tf.IndexedSlices)
+        }
+        rest = [gradient for index, gradient in enumerate(gradients) if index not in gathered]
+        summed = iter(context.all_reduce(tf.distribute.ReduceOp.SUM, rest) if rest else ())
+        return [gathered[index] if index in gathered else next(summed) for index in range(len(gradients))]
 
     def copies(self, variable: Any) -> tuple[Any, ...]:
         return _copies(variable)

@@ -7,6 +7,7 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from tfa_optreg import hosts as _hosts
+from tfa_optreg.addons import modules as _modules
 from tfa_optreg.optimizers import utils
 from tfa_optreg.training.averages import averaged_weights
 
@@ -18,6 +19,8 @@ def __getattr__(name: str) -> _Any:
         return [*__getattr__(_hosts.default()).__all__, averaged_weights.__name__, utils.__name__.rpartition(".")[2]]
     if name.startswith("_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if module := _modules.submodule("tfa_optreg", f"optimizers.{name}"):
+        return module
     return getattr(__getattr__("legacy" if name == "KerasLegacyOptimizer" else _hosts.default()), name)
 
 

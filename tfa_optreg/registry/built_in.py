@@ -1,5 +1,6 @@
 """The names that the package comes with."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -11,14 +12,21 @@ from tfa_optreg.rules.lookahead import Lookahead
 
 _ALIASES = {"Adam": ("true_adam",), "RectifiedAdam": ("radam",), "SGD": ("gradient_descent", "ccsgd")}
 
-# These classes require a decay, which a bare name cannot give.
-_DEFAULTS = {"AdamW": {"weight_decay": 1e-4}, "SGDW": {"weight_decay": 1e-4}}
-
-_STOCK = ("Adadelta", "Adafactor", "Adagrad", "Adamax", "Ftrl", "Lion", "Nadam", "RMSProp", "SGD")
+_ENTRY_NAMES = {"RMSprop": "RMSProp"}  # Estimator's spelling.
 
 
+@functools.cache
 def _momentum(host: str) -> Any:
-    return hosts.load(host).momentum_class()
+    """A subclass, so that a tool that keeps only the class keeps the momentum. It is saved as the host's own."""
+    base: Any = hosts.load(host).momentum_class()
+    if not isinstance(hosts.load(host), KerasHost):
+        return base
+
+    def __init__(self: Any, learning_rate: Any = 0.01, momentum: float = 0.9, *args: Any, **kwargs: Any) -> None:
+        base.__init__(self, learning_rate, momentum, *args, **kwargs)
+
+    saved_as = hosts.keras(host).library.utils.serialize_keras_object(base)["module"]
+    return type(base)(base.__name__, (base,), {"__init__": __init__, "__module__": saved_as})
 
 
 def _ranger(host: str) -> Any:
@@ -37,10 +45,9 @@ def _ranger(host: str) -> Any:
 
 ENTRIES: tuple[Entry, ...] = (
     *(
-        RuleEntry(rule.__name__, rule, _ALIASES.get(rule.__name__, ()), _DEFAULTS.get(rule.__name__, {}))
+        RuleEntry(_ENTRY_NAMES.get(rule.__name__, rule.__name__), rule, _ALIASES.get(rule.__name__, ()))
         for rule in rules.BUILT_IN
     ),
-    *(PresetEntry(name, aliases=_ALIASES.get(name, ()), summary=f"The host's own {name}.") for name in _STOCK),
     PresetEntry("Momentum", _momentum, defaults={"momentum": 0.9}, summary="The host's own SGD, with momentum 0.9."),
     PresetEntry("Ranger", _ranger, summary="Lookahead over RectifiedAdam."),
 )

@@ -36,7 +36,7 @@ def _make(rule: type[Rule], host_name: str) -> Any:
     host, kind = hosts.load(host_name), optimizer_kinds.of(rule)
     is_average = issubclass(rule, AveragedOptimizerWrapper) and rule is not AveragedOptimizerWrapper
     base = optimizer_class(AveragedOptimizerWrapper, host_name) if is_average else host.facade
-    signature = signatures.signature(rule, kind.options(host), kind.first_parameters)
+    signature = signatures.signature(rule, kind.options(host), kind.first_parameters(rule))
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         given = signatures.bind(rule, signature, args, kwargs)

@@ -13,7 +13,7 @@ from tfa_optreg.core.signatures import refuse_unknown
 from tfa_optreg.hosts import serialization
 from tfa_optreg.registry import names
 from tfa_optreg.registry.classes import optimizer_class
-from tfa_optreg.registry.entries import Entry, FactoryEntry, is_factory
+from tfa_optreg.registry.entries import Entry, FactoryEntry, RuleEntry, is_factory
 from tfa_optreg.rules.arguments import Rate, clean, kinds
 from tfa_optreg.rules.base import Rule
 
@@ -24,6 +24,10 @@ _asking_host: contextvars.ContextVar[str | None] = contextvars.ContextVar("host"
 
 # What `get_optimizer_instance_v2` has given, by id. A canned Estimator may use these, whatever their host.
 resolved: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+# Keras's AdamW multiplies its decay by the rate, as our Adam does and our AdamW does not.
+_EQUALS = {"AdamW": ("Adam", {"weight_decay": 0.004}), "Momentum": ("SGD", {"momentum": 0.9})}
+_DIFFERENT_FROM_KERAS = ("LAMB", "Muon", "ScheduleFreeAdamW")
 
 _BASE_NAMES = {
     "keras3": "a keras.optimizers.Optimizer",
@@ -129,7 +133,28 @@ def _from_name(name: str, host: str, hparams: Any, arguments: dict[str, Any]) ->
             raise ValueError(f"Unsupported optimizer name: {name}. It works on {found}, not on {host}.")
         return _checked(made, [host, "legacy"])
     defaults = entry.defaults if target is entry.own_target(host) else {}
-    return _construct(target, hparams, {**defaults, **arguments})
+    try:
+        return _construct(target, hparams, {**defaults, **arguments})
+    except (TypeError, ValueError):
+        ours, defaults = _our_equal(entry, host)
+        only_ours = arguments.keys() & _names_of_parameters(ours) - _names_of_parameters(target)
+        if not only_ours or target is ours:
+            raise
+    if entry.name in _DIFFERENT_FROM_KERAS:
+        message = f"{sorted(only_ours)} needs tfa_optreg's {entry.name}, whose arguments and numbers are not Keras's."
+        warnings.warn(message, stacklevel=3)
+    return _construct(ours, hparams, {**defaults, **arguments})
+
+
+def _names_of_parameters(target: Any) -> set[str]:
+    return set() if target is None else {parameter.name for parameter in parameters_of(target)}
+
+
+def _our_equal(entry: Entry, host: str) -> tuple[Any, dict[str, Any]]:
+    """Our class and arguments for what a name means to the host."""
+    name, defaults = _EQUALS.get(entry.name, (entry.name, {}))
+    equal = names.table.get(name)
+    return (equal.own_target(host) if isinstance(equal, RuleEntry) else None), defaults
 
 
 def _from_config(saved: Mapping[str, Any], host: str, arguments: dict[str, Any]) -> Any:

@@ -46,8 +46,10 @@ def _methods(holder: type) -> dict[str, Any]:
 class Kind:
     """A rule's optimizer."""
 
-    first_parameters: tuple[inspect.Parameter, ...] = ()
     documents: tuple[type, ...] = (Options,)
+
+    def first_parameters(self, rule: type[Rule]) -> list[inspect.Parameter]:
+        return []
 
     def options(self, host: Host) -> tuple[str, ...]:
         return host.options
@@ -101,14 +103,17 @@ def _inner(given: Any, outer: Facade) -> Inner:
 
 
 class Wrapper(Kind):
-    first_parameters, documents = (_parameter("optimizer"),), ()
+    documents = ()
+
+    def first_parameters(self, rule: type[Rule]) -> list[inspect.Parameter]:
+        return [_parameter("optimizer", getattr(rule, "default_inner", inspect.Parameter.empty))]
 
     def options(self, host: Host) -> tuple[str, ...]:
         return _FORWARDED
 
     def members(self, rule: type[Rule]) -> dict[str, Any]:
         holders: dict[type, type] = {AveragedOptimizerWrapper: _Averaging, MovingAverage: _Swapping}
-        return _methods(holders.get(rule, object)) if rule in holders else {}
+        return _methods(holders[rule]) if rule in holders else {}
 
     def prepare(self, optimizer: Facade, rule: type[Rule], given: dict[str, Any]) -> Callable[[], Stepper]:
         settings = Settings.of(rule, {name: value for name, value in given.items() if name not in _FORWARDED})
@@ -163,7 +168,10 @@ class _Swapping:
 
 
 class Groups(Kind):
-    first_parameters, documents = (_parameter("optimizers_and_layers", None), _parameter("optimizer_specs", None)), ()
+    documents = ()
+
+    def first_parameters(self, rule: type[Rule]) -> list[inspect.Parameter]:
+        return [_parameter("optimizers_and_layers", None), _parameter("optimizer_specs", None)]
 
     def options(self, host: Host) -> tuple[str, ...]:
         return ()

@@ -60,7 +60,9 @@ def _aliases(host: str) -> dict[str, type]:
 
 
 def _insisting(host: str) -> dict[str, type]:
-    return {name: stand_in(name, host) for name in (names.PREFIX + entry.name for entry in names.table.values())}
+    plain = [entry.name for entry in names.table.values()] + [rule.__name__ for rule in rules.BUILT_IN]
+    insisting = [names.PREFIX + name for name in plain]
+    return {name: stand_in(name, host) for name in insisting}
 
 
 def _serializable(host: KerasHost, named: dict[str, Any]) -> dict[str, type]:

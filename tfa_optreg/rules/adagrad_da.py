@@ -29,7 +29,8 @@ class AdagradDA(Rule):
 
     def slots(self) -> list[Slot]:
         initial = self.initial_gradient_squared_accumulator_value
-        return [Slot("gradient_accumulator"), Slot("gradient_squared_accumulator", initial=initial)]
+        squares = Slot("gradient_squared_accumulator", initial=initial, kind="square")
+        return [Slot("gradient_accumulator", precision="bfloat16"), squares]
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         total = state["gradient_accumulator"] + gradient

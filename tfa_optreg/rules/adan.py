@@ -30,7 +30,12 @@ class Adan(AdamLike):
     no_prox: bool = False
 
     def slots(self) -> list[Slot]:
-        return [*moment_slots(), Slot("change"), Slot("previous_gradient"), Slot("started", ())]
+        return [
+            *moment_slots(),
+            Slot("change", kind="momentum"),
+            Slot("previous_gradient", kind="momentum"),
+            Slot("started", ()),
+        ]
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         difference = state["started"] * (gradient - state["previous_gradient"])

@@ -4,7 +4,7 @@ from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.arguments import Count, Epsilon, Fraction, Rate
 from tfa_optreg.rules.base import Slot, State
-from tfa_optreg.rules.pieces import AdamLike, moment_slots, moments, running_mean, unbiased
+from tfa_optreg.rules.pieces import AdamLike, is_zero, moment_slots, moments, running_mean, unbiased
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class AdEMAMix(AdamLike):
     beta_3_warmup_steps: Count = 0
 
     def slots(self) -> list[Slot]:
-        return [*moment_slots(), Slot("slow_m")]
+        return [*moment_slots(), Slot("slow_m", precision="bfloat16")]
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         alpha, beta_3 = self.alpha, self.beta_3
-        if self.alpha_warmup_steps:
+        if not is_zero(self.alpha_warmup_steps):
             alpha = alpha * ops.minimum((step - 1) / self.alpha_warmup_steps, 1.0)
-        if self.beta_3_warmup_steps:
+        if not is_zero(self.beta_3_warmup_steps):
             done = ops.minimum((step - 1) / self.beta_3_warmup_steps, 1.0)
             life = running_mean(-1 / ops.log(beta_3), -1 / ops.log(self.beta_1), done)
             beta_3 = ops.exp(-1 / ops.maximum(life, 1e-6))  # A beta of 0 has no half-life.

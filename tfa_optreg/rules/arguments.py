@@ -37,10 +37,13 @@ class Number(Check):
     ends: str = "[]"
     whole: bool = False
     varies: bool = False
+    shapes_code: bool = False  # Whether compiled code depends on the value, as on a number of repetitions.
 
     def __str__(self) -> str:
         text = "a whole number" if self.whole else "a number"
-        if self.high < math.inf:
+        if self.low == -math.inf and self.high < math.inf:
+            text += f" <= {self.high:g}"
+        elif self.high < math.inf:
             text += f" in {self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
         elif self.low > -math.inf:
             text += f" {'>=' if self.ends[0] == '[' else '>'} {self.low:g}"
@@ -84,6 +87,24 @@ class Path(str):
     layer: type | None = None
 
 
+class _Axes(Check):
+    def clean(self, name: str, value: Any) -> tuple[int, ...]:
+        return tuple(clean(name, axis, int) for axis in (value if isinstance(value, list | tuple) else [value]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Dtype(Check):
+    """One of some types, by its name or as a library's own object."""
+
+    choices: tuple[str, ...]
+
+    def clean(self, name: str, value: Any) -> str:
+        text = str(getattr(value, "name", getattr(value, "__name__", value))).strip().lower().removeprefix("torch.")
+        if text not in self.choices:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, self.choices))}. Received: {name}={value!r}")
+        return text
+
+
 class _Patterns(Check):
     def clean(self, name: str, value: Any) -> tuple[str | Chosen, ...]:
         if value is None:
@@ -92,13 +113,19 @@ class _Patterns(Check):
         return tuple(selector(name, part) for part in (value if several else [value]))
 
 
-class _Factors(Check):
-    def clean(self, name: str, value: Any) -> tuple[tuple[str | Chosen, float], ...]:
+@dataclasses.dataclass(frozen=True)
+class _BySelector(Check):
+    """A dict from patterns, layers or variables to values of one kind."""
+
+    kind: Any
+    noun: str
+
+    def clean(self, name: str, value: Any) -> tuple[tuple[str | Chosen, Any], ...]:
         # Configs hold pairs, as a file need not keep the order of a dict's keys.
         pairs = list(value.items()) if isinstance(value, Mapping) else [] if value is None else value
         if not isinstance(pairs, list | tuple) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
-            raise TypeError(f"{name} must be a dict from pattern to factor. Received: {name}={value!r}")
-        return tuple((selector(name, key), Number(0).clean(f"{name}[{key!r}]", factor)) for key, factor in pairs)
+            raise TypeError(f"{name} must be a dict from pattern to {self.noun}. Received: {name}={value!r}")
+        return tuple((selector(name, key), clean(f"{name}[{key!r}]", part, self.kind)) for key, part in pairs)
 
 
 def _holds_weights(value: Any) -> bool:
@@ -144,7 +171,12 @@ Epsilon: TypeAlias = Annotated[float, _Epsilon()]
 Count: TypeAlias = Annotated[int, Number(0, whole=True)]
 Period: TypeAlias = Annotated[int, Number(1, whole=True)]
 Patterns: TypeAlias = Annotated[Any, _Patterns()]
-Factors: TypeAlias = Annotated[Any, _Factors()]
+Factors: TypeAlias = Annotated[Any, _BySelector(Rate, "factor")]
+AxesByPattern: TypeAlias = Annotated[Any, _BySelector(Annotated[Any, _Axes()], "axes")]
+Repeats: TypeAlias = Annotated[int, Number(1, whole=True, shapes_code=True)]
+
+# Reaches `Rule.update` as a key for the random functions of `ops`, which differs for each step and variable.
+Seed: TypeAlias = Annotated[Any, Number(whole=True, shapes_code=True)]
 
 
 def clean(name: str, value: Any, kind: Any) -> Any:
@@ -199,6 +231,24 @@ def varying(cls: type) -> tuple[str, ...]:
     return tuple(n for n, kind in kinds(cls).items() if any(getattr(c, "varies", False) for c in _checks(kind)))
 
 
+@_cached
+def constants(cls: type) -> tuple[str, ...]:
+    """The fixed numbers that one of our own rules can take as arrays, so that other values need no new code."""
+    if not cls.__module__.startswith(f"{__package__}."):
+        return ()
+    return tuple(
+        name
+        for name, kind in kinds(cls).items()
+        for check in _checks(kind)
+        if isinstance(check, _Epsilon) or (isinstance(check, Number) and not (check.varies or check.shapes_code))
+    )
+
+
+@_cached
+def seeds(cls: type) -> tuple[str, ...]:
+    return tuple(name for name, kind in kinds(cls).items() if kind is Seed)
+
+
 @dataclasses.dataclass(frozen=True)
 class Arguments:
     """A frozen dataclass that checks and cleans its fields by their annotations."""
@@ -217,4 +267,4 @@ class Arguments:
 @_cached
 def selecting(cls: type) -> tuple[str, ...]:
     """The arguments that choose variables."""
-    return tuple(name for name, kind in kinds(cls).items() if kind in (Patterns, Factors))
+    return tuple(name for name, kind in kinds(cls).items() if kind in (Patterns, Factors, AxesByPattern))

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Count, Period, Rate, Share
+from tfa_optreg.rules.arguments import Count, NonNegative, Period, Rate, Share
 from tfa_optreg.rules.base import Follower, Slot, State
 from tfa_optreg.rules.pieces import running_mean
 
@@ -71,14 +71,14 @@ class SWA(AveragedOptimizerWrapper):
 class KerasAverage(AveragedOptimizerWrapper):
     """What `use_ema` does. Keras 3 starts from the weights after the first step, Keras 2 from those before."""
 
-    momentum: float = 0.99
-    overwrite_frequency: int | None = None
+    momentum: NonNegative = 0.99
+    overwrite_frequency: Period | None = None
     copies_first: bool = True
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         average = running_mean(state["average"], weight, self.momentum)
         if self.copies_first:
             average = ops.where(step > 1, average, weight)
-        if self.overwrite_frequency:
+        if self.overwrite_frequency is not None:
             weight = ops.where(ops.equal(self.optimizer_step(step) % self.overwrite_frequency, 0), average, weight)
         return weight, {"average": average}

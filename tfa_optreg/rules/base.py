@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Arguments
+from tfa_optreg.rules.arguments import Arguments, clean
 
 State: TypeAlias = dict[str, Array]
 
@@ -18,11 +18,39 @@ class Slot:
         name: Its key in `state`.
         shape: None for the weight's shape, `()` for a scalar, or any other shape.
         initial: The number that it starts from, or "weight" for a copy of the weight.
+        axes: In place of `shape`, the weight's axes that it keeps. The others have size 1, so it broadcasts.
+            A slot that keeps axis 0 follows the rows of a lazy step.
+        precision: The least that `state_dtype` may store it in.
+        kind: Helps `state_dtype="int8"`. A "square" is never negative, and a "momentum" may lose its smallest values.
     """
 
     name: str
     shape: tuple[int, ...] | None = None
     initial: float | Literal["weight"] = 0.0
+    axes: tuple[int, ...] | None = None
+    precision: Literal["int8", "bfloat16", "float32"] = "int8"
+    kind: Literal["momentum", "square"] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("shape", "axes"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tuple(map(int, [value] if isinstance(value, int) else value)))
+        for name in ("precision", "kind"):
+            object.__setattr__(self, name, clean(name, getattr(self, name), Slot.__annotations__[name]))
+        if self.shape is not None and self.axes is not None:
+            raise ValueError(f"The slot {self.name!r} has both a shape and axes. Give one of them.")
+
+    def shape_for(self, weight: tuple[int, ...]) -> tuple[int, ...]:
+        """Its shape beside a weight of this shape. Raises if it cannot have one."""
+        if self.axes is not None and not all(-len(weight) <= axis < len(weight) for axis in self.axes):
+            raise ValueError(f"The slot {self.name!r} keeps axes {self.axes}, but the weight has shape {weight}.")
+        kept = range(len(weight)) if self.axes is None else [axis % len(weight) for axis in self.axes]
+        shape = (
+            tuple(size if axis in kept else 1 for axis, size in enumerate(weight)) if self.shape is None else self.shape
+        )
+        if self.initial == "weight" and shape != weight:
+            raise ValueError(f"The slot {self.name!r} starts as the weight, so it cannot have shape {shape}.")
+        return shape
 
 
 @dataclass(frozen=True)
@@ -32,10 +60,15 @@ class Rule(Arguments):
     Attributes:
         lazy_by_default: The default of `lazy_update`.
         supports_lazy: False where a variable's rows cannot be updated on their own.
+        variable_shape: The whole shape of the variable at hand, in a lazy step too.
     """
 
     lazy_by_default: ClassVar[bool] = False
     supports_lazy: ClassVar[bool] = True
+    variable_shape: ClassVar[tuple[int, ...]] = ()
+
+    # True where the class takes its arguments in the order of Keras's class of the same name.
+    _has_keras_signature: ClassVar[bool] = False
 
     # False where `learning_rate` is no step size, so that `lr_multipliers` scales the move instead.
     _rate_scales_step: ClassVar[bool] = True
@@ -69,12 +102,23 @@ class Rule(Arguments):
         raise NotImplementedError(f"{type(self).__name__} must define update(weight, gradient, state, step).")
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> "Rule":
-        """The rule that one variable follows, where that depends on its name or shape."""
+        """The rule that one variable follows, where that depends on its path or shape. See `knowing`."""
         return self
+
+    def knowing(self, **facts: Any) -> "Rule":
+        """A copy with these hashable attributes, for `for_variable` to return. They are no arguments, and are not saved."""
+        return self._with(**{name: clean(name, fact, Any) for name, fact in facts.items()})
+
+    def ignores_zero_gradients(self) -> bool:
+        """True if a row whose gradient is zero changes in nothing, so that any sparse step can skip it."""
+        return False
 
     def compiles(self) -> bool:
         """False keeps XLA away from this rule."""
         return True
+
+    def _is_slow_in_xla(self) -> bool:
+        return not self.compiles()
 
     def shared_slots(self) -> list[Slot]:
         """Scalars common to all variables. `measure` and `update` find them in `state`."""

@@ -24,7 +24,10 @@ class COCOB(Rule):
     use_locking: bool = False
 
     def slots(self) -> list[Slot]:
-        return [Slot("lr", initial=1e-8), Slot("grad_norm_sum"), Slot("gradients_sum"), Slot("tilde_w"), Slot("reward")]
+        # The weight moves by the change in the bet, so an error in the stored bet would stay in it.
+        sums = [Slot(name, precision="bfloat16") for name in ("grad_norm_sum", "gradients_sum")]
+        bet, reward = Slot("tilde_w", precision="float32"), Slot("reward", precision="bfloat16")
+        return [Slot("lr", initial=1e-8, precision="bfloat16"), *sums, bet, reward]
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         largest = ops.maximum(state["lr"], ops.abs(gradient))

@@ -5,28 +5,32 @@ from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.arguments import Epsilon, Rate
 from tfa_optreg.rules.base import Rule, Slot, State
-from tfa_optreg.rules.pieces import as_matrix
+from tfa_optreg.rules.matrices import OnMatrices
 
 
 @dataclass(frozen=True)
-class ConditionalGradient(Rule):
+class ConditionalGradient(OnMatrices):
     """Frank-Wolfe steps, which keep each variable's norm within `lambda_`.
 
         s = g / (|g| + epsilon)      (with "nuclear", u * v' for g's top singular pair)
         w = learning_rate * w - (1 - learning_rate) * lambda_ * s
 
     Here `learning_rate` is the share of the weight that is kept, so values near 1 move least.
+    "nuclear" sees each kernel as a matrix, as Muon does.
 
     Ravi et al., 2018, https://arxiv.org/abs/1803.06453
     """
 
-    learning_rate: Rate
+    learning_rate: Rate = 0.05
     lambda_: Rate = 0.01
     epsilon: Epsilon = 1e-7
     ord: Literal["fro", "nuclear"] = "fro"
 
     lazy_by_default = True
     _rate_scales_step = False
+
+    def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
+        return self.knowing(inputs=self.find_inputs(path, shape)) if self.ord == "nuclear" else self
 
     def slots(self) -> list[Slot]:
         return [Slot("conditional_gradient", ())]  # Unused, but Addons' files have it.
@@ -38,8 +42,7 @@ class ConditionalGradient(Rule):
         if self.ord == "fro":
             s = gradient * (1 / (ops.norm(gradient) + self.epsilon))
         else:
-            u, values, vt = ops.svd(as_matrix(gradient))
+            u, values, vt = ops.svd(self.as_matrix(gradient))
             # A zero gradient has no direction, whatever vectors the decomposition returns.
-            top = (u[:, :1] * ops.sign(values[:1])) @ vt[:1]
-            s = ops.reshape(top, (-1, *ops.shape(gradient)[1:]) if ops.shape(gradient) else ())
+            s = self.from_matrix((u[:, :1] * ops.sign(values[:1])) @ vt[:1], gradient)
         return self.learning_rate * weight - (1 - self.learning_rate) * self.lambda_ * s, {}

@@ -35,7 +35,7 @@ class LARS(Layerwise):
         return self.exclude_from_layer_adaptation
 
     def slots(self) -> list[Slot]:
-        return [Slot("momentum")]
+        return [Slot("momentum", kind="momentum")]
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         u = gradient + self.weight_decay * weight

@@ -18,6 +18,8 @@ class Lookahead(Follower):
     sync_period: Period = 6
     slow_step_size: Share = 0.5
 
+    default_inner = "RectifiedAdam"  # So that the class alone gives what the name "Ranger" does.
+
     def slots(self) -> list[Slot]:
         return [Slot("slow", initial="weight")]
 

@@ -27,7 +27,9 @@ class MADGRAD(Rule):
     decouple_decay: bool = False
 
     def slots(self) -> list[Slot]:
-        return [Slot("s"), Slot("v"), *[Slot("start", initial="weight")] * (not is_zero(self.momentum))]
+        # The weight is computed from these sums, so it has no more digits than they do.
+        sums = [Slot("s", precision="bfloat16"), Slot("v", precision="bfloat16", kind="square")]
+        return sums if is_zero(self.momentum) else [*sums, Slot("start", initial="weight")]
 
     def distance(self, s: Array, v: Array) -> Array:
         return s / (ops.exp(ops.log(v) / 3) + self.epsilon)  # XLA vectorizes exp and log, but not a power.

@@ -1,37 +1,27 @@
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import (
-    Epsilon,
-    Fraction,
-    Patterns,
-    Period,
-    Positive,
-    Rate,
-    matches,
-)
+from tfa_optreg.rules.arguments import Dtype, Epsilon, Fraction, Patterns, Positive, Rate, Repeats, matches
 from tfa_optreg.rules.base import Rule, Slot, State
-from tfa_optreg.rules.pieces import (
-    as_matrix,
-    moment_slots,
-    moments,
-    running_mean,
-    unbiased,
-)
+from tfa_optreg.rules.matrices import OnMatrices
+from tfa_optreg.rules.pieces import moment_slots, moments, running_mean, unbiased
 
 
 @dataclass(frozen=True)
-class Muon(Rule):
+class Muon(OnMatrices):
     """Momentum that is made orthogonal for each matrix, with Adam for everything else.
 
         m = momentum * m + (1 - momentum) * g      (corrected for bias; looks ahead with `nesterov`)
         x = m / |m|;  `ns_steps` times:  x = a * x + (b * x x' + c * (x x')^2) x
         w = w - learning_rate * (sqrt(max(1, outputs / inputs)) * x + weight_decay * w)
 
-    `consistent_rms` scales x by itself times sqrt(max(inputs, outputs)) instead. Convolution kernels
-    are flattened to inputs by outputs. Vectors, variables with "embedding" in their path and those
-    in `exclude_layers` take Adam's step, with `adam_beta_1`, `adam_beta_2` and `adam_weight_decay`.
+    `consistent_rms` scales x by itself times sqrt(max(inputs, outputs)) instead. `ns_dtype="bfloat16"`
+    runs the iteration in that type. Each kernel is seen as its matrix of inputs by outputs. That is known
+    for dense, convolution, depthwise and attention layers, and `input_axes={pattern: axes}` says it for any
+    other. Biases, norms, embeddings and `exclude_layers` take Adam's step, with `adam_beta_1`,
+    `adam_beta_2` and `adam_weight_decay`.
 
     Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
     """
@@ -41,7 +31,7 @@ class Muon(Rule):
     epsilon: Epsilon = 1e-8
     weight_decay: Rate = 0.0
     nesterov: bool = True
-    ns_steps: Period = 5
+    ns_steps: Repeats = 5
     ns_coeffs: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
     consistent_rms: Positive | None = None
     adam_beta_1: Fraction = 0.9
@@ -49,16 +39,26 @@ class Muon(Rule):
     adam_weight_decay: Rate = 0.0
     exclude_layers: Patterns = None
     exclude_embeddings: bool = True
-    uses_adam: bool = field(default=False, init=False)
+    ns_dtype: Annotated[str, Dtype(("float32", "bfloat16"))] | None = field(default=None, kw_only=True)
 
-    supports_lazy = False
+    supports_lazy = uses_adam = False
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
-        is_embedding = self.exclude_embeddings and "embedding" in path.lower()
-        return self._with(uses_adam=len(shape) < 2 or is_embedding or matches(self.exclude_layers, path))
+        # Only the variable's and its layer's names count, not the model's.
+        is_embedding = self.exclude_embeddings and "embedding" in "/".join(path.lower().split("/")[-2:])
+        inputs = self.find_inputs(path, shape)
+        return self.knowing(
+            inputs=inputs, uses_adam=inputs is None or is_embedding or matches(self.exclude_layers, path)
+        )
+
+    def compiles(self) -> bool:
+        return self.uses_adam or self.ns_dtype != "bfloat16"  # On a CPU, XLA's bfloat16 products are slow.
+
+    def _is_slow_in_xla(self) -> bool:
+        return False
 
     def slots(self) -> list[Slot]:
-        return moment_slots() if self.uses_adam else [Slot("m")]
+        return moment_slots() if self.uses_adam else [Slot("m", kind="momentum")]
 
     def corrected(self, m: Array, gradient: Array, decay: Array, step: Array) -> Array:
         if not self.nesterov:
@@ -69,11 +69,11 @@ class Muon(Rule):
         if ops.shape(x)[0] > ops.shape(x)[1]:
             return ops.transpose(self.orthogonal(ops.transpose(x)))
         a, b, c = self.ns_coeffs
-        x = x / (ops.norm(x) + self.epsilon)
+        dtype, x = ops.dtype(x), ops.cast(x / (ops.norm(x) + self.epsilon), self.ns_dtype or ops.dtype(x))
         for _ in range(self.ns_steps):
             gram = x @ ops.transpose(x)
             x = a * x + (b * gram + c * gram @ gram) @ x
-        return x
+        return ops.cast(x, dtype)
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         if self.uses_adam:
@@ -82,12 +82,11 @@ class Muon(Rule):
             u = u / (ops.sqrt(unbiased(v, self.adam_beta_2, step)) + self.epsilon)
             return weight - self.learning_rate * (u + self.adam_weight_decay * weight), {"m": m, "v": v}
         m = running_mean(state["m"], gradient, self.momentum)
-        matrix = as_matrix(self.corrected(m, gradient, self.momentum, step))
+        matrix = self.as_matrix(self.corrected(m, gradient, self.momentum, step))
         inputs, outputs = ops.shape(matrix)
-        scale = (
-            self.consistent_rms * max(inputs, outputs) ** 0.5
-            if self.consistent_rms
-            else max(1, outputs / inputs) ** 0.5
-        )
-        u = scale * ops.reshape(self.orthogonal(matrix), ops.shape(weight))
+        if self.consistent_rms is None:
+            scale = max(1, outputs / inputs) ** 0.5
+        else:
+            scale = self.consistent_rms * max(inputs, outputs) ** 0.5
+        u = scale * self.from_matrix(self.orthogonal(matrix), weight)
         return weight - self.learning_rate * (u + self.weight_decay * weight), {"m": m}

@@ -23,7 +23,7 @@ def moments(state: State, gradient: Array, beta_1: Array, beta_2: Array) -> tupl
 
 
 def moment_slots(amsgrad: bool = False, shape: tuple[int, ...] | None = None) -> list[Slot]:
-    return [Slot("m"), Slot("v", shape), *[Slot("vhat", shape)] * amsgrad]
+    return [Slot("m", kind="momentum")] + [Slot(name, shape, kind="square") for name in ("v", "vhat")[: 1 + amsgrad]]
 
 
 def highest(v: Array, state: State) -> tuple[Array, State]:
@@ -45,8 +45,8 @@ def divide_or_zero(top: Array, bottom: Array) -> Array:
 
 
 def is_zero(argument: Array) -> bool:
-    """Whether an argument is the constant 0, so that its slot can be spared. For use in `slots`."""
-    return isinstance(argument, float) and argument == 0
+    """Whether an argument is the constant 0, so that its slot or its work can be spared."""
+    return isinstance(argument, int | float) and argument == 0
 
 
 def shrink(x: Array, amount: Array) -> Array:
@@ -56,13 +56,8 @@ def shrink(x: Array, amount: Array) -> Array:
 
 def proximal(weight: Array, rate: Array, l1: float, l2: float) -> Array:
     """The proximal step of L1 and L2 penalties."""
-    weight = shrink(weight, l1 * rate) if l1 else weight
-    return weight / (1 + l2 * rate) if l2 else weight
-
-
-def as_matrix(x: Array) -> Array:
-    """Flattens all axes but the last, which for a kernel leaves inputs by outputs."""
-    return ops.reshape(x, (-1, ops.shape(x)[-1] if ops.shape(x) else 1))
+    weight = weight if is_zero(l1) else shrink(weight, l1 * rate)
+    return weight if is_zero(l2) else weight / (1 + l2 * rate)
 
 
 @dataclass(frozen=True)
@@ -83,20 +78,27 @@ class AdamLike(Rule):
 class Layerwise(Rule):
     """A rule with a trust ratio, which `exclude_from_layer_adaptation` turns off for some variables."""
 
-    adapts: bool = field(default=True, init=False)
+    adapts = True
 
     def unadapted(self) -> Patterns:
         raise NotImplementedError
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
-        return self._with(adapts=not matches(self.unadapted(), path))
+        return self.knowing(adapts=not matches(self.unadapted(), path))
 
 
 @dataclass(frozen=True)
 class Decoupled(Rule):
-    """Puts a required `weight_decay` first among the arguments, as Addons does."""
+    """Puts `weight_decay` first among the arguments, as Addons does."""
 
-    weight_decay: Rate
+    weight_decay: Rate = 1e-4
 
     def decayed(self, weight: Array) -> Array:
         return weight - self.weight_decay * weight
+
+
+@dataclass(frozen=True)
+class AsInKeras(Rule):
+    """A rule with the signature, defaults and dense numbers of Keras 3's class of the same name."""
+
+    _has_keras_signature = True

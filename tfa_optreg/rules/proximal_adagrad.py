@@ -25,7 +25,7 @@ class ProximalAdagrad(Rule):
     lazy_by_default = True
 
     def slots(self) -> list[Slot]:
-        return [Slot("accumulator", initial=self.initial_accumulator_value)]
+        return [Slot("accumulator", initial=self.initial_accumulator_value, kind="square")]
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         accumulator = state["accumulator"] + ops.square(gradient)

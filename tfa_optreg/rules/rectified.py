@@ -5,7 +5,7 @@ from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.arguments import Fraction, Rate
 from tfa_optreg.rules.base import Slot
-from tfa_optreg.rules.pieces import AdamLike, moment_slots, unbiased
+from tfa_optreg.rules.pieces import AdamLike, is_zero, moment_slots, unbiased
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,13 @@ class Rectified(AdamLike):
 
     def rate(self, step: Array) -> Array:
         """With `total_steps`, rises in a line over the warm-up, then falls in a line to `min_lr`."""
-        if not self.total_steps:
+        if is_zero(self.total_steps):
             return self.learning_rate
-        step, warmup = self.optimizer_step(step), self.total_steps * self.warmup_proportion
-        fallen = ops.minimum((step - warmup) / max(self.total_steps - warmup, 1), 1.0)
+        step = self.optimizer_step(step)
+        warmup = self.total_steps * self.warmup_proportion + ops.zeros_like(step)
+        fallen = ops.minimum((step - warmup) / ops.maximum(self.total_steps - warmup, 1.0), 1.0)
         falling = self.learning_rate + (self.min_lr - self.learning_rate) * fallen
-        return ops.where(step <= warmup, self.learning_rate * step / (warmup or 1), falling)
+        return ops.where(step <= warmup, self.learning_rate * step / ops.maximum(warmup, 1.0), falling)
 
     def direction(self, m: Array, v: Array, step: Array, rectify: bool = True) -> Array:
         m = unbiased(m, self.beta_1, step)

@@ -6,7 +6,7 @@ from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.arguments import Count, Epsilon, Fraction, NonNegative, Number, Rate
 from tfa_optreg.rules.base import Rule, Slot, State
-from tfa_optreg.rules.pieces import divide_or_zero, running_mean, unbiased
+from tfa_optreg.rules.pieces import divide_or_zero, is_zero, running_mean, unbiased
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ class ScheduleFree(Rule):
         return [Slot("highest_rate", ()), Slot("weight_sum", ()), Slot("share", ())]
 
     def rate(self, step: Array) -> Array:
-        return self.learning_rate * ops.minimum(self.optimizer_step(step) / max(self.warmup_steps, 1), 1.0)
+        if is_zero(self.warmup_steps):
+            return self.learning_rate
+        return self.learning_rate * ops.minimum(self.optimizer_step(step) / self.warmup_steps, 1.0)
 
     def update_shared(self, sums: State, shared: State, step: Array) -> State:
         highest_rate = ops.maximum(shared["highest_rate"], self.rate(step))
@@ -122,7 +124,7 @@ class ScheduleFreeAdamW(ScheduleFree):
         return self.beta_1
 
     def slots(self) -> list[Slot]:
-        return [*super().slots(), Slot("v")]
+        return [*super().slots(), Slot("v", kind="square")]
 
     def direction(self, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         v = running_mean(state["v"], ops.square(gradient), self.beta_2)

@@ -1,13 +1,14 @@
 from dataclasses import dataclass
 
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Rate, Share
-from tfa_optreg.rules.base import Slot, State
-from tfa_optreg.rules.pieces import Decoupled, is_zero
+from tfa_optreg.rules.arguments import Rate
+from tfa_optreg.rules.base import State
+from tfa_optreg.rules.pieces import Decoupled
+from tfa_optreg.rules.sgd import SGD
 
 
 @dataclass(frozen=True)
-class SGDW(Decoupled):
+class SGDW(SGD, Decoupled):
     """SGD after a weight decay that, unlike Keras's, is not multiplied by the learning rate.
 
         w = w - weight_decay * w
@@ -18,17 +19,12 @@ class SGDW(Decoupled):
     """
 
     learning_rate: Rate = 0.001
-    momentum: Share = 0.0
-    nesterov: bool = False
 
     lazy_by_default = True
+    _has_keras_signature = False
 
-    def slots(self) -> list[Slot]:
-        return [] if is_zero(self.momentum) else [Slot("momentum")]
+    def ignores_zero_gradients(self) -> bool:
+        return False
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
-        descent = -self.learning_rate * gradient
-        if "momentum" not in state:
-            return self.decayed(weight) + descent, {}
-        m = self.momentum * state["momentum"] + descent
-        return self.decayed(weight) + (self.momentum * m + descent if self.nesterov else m), {"momentum": m}
+        return super().update(self.decayed(weight), gradient, state, step)

@@ -23,7 +23,7 @@ class Signum(Rule):
     momentum: Fraction = 0.9
 
     def slots(self) -> list[Slot]:
-        return [Slot("m")]
+        return [Slot("m", kind="momentum")]
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         m = running_mean(state["m"], gradient, self.momentum)

@@ -1,4 +1,5 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import ClassVar
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
@@ -43,13 +44,13 @@ class SOAP(Rule):
     max_precondition_dim: Count = 10000
     precondition_1d: bool = False
     correct_bias: bool = True
-    axes: tuple[tuple[int, int], ...] = field(default=(), init=False)
 
+    axes: ClassVar[tuple[tuple[int, int], ...]] = ()
     supports_lazy = False
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
         longest = self.max_precondition_dim if len(shape) > 1 or self.precondition_1d else 0
-        return self._with(axes=tuple((axis, size) for axis, size in enumerate(shape) if 0 < size <= longest))
+        return self.knowing(axes=tuple((axis, size) for axis, size in enumerate(shape) if 0 < size <= longest))
 
     def compiles(self) -> bool:
         return not self.axes  # XLA's eigh and QR are far slower than TensorFlow's.
@@ -85,8 +86,8 @@ class SOAP(Rule):
         slots = dict(state)
         for axis, _ in self.axes:
             basis = state[f"basis_{axis}"]
-            product = _scaled(state[f"covariance_{axis}"]) @ basis
-            order = ops.argsort(-ops.diagonal(ops.transpose(basis) @ product))
+            product = ops.tensordot(_scaled(state[f"covariance_{axis}"]), basis, [1], [0])
+            order = ops.argsort(-ops.diagonal(ops.tensordot(basis, product, [0], [0])))
             slots["v"] = ops.take(slots["v"], order, axis)
             slots[f"basis_{axis}"] = ops.qr(ops.take(product, order, 1))[0]
         return slots

@@ -32,7 +32,8 @@ class Yogi(AdamLike):
     _attribute_names = (("beta_1", "beta1"), ("beta_2", "beta2"))
 
     def slots(self) -> list[Slot]:
-        return [Slot("v", initial=self.initial_accumulator_value), *[Slot("m")] * (not is_zero(self.beta1))]
+        v = Slot("v", initial=self.initial_accumulator_value)
+        return [v] if is_zero(self.beta1) else [v, Slot("m", kind="momentum")]
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         squared = ops.square(gradient)

@@ -1,14 +1,13 @@
-"""What the step needs from a framework, and the version of it for Keras's JAX and PyTorch backends."""
+"""What the step needs from a framework, and the version of it for JAX."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import State
-from tfa_optreg.step.tasks import Item, Task, perform
+from tfa_optreg.step.tasks import Item, Result, Task, perform
 
 
 class Engine:
@@ -36,6 +35,8 @@ class Engine:
     def when(self, condition: Array, action: Callable[[], None]) -> None:
         """Lets `action` change variables only if `condition` holds."""
         # JAX's branches cannot assign, so the action runs and each assignment chooses.
+        if not ops._is_traced(condition):
+            return action() if condition else None
         outer = self._condition
         self._condition = condition if outer is None else outer & condition
         action()
@@ -54,16 +55,19 @@ class Engine:
         weight = None if item.variable is None else self.read(item.variable)
         slots = {name: self.read(slot) for name, slot in item.slots.items()}
         result = perform(task, item.recipe, weight, item.gradient, slots, numbers)
+        self.store(item, result, {"": weight, **slots})
+        return result.sums
+
+    def store(self, item: Item, result: Result, before: State) -> None:
         for name, value in result.slots.items():
             self.assign(item.slots[name], value)
         if result.weight is not None:
             self.assign(item.variable, result.weight)
-        return result.sums
 
     @contextlib.contextmanager
     def checked(self, items: Sequence[Item]) -> Iterator[list[Item]]:
         """The items with gradients in their standard form. Inside, they are known to fit their variables."""
-        yield [item if item.gradient is None else replace(item, gradient=self._dense(item)) for item in items]
+        yield [item if item.gradient is None else item._replace(gradient=self._dense(item)) for item in items]
 
     def _dense(self, item: Item) -> Array:
         gradient = self.read(item.gradient)

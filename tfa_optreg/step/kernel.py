@@ -34,14 +34,23 @@ class Kernel:
         device = (item.gradient if item.variable is None else item.variable).device
         slots = tuple((name, _spec(slot)) for name, slot in item.slots.items())
         return cls(
-            task, item.recipe, tuple(numbers), device, _spec(item.variable), _spec(item.gradient), slots, item.dtype
+            task,
+            item.recipe.shareable,
+            tuple(numbers),
+            device,
+            _spec(item.variable),
+            _spec(item.gradient),
+            slots,
+            item.dtype,
         )
 
-    def __call__(self, items: Sequence[Item], numbers: tf.Tensor) -> State:
+    def __call__(self, items: Sequence[Item], numbers: tf.Tensor, kept: dict[Any, Any]) -> State:
         """Performs the task for the items, given its numbers as one vector. Returns the items' joint sums."""
         variables = [v for item in items for v in (item.variable, *item.slots.values()) if v is not None]
         gradients = [item.gradient for item in items if item.gradient is not None]
-        return compiled(self, len(items))(numbers, *gradients, *(v.handle for v in variables))
+        if (self, len(items)) not in kept:
+            kept[self, len(items)] = compiled(self, len(items))
+        return kept[self, len(items)](numbers, *gradients, *(v.handle for v in variables))
 
     def trace(self, count: int, packed: tf.Tensor, *inputs: tf.Tensor) -> State:
         numbers, remaining = dict(zip(self.numbers, tf.unstack(packed), strict=True)), iter(inputs)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from tfa_optreg.rules.arguments import Arguments, Factors, NonNegative, Number, Patterns, Period, Positive, Rate
+from tfa_optreg.rules.arguments import Arguments, Dtype, Factors, NonNegative, Number, Patterns, Period, Positive, Rate
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,9 @@ class Options(Arguments):
     - `clipvalue`, `clipnorm`, `global_clipnorm`: limit each element, each gradient's norm, or their joint norm.
     - `decay`: divides the rate by `1 + decay * iterations`.
     - `skip_nonfinite`: skips a step with a NaN or infinite gradient, and counts it in `skipped_steps`.
+    - `state_dtype`: "bfloat16" or "int8" stores the slots in fewer bits.
+    - `stochastic_rounding`: rounds float16 and bfloat16 weights at random, so that small steps add up.
+    - `seed`: sets the random numbers of those two.
     - `jit_compile`: False turns XLA off.
     - `gradient_accumulation_steps` (keras3, keras2): steps on the mean of this many gradients.
     - `use_ema`, `ema_momentum`, `ema_overwrite_frequency` (keras3, keras2): as in Keras.
@@ -32,6 +35,9 @@ class Options(Arguments):
     global_clipnorm: NonNegative | None = None
     decay: NonNegative = 0.0
     skip_nonfinite: bool = False
+    state_dtype: Annotated[str, Dtype(("float32", "bfloat16", "int8"))] | None = None
+    stochastic_rounding: bool = False
+    seed: int = 0
     jit_compile: bool = True
     gradient_accumulation_steps: Period | None = None
     use_ema: bool = False

@@ -1,5 +1,7 @@
 """Sparse gradients in TensorFlow: summing repeated rows, and running a task on rows alone."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -48,21 +50,40 @@ def densify(gradient: tf.IndexedSlices, variable: tf.Variable) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, ops.shape(variable)[0])
 
 
+@contextlib.contextmanager
+def _padding_known(rows: tf.Tensor) -> Iterator[None]:
+    """Notes the real rows on the graph. The reductions in `ops` leave out the others, of any array of unknown length."""
+    rows.graph.tfa_optreg_real_rows = rows > PADDING
+    try:
+        yield
+    finally:
+        del rows.graph.tfa_optreg_real_rows
+
+
+def _of_unknown_length(values: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.PlaceholderWithDefault(input=values, shape=[None, *values.shape[1:]])
+
+
 def run_on_rows(task: Task, item: Item, numbers: State, inside_xla: bool) -> State:
     """Performs a task as if the gradient's rows were the whole variable."""
-    # Sparse access copies the table if the forward pass still holds it, so wait for the gradient.
-    with tf.control_dependencies([item.gradient.values]):
-        rows = tf.identity(item.gradient.indices)
+    if item.unplaced:
+        raise ValueError(
+            f"A lazy step cannot tell whether {item.unplaced} of {item.path} follow its rows. "
+            "Declare such a slot by the axes that it keeps, as in Slot(name, axes=(0,))."
+        )
+    rows = after_forward_pass(item.gradient)
 
     def read_rows(variable: tf.Variable) -> tf.Tensor:
-        values = variable.sparse_read(rows)
+        values = gather(variable, rows)
         if not inside_xla:
             return values
-        return tf.where(tf.reshape(rows > PADDING, [-1] + [1] * (values.shape.rank - 1)), values, tf.zeros_like(values))
+        is_real = tf.reshape(rows > PADDING, [-1] + [1] * (values.shape.rank - 1))
+        return _of_unknown_length(tf.where(is_real, values, tf.zeros_like(values)))
 
     slots = {name: read_rows(slot) if name in item.by_row else slot.read_value() for name, slot in item.slots.items()}
-    with ops._padded(tf.reduce_mean(tf.cast(rows > PADDING, item.dtype)) if inside_xla else None):
-        result = perform(task, item.recipe, read_rows(item.variable), item.gradient.values, slots, numbers)
+    with _padding_known(rows) if inside_xla else contextlib.nullcontext():
+        gradient = _of_unknown_length(item.gradient.values) if inside_xla else item.gradient.values
+        result = perform(task, item.recipe, read_rows(item.variable), gradient, slots, numbers)
     for name, value in result.slots.items():
         if name in item.by_row:
             write_rows(item.slots[name], rows, value)
@@ -71,9 +92,31 @@ def run_on_rows(task: Task, item: Item, numbers: State, inside_xla: bool) -> Sta
     if result.weight is not None:
         write_rows(item.variable, rows, result.weight)
     if not inside_xla:
-        # After sparse access TensorFlow copies the whole table for each plain read, such as Keras 3's lookup.
-        tf.raw_ops.DisableCopyOnRead(resource=item.variable.handle)
+        allow_plain_reads(item.variable)
     return result.sums
+
+
+def after_forward_pass(gradient: tf.IndexedSlices) -> tf.Tensor:
+    """The gradient's rows. Sparse access copies the table if the forward pass still holds it."""
+    with tf.control_dependencies([gradient.values]):
+        return tf.identity(gradient.indices)
+
+
+def allow_plain_reads(variable: tf.Variable) -> None:
+    """After sparse access TensorFlow copies the whole table for each plain read, such as Keras 3's lookup."""
+    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+
+
+def scale_rows(variable: tf.Variable, rows: tf.Tensor, lost_share: tf.Tensor) -> None:
+    values = gather(variable, rows)
+    write_rows(variable, rows, values - lost_share * values)
+
+
+def gather(variable: tf.Variable, rows: tf.Tensor) -> tf.Tensor:
+    # Through the handle, because a TPU's variables have no `sparse_read`.
+    values = tf.raw_ops.ResourceGather(resource=variable.handle, indices=rows, dtype=variable.dtype)
+    values.set_shape([None, *ops.shape(variable)[1:]])
+    return values
 
 
 def write_rows(variable: tf.Variable, rows: tf.Tensor, values: tf.Tensor) -> None:

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
+from tfa_optreg.rules.arguments import seeds
 from tfa_optreg.rules.averages import KerasAverage
 from tfa_optreg.rules.base import Follower, Rule, Slot, State, defines
 from tfa_optreg.step import tasks
@@ -21,6 +22,8 @@ ACCUMULATED = "accumulated_gradient"
 SEEN = "accumulated_rows"
 ACCUMULATED_STEPS = "accumulated_steps"
 SKIPPED_STEPS = "skipped_steps"
+
+_NO_RULE = Recipe(Rule())
 
 
 def option_slots(options: Options, shape: tuple[int, ...]) -> list[Slot]:
@@ -37,7 +40,7 @@ def counters(options: Options) -> list[str]:
 def average_item(item: Item, rule: Rule) -> Item:
     """An item whose one slot is the average that `use_ema` keeps."""
     count = {COUNT: item.slots[COUNT]} if COUNT in item.slots else {}
-    return Item(Recipe(rule), item.variable, {"average": item.option_slots[EMA], **count})
+    return Item(Recipe(rule), item.variable, {"average": item.option_slots[EMA], **count}, dtype=item.dtype)
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class Step:
                 for item in self.items:
                     action(item)
                 return
-            self.engine.run(tasks.follow, self.items, self.numbers(after) | {"done": done})
+            self._run(tasks.follow, self.items, self.numbers(after) | {"done": done})
             if not defines(self.rule, "for_evaluation"):
                 self._constrain(self.items)
 
@@ -113,7 +116,7 @@ class Step:
     def run(self, task: Task, iterations: Array) -> None:
         """Performs a task outside training, after `iterations` steps."""
         delay = self.rule.delay() if isinstance(self.rule, Follower) else 0
-        self.engine.run(task, self.items, self.numbers(iterations) | {"done": iterations - delay})
+        self._run(task, self.items, self.numbers(iterations) | {"done": iterations - delay})
 
     def numbers(self, step: Array) -> dict[str, Any]:
         """The scalars that tasks get at a step, which counts from 1."""
@@ -122,7 +125,33 @@ class Step:
         if self.options.decay and "learning_rate" in numbers:
             numbers["learning_rate"] = decayed(numbers["learning_rate"], self.options.decay, done)
         shared = {SHARED + slot.name: self.engine.read(self.shared[slot.name]) for slot in self.rule.shared_slots()}
-        return {**numbers, **shared, "step": step, "done": done}
+        clips = {name: limit for name in ("clipvalue", "clipnorm") if (limit := getattr(self.options, name))}
+        # A float32 holds 24 bits of a seed.
+        seed = next((getattr(self.rule, name) for name in seeds(type(self.rule))), self.options.seed) % (2**24 - 3)
+        return {
+            **tasks.fixed_numbers(self.rule),
+            **numbers,
+            **shared,
+            **clips,
+            "seed": seed,
+            "step": step,
+            "done": done,
+        }
+
+    def _run(self, task: Task, items: Sequence[Item], numbers: dict[str, Any]) -> list[State]:
+        """Runs the items in groups of one multiplier."""
+        groups: dict[Any, list[Item]] = {}
+        for item in items:
+            groups.setdefault(item.factor if isinstance(item.factor, float) else id(item.factor), []).append(item)
+        return [
+            part for group in groups.values() for part in self.engine.run(task, group, self._scaled(group[0], numbers))
+        ]
+
+    def _scaled(self, item: Item, numbers: dict[str, Any]) -> dict[str, Any]:
+        if item.factor is None:
+            return numbers
+        done = ops.maximum(numbers["step"] - 1, 0)
+        return numbers | {"rate_factor": current(item.factor, done, self.engine, self._widest)}
 
     def _counts(self, items: Sequence[Item], otherwise: Array) -> Array:
         """Each variable's own count. In a v1 graph, where no variable can join later, they have none."""
@@ -146,7 +175,7 @@ class Step:
                 # A variable with no gradient now takes part if it had one earlier in the cycle.
                 condition = ops.sum(self.engine.read(seen)) > 0 if item.gradient is None else None
                 mean = self.engine.accumulated(total, seen, item.gradient, 1 if item.is_scale else steps)
-                means.append(replace(item, gradient=mean, condition=condition))
+                means.append(item._replace(gradient=mean, condition=condition))
             self._update(means, iterations)
             for item, store in zip(means, stores, strict=True):
                 self.engine.clear(*store, item.gradient)
@@ -172,7 +201,7 @@ class Step:
                 if item.is_scale:
                     self.engine.assign(item.variable, ops.cast(item.gradient, ops.dtype(item.variable)))
             group = [item for item in group if not item.is_scale]
-            self.engine.run(tasks.update, group, numbers)
+            self._run(tasks.update, group, numbers)
             self._constrain(group, numbers)
 
         move([item for item in given if item.condition is None])
@@ -182,7 +211,7 @@ class Step:
         if self.options.use_ema:
             rule = KerasAverage(self.options.ema_momentum, self.options.ema_overwrite_frequency, self.ema_copies_first)
             averages = [average_item(item, rule) for item in items if not item.is_scale]
-            self.engine.run(tasks.follow, averages, {"step": done + 1, "done": done + 1})
+            self.engine.run(tasks.follow, averages, tasks.fixed_numbers(rule) | {"step": done + 1, "done": done + 1})
         self.engine.increment(iterations)
 
     def _update_shared(self, items: list[Item], numbers: dict[str, Any]) -> dict[str, Any]:
@@ -200,7 +229,9 @@ class Step:
                 continue
             if numbers is not None and defines(self.rule, "constrained"):
                 task = functools.partial(_constrained, item.constraint)
-                self.engine.run_plainly(task, replace(item, gradient=None), self.engine.arrays(numbers, item.dtype))
+                self.engine.run_plainly(
+                    task, item._replace(gradient=None), self.engine.arrays(self._scaled(item, numbers), item.dtype)
+                )
             else:
                 self.engine.assign(item.variable, item.constraint(self.engine.read(item.variable)))
 
@@ -211,12 +242,16 @@ class Step:
         )
 
     def _is_finite(self, items: list[Item]) -> Array:
-        gradients = [Item(Recipe(Rule()), None, gradient=item.gradient) for item in items if item.gradient is not None]
+        gradients = [
+            Item(_NO_RULE, None, gradient=item.gradient, dtype=item.dtype)
+            for item in items
+            if item.gradient is not None
+        ]
         totals = self._totals(tasks.zero_if_finite, gradients, {"step": 0.0, "done": 0.0})
         return ops.equal(totals.get("total", self.engine.read(0.0)), 0.0)
 
     def _totals(self, task: Task, items: list[Item], numbers: dict[str, Any]) -> State:
-        parts = self.engine.run(task, items, numbers)
+        parts = self._run(task, items, numbers)
         return {name: sum(ops.cast(part[name], self._widest) for part in parts) for name in (parts[0] if parts else ())}
 
     @functools.cached_property

@@ -3,8 +3,8 @@
 import collections
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -12,10 +12,10 @@ import tensorflow as tf
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import State
-from tfa_optreg.step import sparse
+from tfa_optreg.step import fused, sparse, tasks, tensorflow_fused
 from tfa_optreg.step.engine import Engine
 from tfa_optreg.step.kernel import Kernel
-from tfa_optreg.step.tasks import Item, Task
+from tfa_optreg.step.tasks import COUNT, Item, Task
 
 # Small variables of one shape share a compiled call, which spares calls but takes longer to compile.
 # A large one goes alone, so that it stays in the cache from one pass to the next.
@@ -30,15 +30,21 @@ class TensorFlowEngine(Engine):
         xla_works: Says whether to compile for a device, or is None if nothing is to be compiled.
         inside_xla: Whether the caller is itself being compiled.
         lazy: Whether a sparse gradient updates only its own rows.
+        may_fuse: Whether TensorFlow's own kernels may stand in for rules.
+        kernels: Where an optimizer keeps its compiled kernels, so that no cache can drop them while it lives.
     """
 
     def __init__(
-        self, xla_works: Callable[[str], bool] | None = None, inside_xla: bool = False, lazy: bool = False
+        self,
+        xla_works: Callable[[str], bool] | None = None,
+        inside_xla: bool = False,
+        lazy: bool = False,
+        may_fuse: bool = False,
+        kernels: dict[Any, Any] | None = None,
     ) -> None:
         super().__init__(tf.convert_to_tensor)
-        self._xla_works = xla_works
-        self._inside_xla = inside_xla
-        self._lazy = lazy
+        self._xla_works, self._inside_xla, self._lazy, self._may_fuse = xla_works, inside_xla, lazy, may_fuse
+        self._kernels = {} if kernels is None else kernels
 
     def assign(self, variable: Any, value: Array) -> None:
         variable.assign(value, read_value=False)
@@ -50,13 +56,20 @@ class TensorFlowEngine(Engine):
         def branch() -> None:
             action()
 
-        tf.cond(condition, branch, lambda: None)
+        def once(_: tf.Tensor) -> list[tf.Tensor]:
+            action()
+            return [tf.constant(False)]
+
+        if self._inside_xla:  # XLA copies every variable that a branch touches, but a loop works in place.
+            tf.while_loop(lambda goes: goes, once, [condition])
+        else:
+            tf.cond(condition, branch, lambda: None)
 
     @contextlib.contextmanager
     def checked(self, items: Sequence[Item]) -> Iterator[list[Item]]:
         with_rows = [] if self._inside_xla else [item for item in items if isinstance(item.gradient, tf.IndexedSlices)]
         with tf.control_dependencies([sparse.range_check(item.gradient, item) for item in with_rows]):
-            yield [item if item.gradient is None else replace(item, gradient=self._standard(item)) for item in items]
+            yield [item if item.gradient is None else item._replace(gradient=self._standard(item)) for item in items]
 
     def _standard(self, item: Item) -> Any:
         gradient, shape = item.gradient, ops.shape(item.variable)
@@ -68,35 +81,136 @@ class TensorFlowEngine(Engine):
         return gradient if gradient.shape.is_fully_defined() else tf.ensure_shape(gradient, shape)
 
     def run(self, task: Task, items: Sequence[Item], numbers: dict[str, Any]) -> list[State]:
-        arrays = {dtype: self.arrays(numbers, dtype) for dtype in {item.dtype for item in items}}
-        sums, groups = [], collections.defaultdict(list)
+        sums = []
+        for dtype in dict.fromkeys(item.dtype for item in items):
+            sums += self._run(task, [item for item in items if item.dtype == dtype], self.arrays(numbers, dtype))
+        return sums
+
+    def _run(self, task: Task, items: list[Item], numbers: State) -> list[State]:
+        sums, dense, fusing = [], [], collections.defaultdict(list)
         for item in items:
+            if isinstance(item.gradient, tf.IndexedSlices) and item.variable is None:
+                item = item._replace(gradient=item.gradient.values)
+                sums.append(self.run_plainly(task, item, numbers))
+                continue
             with _beside(item.variable):
-                # The number of rows changes with each batch, so work on rows is never compiled.
                 if isinstance(item.gradient, tf.IndexedSlices):
-                    if item.variable is None:
-                        sums.append(
-                            self.run_plainly(task, replace(item, gradient=item.gradient.values), arrays[item.dtype])
-                        )
+                    if self._lazy or (task is tasks.update and item.recipe.rule.ignores_zero_gradients()):
+                        sums.append(self._run_on_rows(task, item, numbers))
                         continue
-                    if self._lazy:
-                        sums.append(sparse.run_on_rows(task, item, arrays[item.dtype], self._inside_xla))
-                        continue
-                    item = replace(item, gradient=sparse.densify(item.gradient, item.variable))
-                if self._compiles(kernel := Kernel.of(task, item, list(numbers))):
-                    groups[kernel].append(item)
-                else:
-                    sums.append(self.run_plainly(task, item, arrays[item.dtype]))
-        packed = {dtype: tf.stack(list(arrays[dtype].values())) for dtype in {kernel.dtype for kernel in groups}}
+                    item = item._replace(gradient=sparse.densify(item.gradient, item.variable))
+            if (entry := self._fused(task, item, numbers)) is not None and entry.tensorflow:
+                fusing[entry, item.recipe.decays, item.variable.device].append(item)
+            else:
+                dense.append(item)
+        for (entry, _, _), group in fusing.items():
+            with _beside(group[0].variable):
+                self._run_fused(entry, group, numbers)
+        return sums + self._run_dense(task, dense, numbers)
+
+    def _run_dense(self, task: Task, items: list[Item], numbers: State) -> list[State]:
+        sums, groups, earlier = [], collections.defaultdict(list), []
+        for item in items:
+            if self._compiles(item):
+                groups[Kernel.of(task, item, list(numbers))].append(item)
+                continue
+            # Slots in few bits are unpacked for one variable at a time, or they would all be float32 at once.
+            with _beside(item.variable), tf.control_dependencies(earlier if item.recipe.stored else []):
+                sums.append(self.run_plainly(task, item, numbers))
+            if item.recipe.stored and not self._inside_xla:
+                earlier = [slot.is_initialized() for slot in (item.variable, *item.slots.values())]
+        packed = tf.stack(list(numbers.values())) if groups else None
         for kernel, group in groups.items():
             weights = math.prod(ops.shape(kernel.weight or kernel.gradient))
             size = min(_MOST_WEIGHTS_IN_A_CALL // max(weights, 1) or 1, _MOST_VARIABLES_IN_A_CALL)
             with _beside(group[0].variable):
-                sums += [kernel(group[i : i + size], packed[kernel.dtype]) for i in range(0, len(group), size)]
+                sums += [kernel(group[i : i + size], packed, self._kernels) for i in range(0, len(group), size)]
         return sums
 
-    def _compiles(self, kernel: Kernel) -> bool:
-        return self._xla_works is not None and kernel.recipe.rule.compiles() and self._xla_works(kernel.device)
+    def _compiles(self, item: Item) -> bool:
+        rule = item.recipe.rule
+        if self._inside_xla and rule._is_slow_in_xla():
+            warnings.warn(
+                f"{type(rule).__name__} is very slow to compile or to run inside XLA. "
+                "Compile the model, or the tf.function, with jit_compile=False.",
+                stacklevel=2,
+            )
+        device = (item.gradient if item.variable is None else item.variable).device
+        return self._xla_works is not None and rule.compiles() and self._xla_works(device)
+
+    def _fused(self, task: Task, item: Item, numbers: State) -> fused.Fused | None:
+        if task is not tasks.update or self._inside_xla or not self._may_fuse:
+            return None
+        # Clipping would take passes of its own, where a compiled kernel does it on the way.
+        clips = item.recipe.clips_value or item.recipe.clips_norm or "gradient_scale" in numbers
+        if clips and not isinstance(item.gradient, tf.IndexedSlices) and self._compiles(item):
+            return None
+        is_same = ops.dtype(item.variable) == item.dtype
+        return fused.entry(item, ops.dtype(item.gradient)) if is_same else None
+
+    def _run_fused(self, entry: fused.Fused, items: list[Item], numbers: State) -> None:
+        recipe, rule = items[0].recipe, items[0].recipe.bind(numbers)
+
+        def run() -> None:
+            counts = [item.slots.get(COUNT, numbers["done"]) for item in items]
+            steps = tf.cast(self.stack(counts), items[0].dtype) + 1
+            update, earlier = getattr(tensorflow_fused, str(entry.tensorflow))(rule, steps), []
+            for index, item in enumerate(items):
+                # A large gradient is read twice, so the next one waits until this one has left the cache.
+                is_large = math.prod(ops.shape(item.variable)) >= _MOST_WEIGHTS_IN_A_CALL
+                with tf.control_dependencies(earlier if is_large and (entry.needs_cap or has_norm) else []):
+                    done = update(index, item, self._for_kernel(entry, item, numbers))
+                earlier = [done] if is_large else earlier
+                if COUNT in item.slots:
+                    self.increment(item.slots[COUNT], one)
+
+        has_norm = entry.tensorflow == "novograd"
+        one = tf.constant(1, tf.int64)
+        if has_norm:
+            return tf.cond(rule.weight_decay > 0, lambda: self._run_dense(tasks.update, items, numbers) and None, run)
+        if recipe.decays and "weight_decay" in numbers:
+            self._decay(items, recipe.decay(rule, numbers) if recipe.takes_decay else rule.weight_decay)
+        run()
+
+    def _for_kernel(self, entry: fused.Fused, item: Item, numbers: State) -> tf.Tensor:
+        recipe, gradient = item.recipe, item.gradient
+        if recipe.clips_value or recipe.clips_norm or "gradient_scale" in numbers:
+            gradient = recipe.clipped(gradient, numbers)
+        if not entry.needs_cap:
+            return gradient
+        largest = tasks.LARGEST_GRADIENT[item.dtype]
+        return tf.raw_ops.ClipByValue(t=gradient, clip_value_min=-largest, clip_value_max=largest)
+
+    def _decay(self, items: list[Item], share: tf.Tensor) -> None:
+        """The decay may be set at any step, but costs a pass only while it is not 0."""
+
+        def decay() -> None:
+            for item in items:
+                item.variable.assign_sub(share * item.variable, read_value=False)
+
+        self.when(share > 0, decay)
+
+    def _run_on_rows(self, task: Task, item: Item, numbers: State) -> State:
+        """The number of rows changes with each batch, so this is never compiled."""
+        recipe = item.recipe
+        decays = task is tasks.update and recipe.takes_decay and "weight_decay" in numbers
+        if decays and not self._lazy:  # All rows are decayed, though the rule leaves the others alone.
+            whole = item._replace(gradient=None)
+            self.when(numbers["weight_decay"] > 0, lambda: self._run_dense(tasks.decay, [whole], numbers))
+            numbers, decays = {name: value for name, value in numbers.items() if name != "weight_decay"}, False
+        entry = self._fused(task, item, numbers)
+        if entry is None or entry.rows is None:
+            return sparse.run_on_rows(task, item, numbers, self._inside_xla)
+        rule, rows = recipe.bind(numbers), sparse.after_forward_pass(item.gradient)
+        if decays:
+            share = recipe.decay(rule, numbers)
+            self.when(share > 0, lambda: sparse.scale_rows(item.variable, rows, share))
+        values = self._for_kernel(entry, item._replace(gradient=item.gradient.values), numbers)
+        getattr(tensorflow_fused, entry.rows)(rule, None)(0, item, tf.IndexedSlices(values, rows))
+        if COUNT in item.slots:
+            self.increment(item.slots[COUNT])
+        sparse.allow_plain_reads(item.variable)
+        return {}
 
     def values(self, gradient: Any) -> Array:
         return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
@@ -119,7 +233,7 @@ class TensorFlowEngine(Engine):
         if self._inside_xla:
             return tf.IndexedSlices(total / count, tf.where(seen > 0, tf.range(tf.size(seen)), sparse.PADDING))
         rows = tf.cast(tf.where(seen > 0)[:, 0], tf.int32)
-        return tf.IndexedSlices(total.sparse_read(rows) / count, rows)
+        return tf.IndexedSlices(sparse.gather(total, rows) / count, rows)
 
     def clear(self, total: Any, seen: Any, mean: Any) -> None:
         if not isinstance(mean, tf.IndexedSlices):

@@ -1,0 +1,53 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+from tfa_optreg import ops
+from tfa_optreg.ops import Array
+from tfa_optreg.rules.arguments import NonNegative, Number, Rate
+from tfa_optreg.rules.base import Slot, State
+from tfa_optreg.rules.pieces import AsInKeras, divide_or_zero, shrink
+
+
+@dataclass(frozen=True)
+class Ftrl(AsInKeras):
+    """Follow the regularized leader, for wide sparse models: L1 sets weights to exactly zero.
+
+        n' = n + g^2;  z = z + g + 2 * l2_shrinkage * w - (n'^p - n^p) / learning_rate * w
+        w = -sign(z) * max(|z| - l1, 0) / ((n'^p + beta) / learning_rate + 2 * l2)
+
+    p is `-learning_rate_power`. A step that is not lazy zeroes the rows that have never had a gradient.
+    At a rate of 0 nothing changes.
+
+    McMahan et al., 2013, https://research.google.com/pubs/archive/41159.pdf
+    """
+
+    learning_rate: Rate = 0.001
+    learning_rate_power: Annotated[float, Number(high=0, shapes_code=True)] = -0.5
+    initial_accumulator_value: NonNegative = 0.1
+    l1_regularization_strength: NonNegative = 0.0
+    l2_regularization_strength: NonNegative = 0.0
+    l2_shrinkage_regularization_strength: NonNegative = 0.0
+    beta: NonNegative = 0.0
+
+    lazy_by_default = True
+
+    def slots(self) -> list[Slot]:
+        # The weight is computed from these, and z from the change in n.
+        accumulator = Slot("accumulator", initial=self.initial_accumulator_value, precision="bfloat16", kind="square")
+        return [accumulator, Slot("linear", precision="bfloat16")]
+
+    def root(self, n: Array) -> Array:
+        return ops.sqrt(n) if self.learning_rate_power == -0.5 else n**-self.learning_rate_power
+
+    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+        moves = self.learning_rate > 0
+        inverse_rate = 1 / ops.where(moves, self.learning_rate, 1.0)
+        n = state["accumulator"] + ops.cast(moves, ops.dtype(weight)) * ops.square(gradient)
+        pull = (
+            2 * self.l2_shrinkage_regularization_strength
+            - (self.root(n) - self.root(state["accumulator"])) * inverse_rate
+        )
+        z = ops.where(moves, state["linear"] + gradient + pull * weight, state["linear"])
+        curvature = (self.root(n) + self.beta) * inverse_rate + 2 * self.l2_regularization_strength
+        leader = divide_or_zero(-shrink(z, self.l1_regularization_strength), curvature)
+        return ops.where(moves, leader, weight), {"accumulator": n, "linear": z}

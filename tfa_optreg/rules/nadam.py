@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+
+from tfa_optreg import ops
+from tfa_optreg.ops import Array
+from tfa_optreg.rules.arguments import Epsilon, Fraction, Rate
+from tfa_optreg.rules.base import Slot, State
+from tfa_optreg.rules.pieces import AsInKeras, moment_slots, moments, unbiased
+
+
+@dataclass(frozen=True)
+class Nadam(AsInKeras):
+    """Adam with Nesterov's momentum, whose coefficient rises during the first steps.
+
+        u(t) = beta_1 * (1 - 0.96^t / 2);  P = u(1) * ... * u(t)
+        n = u(t + 1) * m / (1 - P * u(t + 1)) + (1 - u(t)) * g / (1 - P)      (m, v: Adam's moments)
+        w = w - learning_rate * n / (sqrt(v^) + epsilon)
+
+    Dozat, 2016, https://openreview.net/forum?id=OM0jvwB8jIp57ZJjtNEZ
+    """
+
+    learning_rate: Rate = 0.001
+    beta_1: Fraction = 0.9
+    beta_2: Fraction = 0.999
+    epsilon: Epsilon = 1e-7
+
+    _survives_overflow = True
+
+    def slots(self) -> list[Slot]:
+        return [*moment_slots(), Slot("product", (), 1.0)]
+
+    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+        m, v = moments(state, gradient, self.beta_1, self.beta_2)
+        now, following = (self.beta_1 * (1 - 0.5 * 0.96**t) for t in (step, step + 1))
+        product = state["product"] * now
+        n = following / (1 - product * following) * m + (1 - now) / (1 - product) * gradient
+        move = self.learning_rate * n / (ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon)
+        return weight - move, {"m": m, "v": v, "product": product}

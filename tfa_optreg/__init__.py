@@ -1,6 +1,6 @@
 """Optimizers for TensorFlow and Keras. After this import, `model.compile(optimizer="Novograd")` works."""
 
-from tfa_optreg import callbacks, ops, optimizers, registry
+from tfa_optreg import callbacks, ops, optimizers, registry, schedules
 from tfa_optreg.addons import modules as _modules
 from tfa_optreg.addons.modules import stand_in_for_addons
 from tfa_optreg.ops import Array
@@ -17,6 +17,8 @@ from tfa_optreg.registry import plugins as _plugins
 from tfa_optreg.registry import publish as _publish
 from tfa_optreg.rules.arguments import Fraction, Rate, Seed
 from tfa_optreg.rules.base import Rule, Slot, State
+from tfa_optreg.training.multipliers import layerwise_decay
+from tfa_optreg.training.rate_finder import find_learning_rate
 
 __version__ = "0.1.0"
 
@@ -30,14 +32,17 @@ __all__ = [
     "State",
     "callbacks",
     "create_optimizer",
+    "find_learning_rate",
     "get_optimizer_instance",
     "get_optimizer_instance_v2",
     "import_usr_dir",
+    "layerwise_decay",
     "list_optimizers",
     "ops",
     "optimizers",
     "register_optimizer",
     "registry",
+    "schedules",
     "stand_in_for_addons",
     "temporary_registrations",
 ]

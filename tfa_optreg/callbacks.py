@@ -1,6 +1,6 @@
-"""`AverageModelCheckpoint` and `AveragedEvaluation`, for the Keras that `tf.keras` means in this process.
+"""The callbacks, for the Keras that `tf.keras` means in this process.
 
-`callbacks.keras3` and `callbacks.keras2` hold the same two for one Keras each.
+`callbacks.keras3` and `callbacks.keras2` hold the same classes for one Keras each.
 """
 
 import types as _types
@@ -10,7 +10,7 @@ from tfa_optreg import hosts as _hosts
 from tfa_optreg.addons import modules as _modules
 from tfa_optreg.training.callbacks import classes as _classes
 
-__all__ = ["AverageModelCheckpoint", "AveragedEvaluation"]  # noqa: F822
+__all__ = ["AverageModelCheckpoint", "AveragedEvaluation", "OptimizerMetrics"]  # noqa: F822
 __path__: list[str] = []  # Lets Addons' submodule be imported from here.
 
 

@@ -102,6 +102,10 @@ def tanh(x: Array) -> Array:
     return _call("tanh", x)
 
 
+def cos(x: Array) -> Array:
+    return _call("cos", x)
+
+
 def floor(x: Array) -> Array:
     return _call("floor", x)
 
@@ -219,7 +223,7 @@ def random_uniform(like: Array, seed: Array) -> Array:
 def random_normal(like: Array, seed: Array) -> Array:
     """Numbers with mean 0 and variance 1. See `random_uniform`."""
     radius = sqrt(-2 * log(random_uniform(like, seed)))
-    return radius * _call("cos", 2 * math.pi * random_uniform(like, _mixed(_as_int32(like, seed))))
+    return radius * cos(2 * math.pi * random_uniform(like, _mixed(_as_int32(like, seed))))
 
 
 def _as_int32(like: Array, seed: Array) -> Array:

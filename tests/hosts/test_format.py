@@ -104,7 +104,7 @@ def test_every_released_name_takes_what_it_took():
     for path, released in json.loads((support.ROOT / "tests/fixtures/interface.json").read_text()).items():
         owner, _, name = path.rpartition(".")
         found = inspect.getattr_static(cases.find(owner), name, None) or cases.find(path)
-        if released is None or path.endswith(("Array", "TypeAlias")):
+        if released is None or isinstance(found, property):
             continue
         present = cases.parameters(getattr(found, "__func__", found))
         positional = [parameter for parameter in released if parameter[1].startswith("POSITIONAL")]

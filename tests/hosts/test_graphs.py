@@ -166,6 +166,18 @@ def test_a_canned_estimator_trains_and_resumes(optimizer, tmp_path):
 
 
 @needs_estimator
+@pytest.mark.parametrize("name", ["Novograd", "Ranger", "Adagrad"])
+def test_what_the_resolver_gives_in_eager_code_trains_a_canned_estimator(name, tmp_path):
+    optimizer = tfa.get_optimizer_instance_v2(name, 0.05)
+    assert isinstance(optimizer, tf.keras.optimizers.Optimizer)
+    results = [
+        estimator(given, tmp_path / str(index)).train(examples, steps=10).evaluate(examples, steps=1)["loss"]
+        for index, given in enumerate([optimizer, lambda: tfa.get_optimizer_instance_v2(name, 0.05)])
+    ]
+    assert results[0] == results[1]
+
+
+@needs_estimator
 @pytest.mark.parametrize("make_it", [lambda: tfa.optimizers.NovoGrad(), lambda: tfa.optimizers.NovoGrad])
 def test_an_estimator_points_keras2_users_to_legacy(make_it, tmp_path):
     with pytest.raises((ValueError, RuntimeError), match=r"tfa_optreg\.optimizers\.legacy\.NovoGrad"):

@@ -148,7 +148,7 @@ def test_listing():
     assert tfa.list_optimizers(" *ADAM ") == ["Adam", "LazyAdam", "Nadam", "RectifiedAdam"]
     assert tfa.list_optimizers("radam") == ["RectifiedAdam"]
     assert tfa.list_optimizers("schedule_free*", "V1") == ["ScheduleFreeAdamW", "ScheduleFreeSGD"]
-    assert tfa.list_optimizers("adafactor", host="legacy") == []
+    assert tfa.list_optimizers("ranger", host="v1") == []
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 
 import numpy as np
 import pytest
@@ -113,3 +114,13 @@ def test_keras_s_signature_is_ours(name):
     classes = getattr(support.stock("keras3"), name.removeprefix("Rowwise")), getattr(space("keras3"), name)
     theirs, ours = ([(p.name, p.default) for p in inspect.signature(cls).parameters.values()] for cls in classes)
     assert ours[: len(theirs) - 2] == theirs[:-2] and ours[len(theirs) - 2][0] == theirs[-2][0] == "name"
+
+
+@pytest.mark.parametrize("host", support.NEW_HOSTS)
+@pytest.mark.parametrize(("case", "expected"), problem.load("rates"))
+def test_schedules_before_and_after_saving(host, case, expected):
+    utils, schedule = support.library(host).utils, make(host, case["class"], case["arguments"])
+    assert type(schedule) is getattr(getattr(tfa.schedules, host), case["class"])
+    loaded = utils.deserialize_keras_object(json.loads(json.dumps(utils.serialize_keras_object(schedule))))
+    for each in (schedule, loaded):
+        np.testing.assert_allclose(values(each(step) for step in problem.KEPT), expected, 1e-5, 1e-7)

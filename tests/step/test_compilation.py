@@ -107,3 +107,40 @@ def test_a_deleted_optimizer_is_freed(host):
     del optimizer, slot, weight
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_more_variables_of_one_shape_than_a_kernel_takes():
+    results = []
+    for jit_compile in (True, False):
+        weights = [variable(MAIN, [index, 1.0]) for index in range(29)]
+        optimizer = make("Prodigy", MAIN, d0=0.1, jit_compile=jit_compile)
+        for first in (20, 0, 0):
+            step(optimizer, [[np.sin(index), 1.0] for index in range(first, 29)], weights[first:])
+        results.append(values(weights))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ["Yogi", "RectifiedAdam", pytest.param("Muon", marks=pytest.mark.slow)])
+def test_a_sweep_over_numbers_compiles_nothing_new_and_a_live_optimizer_keeps_its_kernels(name):
+    from tfa_optreg.step import kernel
+
+    def stepped(x):
+        more = {"total_steps": round(100 * x), "min_lr": x / 9} if name == "RectifiedAdam" else {}
+        optimizer = make(name, MAIN, lr=x, epsilon=x, clipnorm=x, lr_multipliers={"w": x}, **more)
+        step(optimizer, [np.ones((2, 2), "float32")], [weight])
+        return optimizer
+
+    weight = variable(MAIN, np.ones((2, 2), "float32"))
+    optimizer, misses = stepped(0.1), kernel.compiled.cache_info().misses
+    stepped(0.2)
+    assert kernel.compiled.cache_info().misses == misses
+    kernel.compiled.cache_clear()
+    step(optimizer, [np.ones((2, 2), "float32")], [weight])
+    assert kernel.compiled.cache_info().misses == 0
+
+
+def test_a_rule_that_is_slow_inside_xla_says_so():
+    optimizer, weight = make("SOAP", MAIN), variable(MAIN, np.ones((2, 2), "float32"))
+    traced = tf.function(lambda: step(optimizer, [np.ones((2, 2), "float32")], [weight]), jit_compile=True)
+    with pytest.warns(UserWarning, match="SOAP is very slow.*jit_compile=False"):
+        traced.get_concrete_function()

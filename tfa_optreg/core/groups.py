@@ -19,6 +19,7 @@ from tfa_optreg.step.values import current
 class GroupStepper(Driver):
     """Attributes:
     groups: The selectors of each inner optimizer.
+    default: The group of the variables that are in no other.
     old_order: Each variable's group by its position, from a format 1 config.
     """
 
@@ -29,12 +30,16 @@ class GroupStepper(Driver):
     ) -> None:
         super().__init__(settings, platform, name, inners)
         self.groups = groups
+        self.default: int | None = None
         self.old_order: list[int] = []
         self._chosen: dict[Hashable, int] = {}
         self._proportions: list[float] = []
 
     def _check_selectors(self) -> None:
-        """A variable in no group raises, which shows a mistyped pattern."""
+        """Without a default, a mistyped pattern shows as a variable in no group."""
+        for index, members in enumerate(self.members()):
+            if self.default not in (None, index) and not members:
+                warnings.warn(f"Group {index} of this MultiOptimizer matches no variable.", stacklevel=2)
 
     def selectors(self) -> list[str | Chosen]:
         return [selector for group in self.groups for selector in group]
@@ -54,8 +59,14 @@ class GroupStepper(Driver):
 
     def _group_of(self, path: str) -> int:
         found = [index for index, group in enumerate(self.groups) if matches(group, path)]
+        if not found and self.default is not None:
+            return self.default
         if len(found) != 1:
-            problem = f"is in groups {found}" if found else "is in no group; add its layer to one, or freeze it"
+            problem = (
+                f"is in groups {found}"
+                if found
+                else "is in no group; add its layer to one, freeze it, or pass a default"
+            )
             raise ValueError(f"MultiOptimizer needs each variable in exactly one group, but {path} {problem}.")
         return found[0]
 
@@ -75,11 +86,14 @@ class GroupStepper(Driver):
                 "optimizer": inner.optimizer,
                 "weights": list(map(path_of, members)),
                 "selectors": [selections.saved(selector, known, self.runtime.key) for selector in group],
+                "is_default": index == self.default,
             }
-            for inner, group, members in zip(self.inners, self.groups, self.members(), strict=True)
+            for index, (inner, group, members) in enumerate(zip(self.inners, self.groups, self.members(), strict=True))
         ]
         paths = self.saved_paths or list(map(path_of, known))
-        return {"optimizer_specs": specs} | ({selections.PATHS: paths} if paths else {})
+        return {"optimizer_specs": specs, "global_clipnorm": self.settings.options.global_clipnorm} | (
+            {selections.PATHS: paths} if paths else {}
+        )
 
     def _step(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
         runtime, counter = self.runtime, self.iterations
@@ -90,6 +104,8 @@ class GroupStepper(Driver):
         def count(local: Step, pick: Pick) -> None:
             local.engine.when(inner_steps() > before, lambda: local.engine.increment(pick(counter)))
 
+        if self.settings.options.global_clipnorm:
+            gradients = self._clipped(gradients, variables, aggregate)
         gradient_of = dict(zip(map(runtime.key, variables), gradients, strict=True))
         result = before = inner_steps()
         for inner, share in self.shares(variables):
@@ -98,6 +114,15 @@ class GroupStepper(Driver):
                     result = inner.apply([gradient_of[runtime.key(v)] for v in share], share, aggregate, decayed)
         with runtime.after(result):
             return self.on_steps([self.state.items[runtime.key(variables[0])]], count)
+
+    def _clipped(self, gradients: list[Any], variables: list[Any], aggregate: bool) -> list[Any]:
+        """Each replica scales its own gradients by the norm of their sum, because the groups will sum them again."""
+        engine, items = self.runtime.engine(), [self.state.items[self.runtime.key(v)] for v in variables]
+        summed = self.runtime.combined(gradients, None, aggregate)
+        with engine.checked([item._replace(gradient=g) for item, g in zip(items, summed, strict=True)]) as given:
+            step = Step(engine, self.settings.rule, self.settings.options, {}, given)
+            factor = step.gradient_scale([item for item in given if not item.is_scale])
+        return [g if item.is_scale else engine.scaled(g, factor) for item, g in zip(items, gradients, strict=True)]
 
     def _rates(self) -> list[float]:
         engine = self.runtime.engine()
@@ -117,6 +142,8 @@ class GroupStepper(Driver):
 
     def set(self, name: str, value: Any) -> None:
         """Setting the rate scales all groups in proportion."""
+        if name == "global_clipnorm":
+            return super().set(name, value)
         if name != RATE:
             if value != self.get(name):
                 warnings.warn(f"{name} has no effect on a MultiOptimizer. Set it on a group's optimizer.", stacklevel=2)

@@ -62,7 +62,7 @@ class Loader:
         root = self._root
         root.make_head()
         self._restore_head(Saved({}), count=False, arguments=False)  # Ends an earlier wait.
-        if variables := self._model_variables():
+        if variables := self.model_variables():
             # A list may come before the weights that identify it.
             is_early = not (with_weights or root.state.items or state.late or self._by_value(state, variables, {}))
             if not is_early:
@@ -101,7 +101,7 @@ class Loader:
         if self.waiting is not None:
             state, held = self.waiting.state, model.trainable_variables if model is not None else []
             found = [held[index] for index in sorted(self._by_value(state, held, {}))] if not state.late else held
-            self.build(self._model_variables() or list(state.located(self._root).values()) or found)
+            self.build(self.model_variables() or list(state.located(self._root).values()) or found)
 
     def hurry_if_located(self) -> None:
         """Ends the wait of a checkpoint, whose variables are certain."""
@@ -123,7 +123,7 @@ class Loader:
         for node in self._root.tree():
             node.reset(node.entries())
 
-    def _model_variables(self) -> list[Any]:
+    def model_variables(self) -> list[Any]:
         model = self._root.model
         return list(model.trainable_variables) if self.trains_model and model is not None and model.built else []
 
@@ -189,7 +189,7 @@ class Loader:
         restored = {i for i, place in pairs.items() if self._restore(state, by_owner[key(variables[i])], place)}
         fresh = [variable for index, variable in enumerate(variables) if index not in restored]
         self._reset([pair for variable in fresh for pair in by_owner[key(variable)]])
-        for shared, entry in self._entries((Role.SLOT, Role.ADDED)):
+        for shared, entry in self._entries((Role.SLOT, Role.TALLY, Role.ADDED)):
             if (restored or not state.names) and _fits(state.values.get(shared), entry):
                 self._store(entry, state.values[shared])
             else:
@@ -219,7 +219,7 @@ class Loader:
     def _build_located(self, state: Saved) -> None:
         """A checkpoint or a copy may know variables that the first call leaves out."""
         root, key = self._root, self._runtime.key
-        trainable = set(map(key, self._model_variables()))
+        trainable = set(map(key, self.model_variables()))
         located = [v for v in state.located(root).values() if key(v) not in root.state.items]
         if not state.arrays:
             located = [v for v in located if (key(v) in trainable if trainable else v.trainable)]

@@ -51,6 +51,9 @@ class Node:
         """Gives these of its entries the values that they start from."""
         raise NotImplementedError
 
+    def decay_of(self, variable: Any) -> Any:
+        """A stock optimizer's weight decay for one variable."""
+
     def has_averages(self) -> bool:
         raise NotImplementedError
 

@@ -21,6 +21,7 @@ class Runtime:
     """How variables are identified, read, copied across replicas and stepped."""
 
     counter_dtype = "int32"
+    alarms_when_compiled = True
     is_stateless = False  # Whether a step sees only the variables that the optimizer lists.
 
     def __init__(self, make_engine: Callable[[], Engine]) -> None:
@@ -102,6 +103,7 @@ class Platform(Protocol):
 
     runtime: Runtime
     ema_copies_first: bool  # See `KerasAverage`.
+    saves_configs: bool
     count_name: str
 
     def held_arguments(self, varying: Sequence[str]) -> list[str]:

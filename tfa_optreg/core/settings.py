@@ -12,6 +12,7 @@ from tfa_optreg.rules.groups import MultiOptimizer
 from tfa_optreg.step import storage
 from tfa_optreg.step.options import Options
 from tfa_optreg.step.tasks import Recipe
+from tfa_optreg.step.values import is_function, takes_step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +52,18 @@ class Settings:
         fresh = self.of(type(self.rule), self.values() | changes)
         return dataclasses.replace(self, rule=fresh.rule, options=fresh.options)
 
-    def warn_about(self, name: str, value: Any) -> None:
-        if (
-            name in self.rule._options_without_effect
-            and value is not None
-            and not (isinstance(value, float) and not value)
-        ):
-            warnings.warn(f"{name} has no effect on {type(self.rule).__name__}. Received: {value!r}", stacklevel=2)
+    def warn_about(self, name: str, is_saved: bool) -> None:
+        """`is_saved` says whether the host ever writes a config."""
+        value = self.values()[name]
+        is_zero = value is None or (isinstance(value, float) and not value)
+        messages = [self.rule._doubt(name)]
+        if name in self.rule._options_without_effect and not is_zero:
+            messages.append(f"{name} has no effect on {type(self.rule).__name__}. Received: {value!r}")
+        parts = [factor for _, factor in value] if name == "lr_multipliers" else [value]
+        if is_saved and (name in self.varying() or name == "lr_multipliers"):
+            messages += [_saving_problem(name, part) for part in parts if is_function(part)]
+        for message in filter(None, messages):
+            warnings.warn(message, stacklevel=2)
 
     def varying(self) -> list[str]:
         """The arguments that may change from step to step."""
@@ -102,3 +108,13 @@ class Settings:
             stored=storage.plan(rule.slots(), ops.shape(variable), options.state_dtype),
             rounds=options.stochastic_rounding and ops.dtype(variable) in ("float16", "bfloat16"),
         )
+
+
+def _saving_problem(name: str, function: Any) -> str | None:
+    if not takes_step(function):
+        return f"{name} is a callable, so a saved model will hold only its value at that time."
+    try:
+        function.get_config()
+    except (AttributeError, NotImplementedError):
+        return f"{name} has no get_config, so a model with this optimizer cannot be saved. Use a schedule class."
+    return None

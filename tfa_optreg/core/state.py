@@ -104,6 +104,12 @@ class State:
                 with self._runtime.creating(beside=first):
                     self.shared[slot.name] = self._make(slot.name, slot.initial, (), dtype)
 
+        options = settings.options
+        counts_runs = options.skip_nonfinite and (options.max_consecutive_skips or not self._runtime.is_graph())
+        if counts_runs and step.SKIPS_IN_A_ROW not in self.shared:
+            with self._runtime.creating(beside=first):
+                self.shared[step.SKIPS_IN_A_ROW] = self._make(step.SKIPS_IN_A_ROW, 0, (), self._counter_dtype())
+
     def _counter_dtype(self) -> str:
         # A Saver refuses another type than it saved.
         return "int32" if self._runtime.is_graph() else self._runtime.counter_dtype

@@ -19,7 +19,7 @@ from tfa_optreg.core.state import Layout, State, shared_slots
 from tfa_optreg.rules.arguments import Chosen, Path, matches
 from tfa_optreg.rules.base import defines
 from tfa_optreg.step import storage, tasks
-from tfa_optreg.step.step import EMA, Step
+from tfa_optreg.step.step import EMA, SKIPS_IN_A_ROW, Step
 from tfa_optreg.step.tasks import COUNT, STREAM, Item
 from tfa_optreg.step.values import is_schedule
 
@@ -29,6 +29,7 @@ class Stepper(Node):
 
     Attributes:
         has_stepped: Whether a step has run or been traced, after which only variables can carry a change.
+        totals: The variables in which steps are measured, while they are.
         saved_paths: From a config, until the variables are known. See `selections`.
         added: Gives the variables that a subclass of the optimizer has added.
     """
@@ -45,6 +46,7 @@ class Stepper(Node):
         self._model: Callable[[], Any] = lambda: None
         self._retired: set[Hashable] = set()
         self._warned: set[str] = set()
+        self.totals: dict[str, Any] = {}
         self._kernels: dict[Any, Any] = {}
         for node in self.ours()[1:]:
             node.is_inner = True
@@ -136,7 +138,7 @@ class Stepper(Node):
         old, new = self.arguments.present(name), settings.values()[name]
         if new is old or (isinstance(new, float | int | str | tuple) and type(new) is type(old) and new == old):
             return None
-        settings.warn_about(name, new)
+        settings.warn_about(name, self.platform.saves_configs)
         if self.has_stepped and self.arguments.can_adjust(name, new):
             self._check_state(settings, name, value, may_spare=True)
             return self.arguments.adjust(name, new)
@@ -294,7 +296,8 @@ class Stepper(Node):
                 role = Role.TALLY if name in (COUNT, STREAM) else Role.SLOT
                 by_name.setdefault(name, []).append(Entry(role, name, slot, item.variable))
         entries += [entry for found in by_name.values() for entry in found]
-        entries += [Entry(Role.SLOT, name, variable) for name, variable in self.state.shared.items()]
+        for name, variable in self.state.shared.items():
+            entries.append(Entry(Role.TALLY if name == SKIPS_IN_A_ROW else Role.SLOT, name, variable))
         if not self.runtime.is_graph():
             changes = [name for name in arguments.adjustable() if name in arguments.changes]
             entries += [Entry(Role.CHANGE, name, arguments.changes[name]) for name in changes]
@@ -335,12 +338,21 @@ class Stepper(Node):
         raise NotImplementedError
 
     def _check_selectors(self) -> None:
-        paths = self._paths(self.known_variables()) if self.selectors() else []
+        in_model = [v for v in self.model.weights if hasattr(v, "assign")] if self.model is not None else []
+        paths = self._paths([*(item.variable for item in self.unretired()), *in_model]) if self.selectors() else []
         for name, selectors in self.settings.selectors().items():
-            for pattern in dict.fromkeys(selectors):
-                if isinstance(pattern, str) and not any(matches([pattern], path) for path in paths):
-                    message = f"The pattern {pattern!r} in {name} matches no variable. Paths look like: {paths[:5]}"
-                    warnings.warn(message, stacklevel=2)
+            for index, selector in enumerate(selectors):
+                found = [path for path in paths if matches([selector], path)]
+                subject = f"The pattern {selector!r}" if isinstance(selector, str) else f"Entry {index}"
+                if not found and (isinstance(selector, str) or (in_model and selector.holders)):
+                    hint = "A layer or a nested model can be given as itself."
+                    self.warn_once(
+                        subject + name, f"{subject} in {name} matches no variable. Paths look like: {paths[:5]}. {hint}"
+                    )
+                elif found and name == "lr_multipliers" and all(matches(selectors[:index], path) for path in found):
+                    self.warn_once(
+                        subject + name, f"{subject} in {name} has no effect: earlier ones match all of its variables."
+                    )
 
     def on_steps(self, items: Collection[Item], action: Callable[[Step, Pick], None]) -> Any:
         """Calls `action` with a `Step` for each copy of the items that the caller should update."""
@@ -363,7 +375,10 @@ class Stepper(Node):
                 for item in items
             ]
             engine, shared = self.runtime.engine(options, compiles, self._kernels), picked(self.state.shared)
-            action(Step(engine, rule, options, values, local, shared, self.platform.ema_copies_first), pick)
+            action(
+                Step(engine, rule, options, values, local, shared, self.platform.ema_copies_first, picked(self.totals)),
+                pick,
+            )
 
         return self.runtime.on_copies([item.variable for item in items], on_copy)
 

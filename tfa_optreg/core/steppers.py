@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from tfa_optreg.core.runtime import path_of
 from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.rules.arguments import Chosen, Patterns, clean
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper
-from tfa_optreg.step import step, tasks
+from tfa_optreg.step import metrics, step, tasks
+from tfa_optreg.step.engine import sound_alarm
 from tfa_optreg.step.tasks import Item
 from tfa_optreg.step.values import current, is_function
 
@@ -67,6 +69,23 @@ class RuleStepper(Stepper):
             undecayed = (*self.settings.undecayed, Chosen(chosen))
             self.arguments.settings = dataclasses.replace(self.settings, undecayed=undecayed)
             self.replan()
+
+    def measure(self, is_on: bool) -> None:
+        if not is_on:
+            self.totals = {}
+        elif not self.totals:
+            with self.runtime.creating(beside=next((item.variable for item in self.unretired()), None)):
+                self.totals = {
+                    name: self.platform.new_variable(self.name, f"total_{name}", 0.0, (), "float32")
+                    for name in metrics.TOTALS
+                }
+
+    def check_skips(self) -> None:
+        if step.SKIPS_IN_A_ROW in self.state.shared:
+            run = self.runtime.numpy(self.state.shared[step.SKIPS_IN_A_ROW])
+            for has_happened, message, is_error in step.skip_alarms(self.settings.options, run):
+                if has_happened:
+                    sound_alarm(message, is_error)
 
     def has_averages(self) -> bool:
         return self.settings.options.use_ema or self.has("for_evaluation")
@@ -178,3 +197,29 @@ class WrapperStepper(Driver):
 @functools.cache
 def _parameters(cls: Any) -> frozenset[str]:
     return frozenset(inspect.signature(cls.__init__).parameters) - {"self", "name", "kwargs"}
+
+
+def rule_steppers(root: Stepper) -> list[RuleStepper]:
+    return [node for node in root.tree() if isinstance(node, RuleStepper)]
+
+
+def read_metrics(nodes: Sequence[RuleStepper]) -> dict[str, float]:
+    """The means over the steps since the last reading. Groups count as parts of one vector."""
+    if not nodes or not all(node.totals for node in nodes):
+        raise RuntimeError("Nothing is being measured. Call track_metrics() before the step is traced.")
+    totals = [{name: float(node.runtime.numpy(total)) for name, total in node.totals.items()} for node in nodes]
+    for node in nodes:
+        for total in node.totals.values():
+            node.runtime.fill(total, 0.0)
+    stepped = [found for found in totals if found["steps"]]
+
+    def norm(name: str) -> float:
+        return math.hypot(*(found[name] / found["steps"] for found in stepped)) if stepped else math.nan
+
+    return {
+        "gradient_norm": norm("gradient_norm"),
+        "clipped_fraction": max((found["clipped"] / found["steps"] for found in stepped), default=math.nan),
+        "update_ratio": norm("update_norm") / (norm("weight_norm") or math.nan),
+        "effective_learning_rate": stepped[0]["rate"] if stepped else math.nan,
+        "skipped_steps": sum(int(node.runtime.numpy(node.get("skipped_steps"))) for node in nodes),
+    }

@@ -10,11 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tfa_optreg import hosts
-from tfa_optreg.core import saved
+from tfa_optreg.core import saved, summary
 from tfa_optreg.core.loader import Loader
 from tfa_optreg.core.node import Node, Role
 from tfa_optreg.core.saved import Value
 from tfa_optreg.core.stepper import Stepper
+from tfa_optreg.core.steppers import read_metrics, rule_steppers
 from tfa_optreg.hosts import serialization
 from tfa_optreg.hosts.host import Host
 from tfa_optreg.hosts.stock import Stock
@@ -116,6 +117,7 @@ class Facade:
         listed = [entry.variable for _, entry in stepper.all_entries() if entry.role is not Role.HYPER]
         if self._host.runtime.is_stateless:
             given = [value for node in stepper.ours() for value in node.settings.values().values()]
+            listed += [total for node in stepper.ours() for total in node.totals.values()]
             listed += {id(value): value for value in given if values.is_variable(value)}.values()
         return listed
 
@@ -140,6 +142,27 @@ class Facade:
     def reset_state(self) -> None:
         """Sets the step count and all slots back to their start, in inner optimizers too. Arguments stay as they are."""
         self._parts.loader.reset()
+
+    # Seeing
+
+    def summary(self, print_fn: Callable[[str], Any] = print) -> None:
+        """Prints each variable's path, rule, multiplier, decay and state size."""
+        stepper = self._synced()
+        self._parts.loader.build(self._parts.loader.model_variables())
+        if not stepper.state.items:
+            raise ValueError("The variables are not known yet. Compile a built model with this optimizer, or build it.")
+        print_fn(summary.table(stepper))
+
+    def track_metrics(self, is_on: bool = True) -> None:
+        """Measures every step that is traced from now on. See `read_metrics`."""
+        if not (nodes := rule_steppers(self._synced())):
+            raise TypeError(f"Only tfa_optreg's own rules can be measured, and this {type(self).__name__} holds none.")
+        for node in nodes:
+            node.measure(is_on)
+
+    def read_metrics(self) -> dict[str, float]:
+        """What `callbacks.OptimizerMetrics` logs, over the steps since the last call."""
+        return read_metrics(rule_steppers(self._synced()))
 
     # Configs and copies
 
@@ -219,12 +242,21 @@ class _Blank:
         return optimizer
 
 
-def _blank(optimizer: Any, keep_objects: bool) -> _Blank:
+def with_plain_rate(optimizer: Any) -> Any:
+    """A new optimizer with the same arguments, but a rate that can be set where there was a schedule."""
+    if hasattr(optimizer, "inner_optimizer"):
+        return type(optimizer)(with_plain_rate(optimizer.inner_optimizer))
+    return _blank(optimizer, keep_objects=True, rate=1.0).make()
+
+
+def _blank(optimizer: Any, keep_objects: bool, rate: float | None = None) -> _Blank:
     """With `keep_objects`, layers, variables and callables stay as they are, which a pickle cannot do."""
     cls, host = type(optimizer), hosts.name_of_class(type(optimizer)) or ""
     named = vars(cls).get("_registered_name", cls)  # A class that a function made cannot be pickled itself.
     if not isinstance(optimizer, Facade):
-        return _Blank(named, host, optimizer.get_config())
+        config = optimizer.get_config()
+        is_replaced = rate is not None and isinstance(config.get("learning_rate"), dict)
+        return _Blank(named, host, config | {"learning_rate": rate} if is_replaced else config)
 
     def plain(name: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -232,11 +264,13 @@ def _blank(optimizer: Any, keep_objects: bool) -> _Blank:
         if isinstance(value, list):
             return [plain(name, part) for part in value]
         if name == "optimizer":
-            return _blank(value, keep_objects)
+            return _blank(value, keep_objects, rate)
+        is_given = any(value is given for given in stepper.settings.values().values())
+        if name == "learning_rate" and rate is not None and is_given and not isinstance(value, float):
+            return rate
         if values.is_function(value) and (keep_objects or values.takes_step(value)):
             return value
-        is_given = keep_objects and any(value is given for given in stepper.settings.values().values())
-        return value if is_given else serialization.encode(optimizer._host, name, value)
+        return value if is_given and keep_objects else serialization.encode(optimizer._host, name, value)
 
     stepper = optimizer._parts.stepper
     return _Blank(

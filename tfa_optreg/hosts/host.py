@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tfa_optreg.core.node import Entry
@@ -40,6 +40,7 @@ class Host:
     runtime: Runtime
     also_accepts: tuple[str, ...] = ()
     ema_copies_first = True
+    saves_configs = False
     count_name = "iteration"
 
     def stock(self) -> dict[str, type]:
@@ -92,7 +93,7 @@ class KerasHost(Host):
     library: Any
     package = "tfa_optreg"
     h5_module = "saving.legacy.hdf5_format"
-    opens_addons = True
+    opens_addons = saves_configs = True
 
     def held_arguments(self, varying: Sequence[str]) -> list[str]:
         return [name for name in varying if name == "learning_rate"]
@@ -139,6 +140,24 @@ class KerasHost(Host):
         # Inner layers come later, and so have the last word.
         layers = [layer for layer in self.layers(model) if layer.built]
         return {self.runtime.key(v): type(layer) for layer in layers for v in layer.weights if hasattr(v, "assign")}
+
+    @contextlib.contextmanager
+    def one_step_at_a_time(self, model: Any) -> Iterator[None]:
+        steps = getattr(model, "steps_per_execution", 1)
+        steps = int(self.runtime.numpy(steps or 1))
+        if steps > 1:
+            model.steps_per_execution = 1
+        try:
+            yield
+        finally:
+            if steps > 1:
+                model.steps_per_execution = steps
+
+    def add_callback(self, callbacks: Any, callback: Any) -> None:
+        """Adds one that acts after each batch to a `CallbackList` that is about to begin."""
+        callback.set_model(callbacks.model)
+        callbacks.callbacks = [*callbacks.callbacks, callback]
+        callbacks._should_call_train_batch_hooks, callbacks._async_train = True, False
 
     def layers(self, model: Any) -> list[Any]:
         """All layers of a model, nested ones too."""

@@ -42,6 +42,8 @@ def decode_all(host: Host, config: dict[str, Any], custom_objects: dict[str, Any
 def _decode(host: Host, name: str, value: Any, custom_objects: dict[str, Any] | None) -> Any:
     if name == "optimizer_specs" and isinstance(value, list):
         return [decode_all(host, spec, custom_objects) for spec in value]
+    if name == "lr_multipliers" and isinstance(value, list):
+        return [_decode(host, name, part, custom_objects) for part in value]
     if not isinstance(value, dict) or "class_name" not in value:
         return value
     keras = hosts.keras(host.name)

@@ -37,6 +37,10 @@ class Stock(Node):
             if entry.role in (Role.COUNT, Role.SLOT):
                 self.runtime.fill(entry.variable, initial.get((entry.name, id(entry.owner)), 0))
 
+    def decay_of(self, variable: Any) -> Any:
+        decays = getattr(self._optimizer, "_use_weight_decay", lambda _: True)(variable)
+        return getattr(self._optimizer, "weight_decay", None) if decays else None
+
     def has_averages(self) -> bool:
         return bool(getattr(self._optimizer, "use_ema", False))
 

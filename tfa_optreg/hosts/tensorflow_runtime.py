@@ -55,6 +55,7 @@ def _unscaled(gradient: Any, scale: float | None) -> Any:
 class TensorFlowRuntime(Runtime):
     """Each replica sums gradients with the others, and then updates its own copy of every variable."""
 
+    alarms_when_compiled = False
     counter_dtype = "int64"  # TensorFlow keeps int32 variables on the host, out of a compiled GPU step's reach.
 
     def __init__(self) -> None:
@@ -76,7 +77,7 @@ class TensorFlowRuntime(Runtime):
         return hosts.in_v1_graph()
 
     def numpy(self, value: Any) -> np.ndarray:
-        if isinstance(value, np.ndarray | int | float):
+        if isinstance(value, np.ndarray | np.generic | int | float):
             return np.array(value)
         if hosts.in_v1_graph():
             return np.asarray(hosts.keras2_library().backend.get_value(value))

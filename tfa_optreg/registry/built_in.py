@@ -25,8 +25,7 @@ def _momentum(host: str) -> Any:
     def __init__(self: Any, learning_rate: Any = 0.01, momentum: float = 0.9, *args: Any, **kwargs: Any) -> None:
         base.__init__(self, learning_rate, momentum, *args, **kwargs)
 
-    saved_as = hosts.keras(host).library.utils.serialize_keras_object(base)["module"]
-    return type(base)(base.__name__, (base,), {"__init__": __init__, "__module__": saved_as})
+    return type(base)(base.__name__, (base,), {"__init__": __init__, "__module__": base.__module__})
 
 
 def _ranger(host: str) -> Any:

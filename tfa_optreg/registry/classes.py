@@ -8,7 +8,7 @@ from tfa_optreg import hosts
 from tfa_optreg.core import signatures
 from tfa_optreg.hosts.facade import Facade
 from tfa_optreg.registry import kinds as optimizer_kinds
-from tfa_optreg.rules.arguments import Patterns, kinds
+from tfa_optreg.rules.arguments import Chosen, Patterns, kinds
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.step.options import Options
@@ -68,13 +68,21 @@ def _attribute(name: str) -> property:
                 raise AttributeError(name)
             return None
         value = self._synced().get(name)
-        return dict(value) if name == "lr_multipliers" else value
+        return {_as_given(selector): factor for selector, factor in value} if name == "lr_multipliers" else value
 
     def write(self: Facade, value: Any) -> None:
         if self._is_started():
             self._synced().set(name, value)
 
     return property(read, write, doc=f"The argument `{name}`.")
+
+
+def _as_given(selector: Any) -> Any:
+    """A layer as itself, since that can be a key of a dict."""
+    is_layer = (
+        isinstance(selector, Chosen) and len(selector.holders) == 1 and not hasattr(selector.holders[0], "assign")
+    )
+    return selector.holders[0] if is_layer else selector
 
 
 class _Exclusions(tuple[Any, ...]):

@@ -64,8 +64,8 @@ class Kind:
         undecayed = tuple(values.get(selections.UNDECAYED, ()))
         follows_rate = getattr(optimizer, "_decay_follows_rate", True)
         settings = Settings.of(rule, values, undecayed=undecayed, decay_follows_rate=follows_rate)
-        for name, value in settings.values().items():
-            settings.warn_about(name, value)
+        for name in settings.values():
+            settings.warn_about(name, optimizer._host.saves_configs)
         return lambda: _with_paths(RuleStepper(settings, optimizer._host, given["name"]), given)
 
 
@@ -174,7 +174,7 @@ class Groups(Kind):
         return [_parameter("optimizers_and_layers", None), _parameter("optimizer_specs", None)]
 
     def options(self, host: Host) -> tuple[str, ...]:
-        return ()
+        return ("default", "global_clipnorm")
 
     def members(self, rule: type[Rule]) -> dict[str, Any]:
         return _methods(_Specs)
@@ -184,6 +184,8 @@ class Groups(Kind):
         if (pairs is None) == (specs is None):
             raise RuntimeError("Give exactly one of optimizers_and_layers and optimizer_specs.")
         specs = [{"optimizer": inner, "layers": layers} for inner, layers in pairs] if specs is None else specs
+        if given["default"] is not None:
+            specs = [*specs, {"optimizer": given["default"], "is_default": True}]
         if not specs:
             raise ValueError("MultiOptimizer needs at least one optimizer.")
         groups, inners = list(map(_selectors, specs)), [_inner(spec["optimizer"], optimizer) for spec in specs]
@@ -195,6 +197,7 @@ class Groups(Kind):
 
         def make() -> Stepper:
             stepper = GroupStepper(settings, optimizer._host, given["name"], inners, groups)
+            stepper.default = next((index for index, spec in enumerate(specs) if spec.get("is_default")), None)
             stepper.old_order = format1.group_order(specs)
             return _with_paths(stepper, given)
 

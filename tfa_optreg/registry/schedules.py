@@ -1,4 +1,4 @@
-"""Makes a Keras schedule class from a cyclical rate's maths."""
+"""Makes a Keras schedule class from a rate's maths."""
 
 import functools
 import inspect
@@ -6,15 +6,20 @@ from typing import Any
 
 from tfa_optreg import hosts
 from tfa_optreg.core import signatures
+from tfa_optreg.hosts import serialization
 from tfa_optreg.registry.classes import module_name, with_signature
-from tfa_optreg.rules import cyclical
-from tfa_optreg.rules.arguments import kinds
+from tfa_optreg.rules import cyclical, rates
+from tfa_optreg.rules.arguments import kinds, varying
 
 SCHEDULES: tuple[Any, ...] = (
     cyclical.CyclicalLearningRate,
     cyclical.ExponentialCyclicalLearningRate,
     cyclical.Triangular2CyclicalLearningRate,
     cyclical.TriangularCyclicalLearningRate,
+    rates.InverseSqrtDecay,
+    rates.OneCycle,
+    rates.WarmUp,
+    rates.WarmupStableDecay,
 )
 
 
@@ -36,18 +41,23 @@ def schedule_class(maths: Any, host: str) -> Any:
         return maths(**{name: getattr(self, name) for name in kinds(maths)}).rate(step)
 
     def get_config(self: Any) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*kinds(maths), "name")}  # Keras serializes a function itself.
+        values = {name: getattr(self, name) for name in (*kinds(maths), "name")}
+        # Keras serializes a plain function itself.
+        return values | serialization.encode_all(module, {n: v for n, v in values.items() if n in varying(maths)})
 
     def from_config(cls: type, config: dict[str, Any]) -> Any:
         if isinstance(config.get("scale_fn"), dict | str):
             config = {**config, "scale_fn": _function(library, config["scale_fn"])}
-        return cls(**config)
+        inner = {name: value for name, value in config.items() if name in varying(maths)}
+        return cls(**config | serialization.decode_all(module, inner, None))
 
     with_signature(__init__, signature)
-    is_general = maths is cyclical.CyclicalLearningRate
+    is_cyclical = issubclass(maths, cyclical.Cyclical)
+    is_general = maths is cyclical.CyclicalLearningRate or not is_cyclical
     base = library.optimizers.schedules.LearningRateSchedule if is_general else schedule_class(SCHEDULES[0], host)
     members = {function.__name__: function for function in (__init__, __call__, get_config)}
-    described = {"__doc__": f"{maths.__doc__}\n\n{inspect.getdoc(cyclical.Cyclical)}", "__module__": module_name(host)}
+    documents = map(inspect.getdoc, [maths, cyclical.Cyclical] if is_cyclical else [maths])
+    described = {"__doc__": "\n\n".join(map(str, documents)), "__module__": module_name(host)}
     return type(base)(maths.__name__, (base,), {**members, **described, "from_config": classmethod(from_config)})
 
 

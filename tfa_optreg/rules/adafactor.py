@@ -34,6 +34,9 @@ class Adafactor(AsInKeras):
         *others, rows, columns = range(len(self.variable_shape))
         return [Slot("r", axes=(*others, rows)), Slot("c", axes=(*others, columns))]
 
+    def effective_rate(self, shared: State, step: Array) -> Array:
+        return ops.minimum(self.learning_rate, 1 / ops.sqrt(step))
+
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         squares, decay = ops.square(gradient) + self.epsilon_1, 1 - step**self.beta_2_decay
         if "v" in state:
@@ -45,7 +48,7 @@ class Adafactor(AsInKeras):
             # Each factor's root is taken alone, because their product can underflow.
             by_row = divide_or_zero(ops.sqrt(ops.mean(r, -2, keepdims=True)), ops.sqrt(r))
             slots, u = {"r": r, "c": c}, gradient * by_row * divide_or_zero(ops.ones_like(c), ops.sqrt(c))
-        rate = ops.maximum(_rms(weight), self.epsilon_2) * ops.minimum(self.learning_rate, 1 / ops.sqrt(step))
+        rate = ops.maximum(_rms(weight), self.epsilon_2) * self.effective_rate({}, step)
         return weight - rate / ops.maximum(_rms(u) / self.clip_threshold, 1.0) * u, slots
 
 

@@ -64,5 +64,14 @@ class AdamW(Adam, Decoupled):
     Loshchilov and Hutter, 2017, https://arxiv.org/abs/1711.05101
     """
 
+    def _doubt(self, name: str) -> str | None:
+        decay, rate = self.weight_decay, self.learning_rate
+        if name != "weight_decay" or not (isinstance(decay, float) and isinstance(rate, float) and decay > rate > 0):
+            return None
+        return (
+            f"This AdamW takes weight_decay={decay:g} of each weight at every step, not multiplied by the rate of {rate:g}, "
+            "as Addons' does. For Keras's meaning, use tfa_optreg.optimizers.Adam(weight_decay=...) or keras.optimizers.AdamW."
+        )
+
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         return super().update(self.decayed(weight), gradient, state, step)

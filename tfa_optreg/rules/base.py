@@ -1,5 +1,6 @@
 """What every algorithm is: arguments, slots and a pure update."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
@@ -108,6 +109,13 @@ class Rule(Arguments):
     def knowing(self, **facts: Any) -> "Rule":
         """A copy with these hashable attributes, for `for_variable` to return. They are no arguments, and are not saved."""
         return self._with(**{name: clean(name, fact, Any) for name, fact in facts.items()})
+
+    def effective_rate(self, shared: State, step: Array) -> Array:
+        """The rate that a step really used, for `OptimizerMetrics`."""
+        return getattr(self, "learning_rate", math.nan)
+
+    def _doubt(self, name: str) -> str | None:
+        """A warning about an argument whose value is probably a mistake."""
 
     def ignores_zero_gradients(self) -> bool:
         """True if a row whose gradient is zero changes in nothing, so that any sparse step can skip it."""

@@ -48,6 +48,9 @@ class Prodigy(Rule):
         correction = ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step) if self.use_bias_correction else 1.0
         return d * self.learning_rate * correction
 
+    def effective_rate(self, shared: State, step: Array) -> Array:
+        return self.step_size(shared["previous_d"], step)
+
     def faded(self, total: Array) -> Array:
         return total * (ops.sqrt(self.beta_2) if self.beta_3 is None else self.beta_3)
 

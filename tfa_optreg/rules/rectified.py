@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.arguments import Fraction, Rate
-from tfa_optreg.rules.base import Slot
+from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AdamLike, is_zero, moment_slots, unbiased
 
 
@@ -36,6 +36,9 @@ class Rectified(AdamLike):
         fallen = ops.minimum((step - warmup) / ops.maximum(self.total_steps - warmup, 1.0), 1.0)
         falling = self.learning_rate + (self.min_lr - self.learning_rate) * fallen
         return ops.where(step <= warmup, self.learning_rate * step / ops.maximum(warmup, 1.0), falling)
+
+    def effective_rate(self, shared: State, step: Array) -> Array:
+        return self.rate(step)
 
     def direction(self, m: Array, v: Array, step: Array, rectify: bool = True) -> Array:
         m = unbiased(m, self.beta_1, step)

@@ -43,6 +43,9 @@ class ScheduleFree(Rule):
             return self.learning_rate
         return self.learning_rate * ops.minimum(self.optimizer_step(step) / self.warmup_steps, 1.0)
 
+    def effective_rate(self, shared: State, step: Array) -> Array:
+        return self.rate(step)
+
     def update_shared(self, sums: State, shared: State, step: Array) -> State:
         highest_rate = ops.maximum(shared["highest_rate"], self.rate(step))
         weight = step**self.r * highest_rate**self.weight_lr_power

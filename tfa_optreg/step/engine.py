@@ -1,13 +1,22 @@
 """What the step needs from a framework, and the version of it for JAX."""
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
 from typing import Any
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import State
 from tfa_optreg.step.tasks import Item, Result, Task, perform
+
+
+def sound_alarm(message: str, is_error: bool) -> None:
+    if is_error:
+        raise RuntimeError(message)
+    warnings.warn(message, stacklevel=2)
 
 
 class Engine:
@@ -41,6 +50,28 @@ class Engine:
         self._condition = condition if outer is None else outer & condition
         action()
         self._condition = outer
+
+    def after(self, values: Sequence[Array]) -> contextlib.AbstractContextManager[Any]:
+        """A scope for work that must not begin before these values have been read."""
+        return contextlib.nullcontext()
+
+    def alarm(self, condition: Array, message: str, is_error: bool) -> None:
+        """Warns or raises, from inside a step, if `condition` holds."""
+        sound = functools.partial(sound_alarm, message, is_error)
+        if ops._is_traced(condition):
+            ops.cond(condition, lambda: import_module("jax").debug.callback(sound), lambda: None)
+        elif condition:
+            sound()
+
+    def sample(self, variable: Any, stride: int) -> Array:
+        """A copy of every `stride`th element."""
+        return ops.cast(ops.reshape(self.read(variable), (-1,))[::stride], "float32") + 0.0
+
+    def moving_rows(self, item: Item) -> Array:
+        """The rows that a lazy step moves, or None for any other step."""
+
+    def scaled(self, gradient: Any, factor: Array) -> Any:
+        return gradient * ops.cast(factor, ops.dtype(gradient))
 
     def run(self, task: Task, items: Sequence[Item], numbers: dict[str, Any]) -> list[State]:
         """Performs a task for each item, stores what changed, and returns the parts of its sums."""

@@ -41,7 +41,9 @@ TABLE: dict[type, Fused] = {
     rules.Adagrad: Fused(
         "adagrad", rows="adagrad", applies=lambda rule: rule.epsilon <= 2e-6 * rule.initial_accumulator_value
     ),
-    rules.ProximalAdagrad: Fused("proximal_adagrad", applies=lambda rule: rule.initial_accumulator_value > 0),
+    rules.ProximalAdagrad: Fused(
+        "proximal_adagrad", needs_cap=True, applies=lambda rule: rule.initial_accumulator_value > 0
+    ),
     rules.RMSprop: Fused("rmsprop", needs_cap=True, applies=lambda rule: not (rule.centered or is_zero(rule.momentum))),
     rules.NovoGrad: Fused("novograd", applies=lambda rule: rule.variant == "addons"),
 }

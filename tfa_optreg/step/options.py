@@ -11,12 +11,13 @@ class Options(Arguments):
     """Keyword arguments of every optimizer:
 
     - `weight_decay`: for a rule without its own, `w -= learning_rate * weight_decay * w` before the step.
-    - `exclude_from_weight_decay`: patterns, searched in each variable's path, that turn the decay off.
-    - `lr_multipliers`: `{pattern: factor}`. The first pattern that matches scales a variable's rate.
+    - `exclude_from_weight_decay`: patterns, layers, models or variables that are not decayed.
+    - `lr_multipliers`: `{pattern, layer or model: factor or schedule}`. The first that matches scales a variable's rate.
     - `lazy_update`: whether a sparse gradient updates only its own rows.
     - `clipvalue`, `clipnorm`, `global_clipnorm`: limit each element, each gradient's norm, or their joint norm.
     - `decay`: divides the rate by `1 + decay * iterations`.
     - `skip_nonfinite`: skips a step with a NaN or infinite gradient, and counts it in `skipped_steps`.
+    - `max_consecutive_skips`: raises once this many steps in a row have been skipped. Ten in a row warn.
     - `state_dtype`: "bfloat16" or "int8" stores the slots in fewer bits.
     - `stochastic_rounding`: rounds float16 and bfloat16 weights at random, so that small steps add up.
     - `seed`: sets the random numbers of those two.
@@ -35,6 +36,7 @@ class Options(Arguments):
     global_clipnorm: NonNegative | None = None
     decay: NonNegative = 0.0
     skip_nonfinite: bool = False
+    max_consecutive_skips: Period | None = None
     state_dtype: Annotated[str, Dtype(("float32", "bfloat16", "int8"))] | None = None
     stochastic_rounding: bool = False
     seed: int = 0
@@ -47,6 +49,8 @@ class Options(Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.max_consecutive_skips and not self.skip_nonfinite:
+            raise ValueError("max_consecutive_skips needs skip_nonfinite=True.")
         if self.clipnorm and self.global_clipnorm:
             raise ValueError(
                 "Give clipnorm or global_clipnorm, not both. "

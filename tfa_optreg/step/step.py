@@ -12,6 +12,7 @@ from tfa_optreg.rules.averages import KerasAverage
 from tfa_optreg.rules.base import Follower, Rule, Slot, State, defines
 from tfa_optreg.step import tasks
 from tfa_optreg.step.engine import Engine
+from tfa_optreg.step.metrics import Meter
 from tfa_optreg.step.options import Options
 from tfa_optreg.step.tasks import COUNT, SHARED, Item, Recipe, Result, Task
 from tfa_optreg.step.values import current, decayed
@@ -22,6 +23,7 @@ ACCUMULATED = "accumulated_gradient"
 SEEN = "accumulated_rows"
 ACCUMULATED_STEPS = "accumulated_steps"
 SKIPPED_STEPS = "skipped_steps"
+SKIPS_IN_A_ROW = "skips_in_a_row"
 
 _NO_RULE = Recipe(Rule())
 
@@ -35,6 +37,15 @@ def option_slots(options: Options, shape: tuple[int, ...]) -> list[Slot]:
 
 def counters(options: Options) -> list[str]:
     return [ACCUMULATED_STEPS] * options.accumulates + [SKIPPED_STEPS] * options.skip_nonfinite
+
+
+def skip_alarms(options: Options, run: Array) -> list[tuple[Array, str, bool]]:
+    """What to say, when, and whether as an error, after `run` skipped steps in a row."""
+    cause = "steps in a row were skipped, because their gradients hold NaN or infinity. Check the data, the loss and the rate."
+    alarms = [(ops.equal(run, 10), f"10 {cause}", False)]
+    if limit := options.max_consecutive_skips:
+        alarms.append((run >= limit, f"max_consecutive_skips: {limit} {cause}", True))
+    return alarms
 
 
 def average_item(item: Item, rule: Rule) -> Item:
@@ -51,6 +62,7 @@ class Step:
         values: The arguments that may vary, in any form that `current` takes.
         shared: The rule's shared slots and the options' counters.
         ema_copies_first: See `KerasAverage`.
+        totals: The variables of `metrics.TOTALS`, or nothing if the step is not measured.
     """
 
     engine: Engine
@@ -60,6 +72,7 @@ class Step:
     items: Sequence[Item]
     shared: dict[str, Any] = field(default_factory=dict)
     ema_copies_first: bool = True
+    totals: dict[str, Any] = field(default_factory=dict)
 
     def apply(self, iterations: Any) -> None:
         """Takes a step with the items' gradients, and counts it in the variable `iterations`."""
@@ -72,7 +85,15 @@ class Step:
                 return proceed()
             is_finite = self._is_finite(items)
             self.engine.when(is_finite, proceed)
-            self.engine.increment(self.shared[SKIPPED_STEPS], self._one_if(~is_finite, self.shared[SKIPPED_STEPS]))
+            self._count_skip(self._one_if(~is_finite, self.shared[SKIPPED_STEPS]))
+
+    def _count_skip(self, skipped: Array) -> None:
+        self.engine.increment(self.shared[SKIPPED_STEPS], skipped)
+        if SKIPS_IN_A_ROW in self.shared:
+            run = (self.engine.read(self.shared[SKIPS_IN_A_ROW]) + 1) * skipped
+            self.engine.assign(self.shared[SKIPS_IN_A_ROW], run)
+            for has_happened, message, is_error in skip_alarms(self.options, run):
+                self.engine.alarm(has_happened, message, is_error)
 
     def follow(self, before: Array, after: Array, action: Callable[[Item], Any] | None = None) -> None:
         """Runs a wrapper's rule, or `action` in its place, if the inner optimizer's count shows that it stepped."""
@@ -190,9 +211,8 @@ class Step:
         moving = [item for item in given if not item.is_scale]
         self.seed(moving, done)
         numbers = self.numbers(done + 1)
-        if limit := self.options.global_clipnorm:
-            norm = ops.sqrt(sum(map(self._squared_norm, moving), self.engine.read(0.0, self._widest)))
-            numbers["gradient_scale"] = limit / ops.maximum(norm, limit)
+        if self.options.global_clipnorm:
+            numbers["gradient_scale"] = self.gradient_scale(moving)
         if self.rule.shared_slots() and moving:
             numbers |= self._update_shared(moving, numbers)
 
@@ -204,10 +224,15 @@ class Step:
             self._run(tasks.update, group, numbers)
             self._constrain(group, numbers)
 
-        move([item for item in given if item.condition is None])
+        meter = Meter(self.engine, self.totals, moving) if self.totals and moving else None
+        with self.engine.after(meter.readings if meter else []):
+            move([item for item in given if item.condition is None])
         for item in given:
             if item.condition is not None:
                 self.engine.when(item.condition, functools.partial(move, [item]))
+        if meter is not None:
+            bound, shared, arrays = self._bound(numbers)
+            meter.finish(self.options, bound.effective_rate(shared, arrays["step"]))
         if self.options.use_ema:
             rule = KerasAverage(self.options.ema_momentum, self.options.ema_overwrite_frequency, self.ema_copies_first)
             averages = [average_item(item, rule) for item in items if not item.is_scale]
@@ -216,12 +241,17 @@ class Step:
 
     def _update_shared(self, items: list[Item], numbers: dict[str, Any]) -> dict[str, Any]:
         sums = self._totals(tasks.measure, items, numbers) if defines(self.rule, "measure") else {}
-        arrays = self.engine.arrays(numbers, self._widest)
-        shared = {slot.name: arrays[SHARED + slot.name] for slot in self.rule.shared_slots()}
-        changed = Recipe(self.rule).bind(arrays).update_shared(sums, shared, arrays["step"])
+        bound, shared, arrays = self._bound(numbers)
+        changed = bound.update_shared(sums, shared, arrays["step"])
         for name, value in changed.items():
             self.engine.assign(self.shared[name], ops.cast(value, ops.dtype(self.shared[name])))
         return {SHARED + name: value for name, value in changed.items()}
+
+    def _bound(self, numbers: dict[str, Any]) -> tuple[Any, State, State]:
+        """The rule apart from any variable, its shared slots, and the numbers as arrays."""
+        arrays = self.engine.arrays(numbers, self._widest)
+        shared = {slot.name: arrays[SHARED + slot.name] for slot in self.rule.shared_slots()}
+        return Recipe(self.rule).bind(arrays), shared, arrays
 
     def _constrain(self, items: Sequence[Item], numbers: dict[str, Any] | None = None) -> None:
         for item in items:
@@ -234,6 +264,13 @@ class Step:
                 )
             else:
                 self.engine.assign(item.variable, item.constraint(self.engine.read(item.variable)))
+
+    def gradient_scale(self, items: Sequence[Item]) -> Array:
+        """What `global_clipnorm` multiplies the items' gradients by."""
+        limit = self.options.global_clipnorm
+        return limit / ops.maximum(
+            ops.sqrt(sum(map(self._squared_norm, items), self.engine.read(0.0, self._widest))), limit
+        )
 
     def _squared_norm(self, item: Item) -> Array:
         gradient, limit = ops.cast(self.engine.values(item.gradient), item.dtype), self.options.clipvalue

@@ -13,7 +13,7 @@ from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import State
 from tfa_optreg.step import fused, sparse, tasks, tensorflow_fused
-from tfa_optreg.step.engine import Engine
+from tfa_optreg.step.engine import Engine, sound_alarm
 from tfa_optreg.step.kernel import Kernel
 from tfa_optreg.step.tasks import COUNT, Item, Task
 
@@ -65,6 +65,38 @@ class TensorFlowEngine(Engine):
         else:
             tf.cond(condition, branch, lambda: None)
 
+    def after(self, values: Sequence[Array]) -> Any:
+        return tf.control_dependencies(values)
+
+    def alarm(self, condition: Array, message: str, is_error: bool) -> None:
+        if tf.executing_eagerly():
+            super().alarm(condition, message, is_error)
+        elif self._inside_xla:
+            pass  # Nothing gets out of XLA, so `fit` looks at the count after each batch.
+        elif is_error:
+            tf.raw_ops.Assert(condition=~condition, data=[message])
+        elif tf.distribute.has_strategy():  # The step may run in another process.
+            self.when(condition, lambda: tf.print(f"WARNING: {message}"))
+        else:
+            self.when(condition, lambda: tf.numpy_function(lambda: sound_alarm(message, False), [], []))
+
+    def moving_rows(self, item: Item) -> Array:
+        if not isinstance(item.gradient, tf.IndexedSlices) or not self._is_by_row(tasks.update, item):
+            return None
+        rows = sparse.after_forward_pass(item.gradient)
+        values = tf.cast(sparse.gather(item.variable, tf.maximum(rows, 0)), "float32")
+        if not self._inside_xla:
+            sparse.allow_plain_reads(item.variable)
+        return values * tf.reshape(tf.cast(rows > sparse.PADDING, "float32"), [-1] + [1] * (values.shape.rank - 1))
+
+    def scaled(self, gradient: Any, factor: Array) -> Any:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return super().scaled(tf.convert_to_tensor(gradient), factor)
+        return tf.IndexedSlices(super().scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
+
+    def _is_by_row(self, task: Task, item: Item) -> bool:
+        return self._lazy or (task is tasks.update and item.recipe.rule.ignores_zero_gradients())
+
     @contextlib.contextmanager
     def checked(self, items: Sequence[Item]) -> Iterator[list[Item]]:
         with_rows = [] if self._inside_xla else [item for item in items if isinstance(item.gradient, tf.IndexedSlices)]
@@ -95,7 +127,7 @@ class TensorFlowEngine(Engine):
                 continue
             with _beside(item.variable):
                 if isinstance(item.gradient, tf.IndexedSlices):
-                    if self._lazy or (task is tasks.update and item.recipe.rule.ignores_zero_gradients()):
+                    if self._is_by_row(task, item):
                         sums.append(self._run_on_rows(task, item, numbers))
                         continue
                     item = item._replace(gradient=sparse.densify(item.gradient, item.variable))

@@ -1,4 +1,4 @@
-"""The callbacks for averaged weights, for either Keras."""
+"""The callbacks, for either Keras."""
 
 import contextlib
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfa_optreg import hosts
+from tfa_optreg.core.steppers import read_metrics, rule_steppers
 from tfa_optreg.hosts import patches
 from tfa_optreg.training import averages, fitting
 
@@ -65,9 +66,38 @@ def classes(host: str) -> dict[str, type]:
 
         on_predict_begin, on_predict_end = on_test_begin, on_test_end
 
-    for cls in (AverageModelCheckpoint, AveragedEvaluation):
+    class OptimizerMetrics(library.callbacks.Callback, fitting.GoesFirst):  # type: ignore[name-defined]
+        """Adds what the optimizer did to each epoch's logs.
+
+        `gradient_norm` (before clipping), `clipped_fraction` and `update_ratio` are means over the epoch's steps.
+        `effective_learning_rate` is that of the last step, and `skipped_steps` counts all so far.
+        """
+
+        def on_train_begin(self, logs: Any = None) -> None:
+            held = patches.ours(patches.optimizers_of(self.model))
+            self._measured = list(dict.fromkeys(node for o in held for node in rule_steppers(o._parts.stepper)))
+            if not self._measured:
+                raise TypeError('OptimizerMetrics needs one of tfa_optreg\'s rules, such as "tfa_optreg>Adam".')
+            self._turned_on = [node for node in self._measured if not node.totals]
+            self._turn(True)
+            read_metrics(self._measured)
+
+        def _turn(self, is_on: bool) -> None:
+            for node in self._turned_on:
+                node.measure(is_on)
+            if self._turned_on:
+                self.model.make_train_function(force=True)
+
+        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+            logs.update(read_metrics(self._measured))
+
+        def on_train_end(self, logs: Any = None) -> None:
+            self._turn(False)
+
+    made = (AverageModelCheckpoint, AveragedEvaluation, OptimizerMetrics)
+    for cls in made:
         cls.__module__, cls.__qualname__ = "tfa_optreg.callbacks", cls.__name__
-    return {cls.__name__: cls for cls in (AverageModelCheckpoint, AveragedEvaluation)}
+    return {cls.__name__: cls for cls in made}
 
 
 @contextlib.contextmanager

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from tfa_optreg import hosts
+from tfa_optreg.core.steppers import rule_steppers
 from tfa_optreg.hosts import patches
 from tfa_optreg.hosts.host import Host, KerasHost
 from tfa_optreg.step import tasks
@@ -11,6 +13,10 @@ from tfa_optreg.training import averages
 
 class JudgesAverages:
     """Marks a callback under which validation sees the averaged weights."""
+
+
+class GoesFirst:
+    """Marks a callback that adds to the logs, which the others should see."""
 
 
 def listen(host: Host) -> None:
@@ -28,7 +34,9 @@ def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
 
     if event == "on_train_begin":
         patches.attach(callbacks.model)
+        callbacks.callbacks.sort(key=lambda callback: not isinstance(callback, GoesFirst))
         proceed()  # First, as a callback may restore a backup.
+        _watch_skips(callbacks, optimizers)
         for optimizer in switching:
             optimizer._parts.loader.hurry(callbacks.model)
             optimizer._synced().switch(tasks.to_training)
@@ -48,3 +56,16 @@ def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
                 callbacks.model.set_weights(stopper.best_weights)
         proceed()
     return None
+
+
+def _watch_skips(callbacks: Any, optimizers: list[Any]) -> None:
+    """A step that TensorFlow compiles with XLA can neither warn nor raise."""
+    nodes = [
+        node for o in optimizers for node in rule_steppers(o._parts.stepper) if node.settings.options.skip_nonfinite
+    ]
+    if nodes and callbacks.model.jit_compile and not nodes[0].runtime.alarms_when_compiled:
+        host = hosts.of_model(callbacks.model)
+        check = host.library.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_, **__: [n.check_skips() for n in nodes]
+        )
+        host.add_callback(callbacks, check)

@@ -1,0 +1,61 @@
+"""Each framework kernel against the rule that it stands in for."""
+
+import numpy as np
+import pytest
+
+from tests import support
+from tests.support import HOSTS, ON_TENSORFLOW, assert_close, library, make, state, step, values
+from tfa_optreg.step import fused
+
+MAIN = HOSTS[0]
+CHANGED = {
+    "Adam": {"beta_1": 0.7, "beta_2": 0.8, "epsilon": 0.1, "amsgrad": True},
+    "SGD": {"momentum": 0.7, "nesterov": True},
+    "SGDW": {"momentum": 0.7},
+    "RMSprop": {"momentum": 0.5, "rho": 0.7, "epsilon": 0.1},
+    "ProximalAdagrad": {"l1_regularization_strength": 0.1, "l2_regularization_strength": 0.2},
+    "NovoGrad": {"grad_averaging": True, "amsgrad": True, "beta_2": 0.5},
+}
+OPTIONS = {
+    "plain": {},
+    "decay": {"weight_decay": 0.1, "exclude_from_weight_decay": "b$", "lr_multipliers": {"a$": 2}},
+    "clipped": {"clipvalue": 1, "global_clipnorm": 2},
+    "extreme": {},
+}
+
+
+def kernel_of(entry):
+    return entry.tensorflow if ON_TENSORFLOW else support.keras.backend.backend() == "torch" and entry.torch
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("name", [rule.__name__ for rule, entry in fused.TABLE.items() if kernel_of(entry)])
+def test_a_kernel_is_its_rule(name, option, monkeypatch):
+    used, find = [], fused.entry
+
+    def trained_by(entry):
+        monkeypatch.setattr(fused, "entry", entry)
+        rate = library(MAIN).optimizers.schedules.PolynomialDecay(0.1, 5, 0.0)
+        changed = CHANGED.get(name, {}) if option != "plain" or name == "RMSprop" else {}
+        optimizer, random = make(name, MAIN, lr=rate, **changed, **OPTIONS[option]), np.random.RandomState(0)
+        weights = support.variables(MAIN, random.normal(size=(3, 4, 3)).astype("float32"))
+        for index, size in enumerate(
+            [1e-30, 0, 1e30, 1, 1e25, 0, 1] if option == "extreme" else [1, 3, 0.1, 1, 2, 1, 1]
+        ):
+            gradients = list((size * random.normal(size=(3, 4, 3))).astype("float32"))
+            gradients[1] = gradients[1] if index > 1 else None
+            gradients[2] = (gradients[2], [0, 3, 0, 1]) if ON_TENSORFLOW else gradients[2]
+            step(optimizer, gradients, weights)
+        return values(weights), state(optimizer)
+
+    (weights, slots), (expected, their_slots) = (
+        trained_by(lambda *given: used.append(find(*given)) or used[-1]),
+        trained_by(lambda *_: None),
+    )
+    assert any(used) and not any(np.isnan(value).any() for value in weights + slots)
+    if option != "extreme":
+        assert_close(weights + slots, expected + their_slots)
+    elif not fused.TABLE[support.RULES[name.replace("RMSprop", "RMSProp")]].needs_cap or "Adam" not in name:
+        assert_close(weights, expected)
+    else:  # The rule lets a square overflow, which stops the weight. The kernel caps it, and takes a normal step.
+        assert_close(weights, expected, 0.3)

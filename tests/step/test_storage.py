@@ -1,0 +1,165 @@
+"""`state_dtype` and `stochastic_rounding`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import tfa_optreg as tfa
+from tests import support
+from tests.support import HOSTS, RULES, assert_close, assert_same, make, needs_tensorflow, state, step, values, variable
+from tfa_optreg.step import storage
+
+MAIN = HOSTS[0]
+SHAPE = (16, 128)
+FORMS = ["bfloat16", "int8"]
+every_form = pytest.mark.parametrize("form", FORMS)
+
+
+def normal(seed, shape=SHAPE):
+    return np.random.RandomState(seed).normal(size=shape).astype("float32")
+
+
+def train(optimizer, weight, seeds):
+    for seed in seeds:
+        step(optimizer, [normal(seed, tuple(weight.shape)) + values([weight])[0].astype("float32")], [weight])
+    return values([weight])
+
+
+def round_trip(form, kind, value, key):
+    plan = storage.plan([tfa.Slot("x", kind=kind)], value.shape, form)
+    return storage.decode(plan, storage.encode(plan, {"x": value}, np.int32(key)))["x"]
+
+
+@every_form
+@pytest.mark.parametrize("kind", [None, "square", "momentum"])
+def test_rounding_is_near_and_right_on_average(form, kind):
+    value = normal(0) ** (2 if kind == "square" else 1)
+    draws = np.array([round_trip(form, kind, value, key) for key in range(200)])
+    kept = np.abs(value) > (1e-3 if kind == "momentum" else 0)
+    assert np.abs(draws / value - 1)[:, kept].max() <= (2**-7 if form == "bfloat16" else 0.5)
+    assert np.abs(draws.mean(0) / value - 1)[kept].max() < (1e-3 if form == "bfloat16" else 0.05)
+    assert abs(np.mean(draws.mean(0)[kept] / value[kept]) - 1) < 1e-3
+
+
+@every_form
+@pytest.mark.parametrize("kind", [None, "square"])
+@pytest.mark.parametrize("outlier", [1e30, np.inf, np.nan, 1e-30, 0.0])
+def test_an_outlier_leaves_the_rest_of_its_block_and_nothing_becomes_zero(form, kind, outlier):
+    value = 1e-6 * np.exp(normal(0))
+    value[:, 0] = outlier
+    ratios = (round_trip(form, kind, value, 1) / value)[:, 1:]
+    assert 0.25 <= ratios.min() <= ratios.max() <= 4
+
+
+@pytest.mark.parametrize(("form", "most"), [("bfloat16", 4.02), ("int8", 2.2)])
+@pytest.mark.parametrize("shape", [(32, 64), (40, 67), (3, 3, 16, 20), (9, 1000)])
+def test_adam_s_bytes_for_each_weight(form, most, shape):
+    optimizer, weight = make("Adam", MAIN, state_dtype=form), variable(MAIN, normal(0, shape))
+    train(optimizer, weight, [1])
+    assert sum(value.nbytes for value in state(optimizer)) / np.prod(shape) <= most + 0.005
+
+
+@every_form
+@pytest.mark.parametrize(
+    ("name", "host"),
+    [
+        pytest.param(name, host, marks=[pytest.mark.slow] * (name != "Adam"))
+        for name in RULES
+        for host in (HOSTS if name == "Adam" else [MAIN])
+    ],
+)
+def test_a_rule_follows_its_float32_self_and_resumes_exactly(name, host, form):
+    arguments = {"max_precondition_dim": 16} if name == "SOAP" else {}
+    optimizer, weight = make(name, host, state_dtype=form, **arguments), variable(host, normal(0))
+    copy = variable(host, train(optimizer, weight, range(1, 5))[0])
+    resumed = type(optimizer).from_config(optimizer.get_config())
+    resumed.set_weights(optimizer.get_weights())
+    (result,) = train(optimizer, weight, range(5, 8))
+    assert_same(train(resumed, copy, range(5, 8)), [result])
+    (exact,) = train(make(name, host, **arguments), variable(host, normal(0)), range(1, 8))
+    assert np.linalg.norm(result - exact) <= (0.05 if form == "bfloat16" else 0.2) * np.linalg.norm(exact - normal(0))
+
+
+@every_form
+def test_a_slow_mean_decays(form):
+    optimizer, weight = make("Adam", MAIN, state_dtype=form), variable(MAIN, normal(0))
+    for index in range(101):
+        step(optimizer, [normal(1) * (index == 0)], [weight])
+    assert np.mean(values([optimizer.get_slot(weight, "v")])[0] / normal(1) ** 2) == pytest.approx(
+        1e-3 * 0.999**100, 0.015
+    )
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(None, "int8"), ("int8", "bfloat16"), ("bfloat16", None)])
+def test_state_loads_into_another_dtype(saved, loaded, recwarn):
+    source, target, weight = (
+        make("Yogi", MAIN, state_dtype=saved),
+        make("Yogi", MAIN, state_dtype=loaded),
+        variable(MAIN, normal(0)),
+    )
+    train(source, weight, range(1, 4))
+    target.build([weight])
+    target.set_weights(source.get_weights())
+    for name in ("m", "v"):
+        np.testing.assert_allclose(*values([each.get_slot(weight, name) for each in (target, source)]), 0.13, 1e-4)
+    assert not [warning for warning in recwarn if "Loading" in str(warning.message)]
+
+
+@needs_tensorflow
+@every_form
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_lazy_step_leaves_the_other_rows_bit_for_bit(form, jit_compile):
+    optimizer, table = make("LazyAdam", MAIN, state_dtype=form), variable(MAIN, normal(0))
+    train(optimizer, table, [1])
+    before = [value for value in state(optimizer) + values([table]) if value.ndim]
+    support.tf.function(lambda: step(optimizer, [(normal(2)[:3], [1, 0, 1])], [table]), jit_compile=jit_compile)()
+    after = [value for value in state(optimizer) + values([table]) if value.ndim]
+    assert [value[2:].tobytes() for value in after] == [value[2:].tobytes() for value in before]
+    assert all((new[:2] != old[:2]).any() for new, old in zip(after, before, strict=True))
+
+
+@needs_tensorflow
+@pytest.mark.xla
+def test_replicas_stay_identical(mirrored):
+    with mirrored.scope():
+        optimizer = make("Adam", MAIN, state_dtype="int8", stochastic_rounding=True)
+        weight = variable(MAIN, normal(0).astype("bfloat16"))
+    run = support.tf.function(lambda: mirrored.run(lambda: step(optimizer, [normal(1)], [weight])))
+    run(), run()
+    for each in (weight, *optimizer.variables):
+        assert_same(*([copy] for copy in values(mirrored.experimental_local_results(getattr(each, "_value", each)))))
+
+
+@every_form
+def test_a_user_s_rule_sees_float32_and_can_keep_a_slot_whole(form):
+    @dataclass(frozen=True)
+    class Own(tfa.Rule):
+        def slots(self):
+            return [tfa.Slot("unused"), tfa.Slot("sum", initial=1.0), tfa.Slot("exact", precision="float32")]
+
+        def update(self, weight, gradient, state, step):
+            assert {tfa.ops.dtype(value) for value in state.values()} == {"float32"}
+            return weight, {"sum": state["sum"] + gradient, "exact": gradient}
+
+    optimizer, weight = tfa.create_optimizer(Own, host=MAIN, state_dtype=form), variable(MAIN, normal(0))
+    step(optimizer, [normal(1)], [weight])
+    total, exact = values([optimizer.get_slot(weight, name) for name in ("sum", "exact")])
+    np.testing.assert_allclose(total, 1 + normal(1), 0.26)
+    assert_same([exact], [normal(1)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start", "rate"), [("bfloat16", 1, 1e-4), ("float16", 1, 1e-4), ("float16", 0, 1e-8)]
+)
+def test_small_steps_add_up_with_stochastic_rounding_and_warn_without(dtype, start, rate):
+    def mean_move(**arguments):
+        weight = variable(MAIN, np.full(SHAPE, start, "float32").astype(dtype))
+        optimizer = make("SGD", MAIN, lr=rate, **arguments)
+        for _ in range(50):
+            step(optimizer, [np.ones(SHAPE, "float32")], [weight])
+        return start - values([weight])[0].astype("float64").mean()
+
+    assert_close([mean_move(stochastic_rounding=True) / (50 * rate)], [1], 0.04)
+    with pytest.warns(UserWarning, match="stochastic_rounding=True"):
+        assert mean_move() == 0

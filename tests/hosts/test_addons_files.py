@@ -22,6 +22,9 @@ NAMES = [
     "ProximalAdagrad",
 ]
 NAMES += ["ConditionalGradient", "COCOB", "Lookahead", "Lookahead-Adamax", "MovingAverage", "SWA"]
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name not in ("NovoGrad-amsgrad", "Lookahead"))) for name in NAMES
+]
 
 
 @pytest.fixture(scope="module")

@@ -173,6 +173,7 @@ def test_schedules_reload(host):
 
 
 @needs_tensorflow
+@pytest.mark.slow
 def test_without_tf_keras_the_error_names_the_command():
     if "keras3" not in HOSTS:
         pytest.skip("TensorFlow 2.15 has its own Keras 2")

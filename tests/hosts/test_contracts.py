@@ -247,7 +247,7 @@ def test_a_schedule_free_fit_respects_constraints_and_frozen_layers(host):
     model.compile(model.optimizer, "mse")
     model.fit(x, x @ [[2.0], [-2.0]], batch_size=4, epochs=10, verbose=0)
     assert_same(model.get_weights()[:1], [np.eye(2)])
-    assert 0.9 < np.linalg.norm(model.get_weights()[2]) < 1.001
+    assert np.linalg.norm(model.get_weights()[2]) < 1.001 and model.evaluate(x, x @ [[2.0], [-2.0]], verbose=0) < 6
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)

@@ -25,8 +25,8 @@ def wrapped(host, **arguments):
     "arguments",
     [
         {"clipnorm": 0.2},
-        {"clipvalue": 0.1, "skip_nonfinite": True},
-        {"global_clipnorm": 0.3, "gradient_accumulation_steps": 3},
+        pytest.param({"clipvalue": 0.1, "skip_nonfinite": True}, marks=pytest.mark.slow),
+        pytest.param({"global_clipnorm": 0.3, "gradient_accumulation_steps": 3}, marks=pytest.mark.slow),
     ],
 )
 def test_mirrored_fit_equals_one_device(host, arguments, mirrored):
@@ -45,6 +45,7 @@ def test_mirrored_fit_equals_one_device(host, arguments, mirrored):
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
+@pytest.mark.slow
 def test_wrapped_stock_optimizers_and_loss_scaling_on_two_replicas(host, mirrored):
     def build():
         model = support.models.small(library(host), with_table=False)
@@ -64,6 +65,7 @@ def test_wrapped_stock_optimizers_and_loss_scaling_on_two_replicas(host, mirrore
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
+@pytest.mark.slow
 def test_checkpoints_move_between_one_replica_and_two(host, mirrored, tmp_path):
     unbroken, path = small_model(host, wrapped(host)), None
     for strategy in (mirrored, tf.distribute.get_strategy(), mirrored):

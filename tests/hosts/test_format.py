@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     ("host", "route"),
     [
-        (host, route)
+        pytest.param(host, route, marks=[pytest.mark.slow] * (host != KERAS_HOSTS[0]))
         for host in KERAS_HOSTS
         for route in test_saving.ROUTES[host]
         if route in (".keras", ".h5") or (route == ".checkpoint" and ON_TENSORFLOW)

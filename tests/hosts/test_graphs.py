@@ -128,6 +128,7 @@ def test_names_give_legacy_optimizers_in_a_graph(session):
     assert type(support.library("keras2").optimizers.get("Novograd")) is space("legacy").NovoGrad
 
 
+@pytest.mark.slow
 def test_tensorflow_1_behaviour():
     support.run_python("""
         import tensorflow.compat.v1 as tf, tfa_optreg as tfa

@@ -147,6 +147,7 @@ def test_a_rate_set_after_loading_holds(host, tmp_path):
 
 @needs_tensorflow
 @pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.slow
 def test_a_saved_model_with_a_legacy_optimizer_loads(kind, tmp_path):
     model = new_model("legacy", kind)
     fit(model)

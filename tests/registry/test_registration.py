@@ -203,6 +203,7 @@ def test_entry_points(tmp_path, first):
     assert done.stderr.count("failed:") == 1 and "'broken'" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_command_line(package):
     listed = support.run_python("-m", "tfa_optreg", "list", "*l*a*", "--usr_dir", package, TF_CPP_MIN_LOG_LEVEL="0")
     assert listed.stderr == "" and listed.stdout.split()[:4] == ["NAME", "ALIASES", "HOSTS", "SUMMARY"]

@@ -162,6 +162,7 @@ def test_listing():
     ],
 )
 @support.needs_keras3
+@pytest.mark.slow
 def test_import_order(imports, legacy):
     program = f"""
         import {imports}

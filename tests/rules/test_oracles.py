@@ -47,13 +47,16 @@ def assert_follows(actual, expected, share):
 
 
 def recorded(file, share):
+    last = {case["class"]: index for index, (case, _) in enumerate(problem.load(file))}
     for index, (case, expected) in enumerate(problem.load(file)):
         for host in KERAS_HOSTS if "optimizer" in case["arguments"] else HOSTS:
             if ON_TENSORFLOW or not case.get("sparse"):
-                # The quick run takes one host, uncompiled. The slow one takes all, compiled.
-                name = f"{file}{index}-{case['class']}-{host}"
-                yield pytest.param(host, case, expected, share, id=name, marks=pytest.mark.slow)
-                if host == HOSTS[0]:
+                # The quick run has each class's last case, uncompiled. Other hosts are compared with the first
+                # in the contract suite, so the slow run gives them only that case too.
+                name, is_last = f"{file}{index}-{case['class']}-{host}", last[case["class"]] == index
+                if host == HOSTS[0] or is_last:
+                    yield pytest.param(host, case, expected, share, id=name, marks=pytest.mark.slow)
+                if host == HOSTS[0] and is_last:
                     yield pytest.param(host, case, expected, share, id=f"{name}-plain")
 
 

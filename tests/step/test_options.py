@@ -150,7 +150,7 @@ def test_float64_keeps_its_digits_and_float16_its_decay():
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["Novograd", "Lookahead"])
 def test_mixed_precision_follows_float32(host, policy, name):
     keras = library(host)

@@ -130,6 +130,7 @@ def test_loss_scale_factor_with_a_sparse_gradient():
 
 
 @support.needs_keras3
+@pytest.mark.slow
 def test_a_lazy_step_in_keras_3_never_copies_the_table():
     program = """
         import keras, numpy as np, tensorflow as tf, tfa_optreg

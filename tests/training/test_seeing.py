@@ -38,7 +38,8 @@ def test_the_summary_sees_through_wrappers_and_groups(host):
         rest = ours.Adam(weight_decay=0.25, exclude_from_weight_decay="bias", lr_multipliers={model.layers[2]: 0.5})
         return ours.Lookahead(ours.MultiOptimizer([(support.stock(host).SGD(), "embedding")], default=rest))
 
-    small_model(host, optimizer).optimizer.summary(lines.append)
+    model = small_model(host, optimizer)
+    model.optimizer.summary(lines.append)
     rows = {line.split()[0].removeprefix("small/"): line.split(")  ", 1)[-1].split() for line in lines[0].splitlines()}
     counter = 8 if support.ON_TENSORFLOW else 4
     assert rows["hidden/kernel"] == ["Lookahead(Adam)", "0.5", "0.25", str(3 * 96 + 3 * counter), "B"]
@@ -168,7 +169,7 @@ def test_the_range_test_suggests_a_rate_and_leaves_everything_as_it_was(host):
     )
     model.compile(space(host).Lookahead(space(host).SGD(keras.optimizers.schedules.CosineDecay(0.01, 9))), "mse")
     result = tfa.find_learning_rate(model, x, x.sum(1), steps=60, min_rate=1e-4, batch_size=64, verbose=0)
-    assert 0.01 < result.suggestion < 0.15 and result.rates[-1] > 1
+    assert 0.01 < result.suggestion < 0.15 and len(result.rates) < 60 and result.losses[-1] > result.losses[0]
     model.fit(x, x.sum(1), verbose=0)
     before = model.get_weights() + model.optimizer.get_weights()
 

@@ -35,7 +35,9 @@ class Settings:
         rule = rule_class(**{name: values[name] for name in own})
         # A rule that declares the exclusions only gives them a place in its signature.
         names = [name for name in kinds(Options) if name not in own or name == "exclude_from_weight_decay"]
-        options = Options(**{name: values[name] for name in names if name in values})
+        options = Options(
+            **{name: getattr(rule, name) if name in own else values[name] for name in names if name in values}
+        )
         if options.lazy_update and not rule.supports_lazy:
             raise ValueError(f"{rule_class.__name__} needs whole variables, so lazy_update must be False.")
         if options.decay and "learning_rate" not in own:

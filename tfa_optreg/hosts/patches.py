@@ -12,6 +12,7 @@ from typing import Any
 
 import wrapt
 
+from tfa_optreg import hosts
 from tfa_optreg.hosts.facade import Facade
 from tfa_optreg.hosts.host import KerasHost
 
@@ -58,7 +59,8 @@ def install(host: KerasHost) -> None:
     """Once for each library."""
     model = host.library.Model
     _wrap(model, "compile", functools.partial(_compile, host))
-    _wrap(model, "compile_from_config", _compile_from_config)
+    if hosts.is_keras3(host.library):
+        _wrap(model, "compile_from_config", _compile_from_config)
     _wrap(host.private("saving.saving_lib"), "_load_state", _load_state)
     _wrap(host.base, "load_own_variables", _load_around_ours)
     h5 = host.private(host.h5_module)

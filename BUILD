@@ -19,6 +19,7 @@ py_library(
             "*.py",
             "docs/*",
             "examples/**/*.py",
+            "tests/**/*.json",
             "tests/**/*.npz",
             "tests/**/*.zip",
             "tools/*.py",
@@ -32,10 +33,12 @@ py_library(
     )
     for name, paths in {
         "contract": ["tests/test_contract.py"],
+        "core": ["tests/core"],
         "hosts": ["tests/hosts"],
         "project": ["tests/test_project.py"],
         "registry": ["tests/registry"],
         "rules": ["tests/rules"],
         "step": ["tests/step"],
+        "training": ["tests/training"],
     }.items()
 ]

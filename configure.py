@@ -9,6 +9,8 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Otherwise TensorFlow announces it, at any log level.
 
+TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu", "tensorflow-rocm")
+
 
 def installed(*names: str) -> str | None:
     """The version of the first of these packages that is installed."""
@@ -22,7 +24,9 @@ def minor(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2])
 
 
-def version_problems(tensorflow: str | None, keras: str | None, tf_keras: str | None) -> list[str]:
+def version_problems(
+    tensorflow: str | None, keras: str | None, tf_keras: str | None, numpy: str | None = None
+) -> list[str]:
     if tensorflow is None or minor(tensorflow) < (2, 15):
         return ['TensorFlow 2.15 or later is needed. Run: pip install "tensorflow>=2.15"']
     release = "{}.{}".format(*minor(tensorflow))
@@ -34,7 +38,16 @@ def version_problems(tensorflow: str | None, keras: str | None, tf_keras: str | 
         problems.append(
             f'tf-keras {tf_keras} does not go with TensorFlow {release}. Run: pip install "tf-keras=={release}.*"'
         )
+    if keras and numpy and minor(keras) >= (3, 16) and minor(numpy) < (2,):
+        problems.append(f'Keras {keras} cannot save a model under NumPy {numpy}. Run: pip install "keras==3.12.*"')
     return problems
+
+
+def distribution_problems(found: list[str]) -> list[str]:
+    """They share one folder, so each overwrites the other's files."""
+    if len(found) < 2:
+        return []
+    return [f"{' and '.join(found)} are both installed. Run: pip uninstall {' '.join(found)}, and then install one."]
 
 
 def host_report(host: str) -> str:
@@ -52,28 +65,32 @@ def host_report(host: str) -> str:
     return "works"
 
 
-def xla_report() -> str:
+def xla_reports() -> dict[str, str]:
+    """What a step will find when it tries XLA on each type of device."""
     try:
         import tensorflow as tf
 
-        tf.function(tf.square, jit_compile=True)(2.0)
+        from tfa_optreg.hosts import devices
     except Exception as error:
-        return f"unavailable, so steps are slower ({type(error).__name__})"
-    return "works"
+        return {"CPU": f"unknown. {error}"}
+    problems = {device.device_type: devices.problem(device.device_type) for device in tf.config.list_physical_devices()}
+    return {device: f"not used, because {problem}" if problem else "works" for device, problem in problems.items()}
 
 
 def main() -> None:
     versions = {
-        "TensorFlow": installed("tensorflow", "tensorflow-cpu", "tf-nightly"),
+        "TensorFlow": installed(*TENSORFLOWS),
         "Keras": installed("keras"),
         "tf-keras": installed("tf-keras"),
+        "NumPy": installed("numpy"),
     }
     print(f"{'Python':<12}{sys.version.split()[0]} ({sys.executable})")
     for name, version in versions.items():
         print(f"{name:<12}{version or 'not installed'}")
-    if problems := version_problems(*versions.values()):
+    if problems := version_problems(*versions.values()) + distribution_problems(list(filter(installed, TENSORFLOWS))):
         sys.exit("\n".join(problems))
-    print(f"{'XLA':<12}{xla_report()}")
+    for device, report in xla_reports().items():
+        print(f"{f'XLA, {device}':<12}{report}")
     reports = {host: host_report(host) for host in ("keras3", "keras2", "legacy", "v1")}
     for host, report in reports.items():
         print(f"{host:<12}{report}")

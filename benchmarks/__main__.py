@@ -8,8 +8,25 @@ import importlib
 import logging
 import sys
 
-DEFAULT = ["first", "large", "many", "compiled", "table", "scaling", "memory", "importing", "fit", "floors"]
-MODULES = dict.fromkeys([*DEFAULT, "addons"], "targets") | {"floors": "floors", "optax_adam": "on_jax"}
+DEFAULT = [
+    "first",
+    "large",
+    "everyday",
+    "muon",
+    "many",
+    "compiled",
+    "table",
+    "memory",
+    "importing",
+    "fit",
+    "metrics",
+    "floors",
+]
+MODULES = dict.fromkeys([*DEFAULT, "addons", "shapes"], "targets") | {
+    "floors": "floors",
+    "optax_adam": "on_jax",
+    "pytorch": "on_torch",
+}
 
 if unknown := set(sys.argv[1:]) - set(MODULES):
     sys.exit(f"There is no section {unknown.pop()!r}. The sections are: {', '.join(MODULES)}")

@@ -7,14 +7,27 @@ from benchmarks.workloads import LARGE, medians, report
 from tfa_optreg import rules
 
 # A pass reads or writes one number for each weight. These rules first need a sum over the variable.
-EXTRA_PASSES = {"NovoGrad": 1, "ConditionalGradient": 1, "LARS": 2, "LAMB": 3, "Prodigy": 4}
+EXTRA_PASSES = {
+    "NovoGrad": 1,
+    "ConditionalGradient": 1,
+    "LARS": 2,
+    "LAMB": 3,
+    "Prodigy": 4,
+    "RowwiseAdagrad": 1,
+    "SM3": 2,
+    "Adafactor": 4,
+}
 # Matrix products, not memory, set their time.
 BOUND_BY_ARITHMETIC = ("Muon", "SOAP")
 
 
 def passes(optimizer, name):
     """The gradient is read; the weight and each slot are read and written, but a starting point is only read."""
-    slots = [slot for slot in optimizer._parts.stepper.settings.rule.slots() if slot.shape is None]
+    slots = [
+        slot
+        for slot in optimizer._parts.stepper.settings.rule_for("w", (2, 2)).slots()
+        if slot.shape_for((2, 2)) == (2, 2)
+    ]
     return 3 + sum(1 if slot.name == "start" else 2 for slot in slots) + EXTRA_PASSES.get(name, 0)
 
 
@@ -22,10 +35,15 @@ def floors():
     floor, results = steps.floor(LARGE), {}
     for name in (rule.__name__ for rule in rules.BUILT_IN if rule.__name__ != "LazyAdam"):
         optimizer = steps.ours(name, "keras3")
-        rounds = 1 if name in BOUND_BY_ARITHMETIC else 5
+        rounds = 1 if name in BOUND_BY_ARITHMETIC else 3
         time, three_passes = medians({name: steps.dense(optimizer, LARGE), "floor": floor}, rounds, 2).values()
         count = passes(optimizer, name)
-        report(f"large: {name} / its floor of {count} passes", time, three_passes * count / 3)
+        report(
+            f"large: {name} / its floor of {count} passes",
+            time,
+            three_passes * count / 3,
+            None if name in (*EXTRA_PASSES, *BOUND_BY_ARITHMETIC) else 1.4,
+        )
         if name not in BOUND_BY_ARITHMETIC:
             results[name] = (time / three_passes, count / 3)
     chart(results, Path(__file__).parents[1] / "docs/performance.png")
@@ -35,7 +53,7 @@ def chart(results, path):
     import matplotlib.pyplot as plt
 
     names = sorted(results, key=results.get, reverse=True)
-    figure, axes = plt.subplots(figsize=(7, 6), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 8), layout="constrained")
     axes.barh(names, [results[name][0] for name in names], color="#8fb3d9", label="measured step")
     axes.scatter([results[name][1] for name in names], names, marker="|", s=160, color="black", label="memory floor")
     axes.set(xlabel="time, in units of w += g", title="One step on 19 million weights")

@@ -41,11 +41,11 @@ def floor(shapes):
     return step
 
 
-def table(optimizer, rows=1_000_000):
+def table(optimizer, rows=1_000_000, jit_compile=False):
     (weight,), values = _variables(optimizer, [(rows, 64)]), tf.Variable(workloads.arrays([(4096, 64)], 1)[0])
     batches = itertools.cycle(map(tf.constant, workloads.zipf_ids(rows, (16, 4096))))
 
-    @tf.function
+    @tf.function(jit_compile=jit_compile)
     def step(ids):
         optimizer.apply_gradients([(tf.IndexedSlices(values.read_value(), ids, tf.constant([rows, 64])), weight)])
 

@@ -1,5 +1,6 @@
 """The comparisons with Keras's and Addons' optimizers."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -8,44 +9,64 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+import tfa_optreg as tfa
 from benchmarks import steps
 from benchmarks.steps import ours
-from benchmarks.workloads import LARGE, MANY, medians, report, seconds, transformer, zipf_ids
+from benchmarks.workloads import LARGE, MANY, medians, report, seconds, zipf_ids
 from tfa_optreg import hosts
 from tfa_optreg.step import kernel
 
-HOSTS = ("keras3", "keras2")
-HEAVY = {"weight_decay": 0.01, "global_clipnorm": 1.0}
+HOST = "keras3"
 
 
 def compare(title, make_step, references, rows, **timing):
     """`rows` lists (our optimizer, its arguments, a reference's name, the target)."""
     candidates = {name: make_step(optimizer) for name, optimizer in references.items()}
-    for host in HOSTS:
-        for name, arguments, _, _ in rows:
-            if (key := (host, name, str(arguments))) not in candidates:
-                candidates[key] = make_step(ours(name, host, **arguments))
+    labels = [
+        " ".join([name, *(f"{key}={value}" for key, value in arguments.items())]) for name, arguments, _, _ in rows
+    ]
+    for label, (name, arguments, _, _) in zip(labels, rows, strict=True):
+        candidates[label] = candidates.get(label) or make_step(ours(name, HOST, **arguments))
     times = medians(candidates, **timing)
-    for name, arguments, reference, target in rows:
-        for host in HOSTS:
-            report(f"{title}: {host} {name} / {reference}", times[host, name, str(arguments)], times[reference], target)
+    for label, (_, _, reference, target) in zip(labels, rows, strict=True):
+        report(f"{title}: {label} / {reference}", times[label], times[reference], target)
 
 
 def large():
-    references = {
-        "Keras Adam": keras.optimizers.Adam(),
-        "Keras Lamb": keras.optimizers.Lamb(),
-        "fused Adam": hosts.keras2_library().optimizers.legacy.Adam(),
-        "Keras Adam, decay and clip": keras.optimizers.Adam(**HEAVY),
-    }
+    legacy = hosts.keras2_library().optimizers.legacy
+    references = {"Keras Adam": keras.optimizers.Adam(), "fused Adam": legacy.Adam()}
     rows = [
-        ("Adam", {}, "Keras Adam", 0.4),
-        ("LAMB", {}, "Keras Lamb", 0.45),
-        ("Adam", {}, "fused Adam", 1.1),
-        ("NovoGrad", {}, "fused Adam", 1.0),
-        ("Adam", HEAVY, "Keras Adam, decay and clip", 0.4),
+        ("Adam", {}, "fused Adam", 1.0),
+        ("Adam", {}, "Keras Adam", None),
+        ("NovoGrad", {}, "fused Adam", 0.9),
+        ("Adam", {"state_dtype": "bfloat16"}, "fused Adam", 0.85),
+        ("Adam", {"state_dtype": "int8"}, "Keras Adam", 1.0),
     ]
     compare("large", lambda optimizer: steps.dense(optimizer, LARGE), references, rows)
+
+
+def everyday():
+    legacy, heavy = hosts.keras2_library().optimizers.legacy, {"momentum": 0.9}
+    for name, arguments in {
+        "SGD": heavy,
+        "RMSprop": heavy,
+        "Adagrad": {},
+        "Adadelta": {},
+        "Adamax": {},
+        "Ftrl": {},
+    }.items():
+        references, rows = (
+            {f"fused {name}": getattr(legacy, name)(**arguments)},
+            [(name, arguments, f"fused {name}", 1.0)],
+        )
+        compare("large", lambda optimizer: steps.dense(optimizer, LARGE), references, rows, rounds=5)
+
+
+def muon():
+    # Keras gives Muon's step to matrices alone, as we do.
+    rows = [("Muon", {"ns_dtype": "bfloat16"}, "Keras Muon", 0.55)]
+    references = {"Keras Muon": keras.optimizers.Muon(ns_steps=5)}
+    compare("large", lambda optimizer: steps.dense(optimizer, LARGE), references, rows, rounds=2, repeats=2)
 
 
 def many():
@@ -55,18 +76,30 @@ def many():
 
 
 def compiled():
-    references = {"Keras Adam": keras.optimizers.Adam(), "Keras Lamb": keras.optimizers.Lamb()}
-    rows = [("Adam", {}, "Keras Adam", 1.05), ("LAMB", {}, "Keras Lamb", 1.05)]
-    compare("large in XLA", lambda optimizer: steps.dense(optimizer, LARGE, True), references, rows)
+    references = {
+        "Keras Adam": keras.optimizers.Adam(),
+        "Keras Adam with EMA": keras.optimizers.Adam(use_ema=True),
+        "Keras ScheduleFreeAdamW": keras.optimizers.ScheduleFreeAdamW(),
+    }
+    rows = [
+        ("Adam", {}, "Keras Adam", 1.05),
+        ("Adam", {"use_ema": True}, "Keras Adam with EMA", 1.1),
+        ("ScheduleFreeAdamW", {}, "Keras ScheduleFreeAdamW", 1.1),
+    ]
+    compare("large in XLA", lambda optimizer: steps.dense(optimizer, LARGE, True), references, rows, rounds=5)
+    candidates = {
+        rows: steps.table(tfa.optimizers.Lookahead(ours("LazyAdam", HOST), 10**6), rows, True)
+        for rows in (10**6, 10**5)
+    }
+    report("table in XLA: Lookahead(LazyAdam), 1,000,000 rows / 100,000", *medians(candidates).values(), 1.3)
 
 
 def table():
-    references = {"Keras Adam": keras.optimizers.Adam(), "Keras Adam, decay and clip": keras.optimizers.Adam(**HEAVY)}
-    rows = [(name, {}, "Keras Adam", 0.01) for name in ("LazyAdam", "NovoGrad")]
-    rows += [(name, HEAVY, "Keras Adam, decay and clip", 0.01) for name in ("LazyAdam", "NovoGrad")]
-    compare("table", steps.table, references, [*rows, ("Adam", {}, "Keras Adam", 0.5)], rounds=5)
-    times = medians({rows: steps.table(ours("LazyAdam", "keras3"), rows) for rows in (10**6, 10**5)}, repeats=30)
-    report("table: LazyAdam, 1,000,000 rows / 100,000", *times.values(), 1.3)
+    references = {"fused sparse Adagrad": hosts.keras2_library().optimizers.legacy.Adagrad()}
+    rows = [("LazyAdam", {}, "fused sparse Adagrad", 0.7), ("Adagrad", {}, "fused sparse Adagrad", 0.6)]
+    compare("table", steps.table, references, rows, repeats=30)
+    times = medians({"ours": steps.table(ours("LazyAdam", HOST)), "Keras": steps.table(keras.optimizers.Adam())}, 3)
+    report("table: LazyAdam / Keras Adam", *times.values())
 
 
 def _first_step(optimizer, shapes):
@@ -78,22 +111,22 @@ def _first_step(optimizer, shapes):
 def first():
     _first_step(ours("Signum", "keras3"), [(3,)])  # Starts XLA and Grappler, so that no candidate pays for that.
     theirs, _ = _first_step(keras.optimizers.Adam(), LARGE)
-    for host in HOSTS:
-        report(
-            f"large, first step: {host} Adam / Keras Adam", _first_step(ours("Adam", host), LARGE)[0], theirs, 0.8, "s "
-        )
+    report("large, first step: Adam / Keras Adam", _first_step(ours("Adam", HOST), LARGE)[0], theirs, 0.4, "s ")
 
 
-def scaling():
-    for label, small, big in (
-        ("weights", transformer(6, 162), LARGE),
-        ("variables", transformer(6, 32), transformer(60, 32)),
-    ):
-        (big_first, big_step), (small_first, small_step) = (
-            _first_step(ours("Adam", "keras3"), s) for s in (big, small)
+def shapes():
+    """Many distinct shapes in an eager loop, with options that each add a kernel for every shape."""
+
+    def two_steps(count):
+        kernel.compiled.cache_clear()
+        optimizer, weights = (
+            ours("Adam", HOST, skip_nonfinite=True, use_ema=True),
+            [keras.Variable(np.ones(n + 1, "f")) for n in range(count)],
         )
-        report(f"ten times the {label}: step", *medians({"big": big_step, "small": small_step}).values(), 11)
-        report(f"ten times the {label}: first step", big_first, small_first, 11, "s ")
+        return [seconds(lambda: optimizer.apply([weight.value * 1 for weight in weights], weights)) for _ in range(2)]
+
+    for label, many_, few in zip(("first step", "second step"), two_steps(2000), two_steps(200), strict=True):
+        report(f"2,000 shapes / 200: {label}", many_, few, 10, "s ")
 
 
 def _peak_megabytes(step):
@@ -112,17 +145,26 @@ def memory():
 
 
 def report_peaks():
-    for name in ("Adam", "NovoGrad", "LAMB"):
-        peak = _peak_megabytes(steps.dense(ours(name, "keras3", **HEAVY), LARGE))
-        report(f"large, peak memory: {name} / largest variable", peak, 4, 2, "MB")
-    for name, target in (("LazyAdam", 0.1), ("Adam", 2)):
-        report(
-            f"table, peak memory: {name} / table",
-            _peak_megabytes(steps.table(ours(name, "keras3", **HEAVY))),
-            244,
-            target,
-            "MB",
-        )
+    """All that the allocator holds at the peak of a whole `fit` step, for a model with the large workload's weights."""
+    results = []
+    for dtype, arguments in (
+        ("float32", {}),
+        ("float32", {"state_dtype": "int8"}),
+        ("bfloat16", {"state_dtype": "int8", "stochastic_rounding": True}),
+    ):
+        gc.collect()
+        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+        keras.config.set_dtype_policy(dtype)
+        model, x = _transformer_model(6, 512), np.ones((2, 16, 512), "float32")
+        model.compile(ours("Adam", HOST, **arguments), "mse")
+        rise = _peak_megabytes(lambda model=model, x=x: model.fit(x, np.ones((2, 1)), verbose=0))
+        held = (tf.config.experimental.get_memory_info("CPU:0")["current"] - before) / 2**20
+        results.append((held, held + rise, model))  # The model stays, so that nothing is freed during the next run.
+    for label, (held, peak, _), target in zip(
+        ("int8 state", "and bfloat16 weights"), results[1:], (0.52, 0.36), strict=True
+    ):
+        report(f"large, weights and state: {label} / float32", held, results[0][0], target, "MB")
+        report(f"large, peak of a fit step: {label} / float32", peak, results[0][1], None, "MB")
 
 
 def importing():
@@ -135,13 +177,22 @@ def importing():
     report("import tfa_optreg / 0.2 s", np.median(times), 0.2, 1, "s ")
 
 
-def _transformer_model():
-    tokens = keras.Input((16, 256))
-    x = tokens
-    for _ in range(4):
-        x = keras.layers.LayerNormalization()(x + keras.layers.MultiHeadAttention(4, 64)(x, x))
-        x = keras.layers.LayerNormalization()(x + keras.layers.Dense(256)(keras.layers.Dense(1024, "relu")(x)))
+def _transformer_model(depth=4, width=256):
+    x = tokens = keras.Input((16, width))
+    for _ in range(depth):
+        x = keras.layers.LayerNormalization()(x + keras.layers.MultiHeadAttention(width // 64, 64)(x, x))
+        x = keras.layers.LayerNormalization()(x + keras.layers.Dense(width)(keras.layers.Dense(4 * width, "relu")(x)))
     return keras.Model(tokens, keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(x)))
+
+
+def metrics():
+    x, epochs = np.random.default_rng(0).standard_normal((160, 16, 256), "float32"), {}
+    for is_on in (True, False):
+        model = _transformer_model()
+        model.compile(ours("Adam", HOST), "mse")
+        model.optimizer.track_metrics(is_on)
+        epochs[is_on] = lambda model=model: model.fit(x, np.ones((len(x), 1)), 8, verbose=0)
+    report("fit epoch, transformer: with metrics / without", *medians(epochs, rounds=5, repeats=2).values(), 1.05)
 
 
 def _embedding_model():
@@ -172,13 +223,11 @@ def addons():
     """Needs TensorFlow 2.15 and tensorflow-addons."""
     import tensorflow_addons
 
-    import tfa_optreg
-
     required = {"AdamW": (1e-4,), "SGDW": (1e-4, 0.01, 0.9), "ConditionalGradient": (0.99,)}
-    shared = [name for name in tfa_optreg.list_optimizers() if hasattr(tensorflow_addons.optimizers, name)]
+    shared = [name for name in tfa.list_optimizers() if hasattr(tensorflow_addons.optimizers, name)]
     for title, make_step in (("large", lambda optimizer: steps.dense(optimizer, LARGE)), ("table", steps.table)):
         for name in shared:
             if (title, name) != ("table", "COCOB"):  # Addons refuses sparse gradients there.
-                classes = [getattr(package.optimizers, name) for package in (tfa_optreg, tensorflow_addons)]
+                classes = [getattr(package.optimizers, name) for package in (tfa, tensorflow_addons)]
                 times = medians({cls: make_step(cls(*required.get(name, ()))) for cls in classes}, rounds=3)
                 report(f"{title}: {name} / Addons'", *times.values(), 1.0)

@@ -1,103 +1,142 @@
-"""Compares optimizers on the digits. Each tries the same grid of rates, relative to its default.
+"""How soon each optimizer reaches the loss that a tuned Keras AdamW ends on.
 
-python examples/compare.py adam novograd tfa_optreg\\>Muon [--seeds 3] [--epochs 15] [--out comparison]
+python examples/compare.py [NAME ...] [--tasks transformer convolutional recommender] [--seeds 3] [--out comparison]
 
-Writes table.md and losses.png. The held-out images also choose the rate, so the scores are a little kind.
+Without names, each task has its own candidates. Writes table.md and losses.png.
 """
 
 import argparse
-import time
+import math
 from pathlib import Path
 
-import digits
 import keras
 import matplotlib.pyplot as plt
 import numpy as np
+import tasks
 
 import tfa_optreg as tfa
 
-FACTORS = (0.1, 1, 10, 100)
-BATCH = 64
+ours = tfa.optimizers
+BASELINE = "Keras AdamW"
+DECAY = 0.01
+TRIALS = 5
+LENGTHS = (1, 2 / 3, 1 / 2, 1 / 3, 1 / 5)
+
+# How to make each candidate from a schedule, and the rate that its search starts at.
+RECIPES = {
+    BASELINE: (lambda rate: keras.optimizers.AdamW(rate, DECAY), 0.01),
+    "Adam": (lambda rate: ours.Adam(rate, weight_decay=DECAY), 0.01),
+    "Muon": (lambda rate: ours.Muon(rate, weight_decay=DECAY, consistent_rms=0.2, exclude_layers="head"), 0.01),
+    "SOAP": (lambda rate: ours.SOAP(rate, weight_decay=DECAY, max_precondition_dim=256), 0.01),
+    "LazyAdam": (lambda rate: ours.LazyAdam(rate, weight_decay=DECAY), 0.01),
+    "RowwiseAdagrad": (lambda rate: ours.RowwiseAdagrad(rate, 1e-6), 0.03),
+}
+CANDIDATES = {
+    "transformer": ["Muon", "SOAP"],
+    "convolutional": ["Adam", "Muon", "SOAP"],
+    "recommender": ["LazyAdam", "RowwiseAdagrad"],
+}
 
 
-def run(name, factor, seed, epochs, data):
-    """The rate, and for each epoch: steps, seconds of training, validation loss and accuracy."""
-    keras.utils.set_random_seed(seed)
-    optimizer = tfa.create_optimizer(name)
-    if factor != 1:
-        optimizer.learning_rate = factor * float(optimizer.learning_rate)
-    model, seconds = digits.build_model(optimizer), []
-    clock = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: seconds.append(-time.perf_counter()))
-    clock.on_test_begin = lambda *_: seconds.append(seconds.pop() + time.perf_counter())
-    averages = [tfa.callbacks.AveragedEvaluation()] if "ScheduleFree" in type(optimizer).__name__ else []
-    logs = model.fit(
-        *data[0], BATCH, epochs, 0, [clock, *averages], validation_data=data[1], validation_batch_size=360
-    ).history
-    # The median epoch stands for all, which leaves out tracing and compiling.
-    each_epoch = [int(optimizer.iterations.numpy()) / epochs, np.median(seconds)]
-    totals = np.outer(each_epoch, np.arange(1, epochs + 1))
-    return float(optimizer.learning_rate), np.array([*totals, logs["val_loss"], logs["val_accuracy"]])
+def recipe(name):
+    if name in RECIPES:
+        return RECIPES[name]
+    rate = tfa.create_optimizer(name).learning_rate
+    if not hasattr(rate, "assign"):  # It has none.
+        return lambda _: tfa.create_optimizer(name), 0.0
+    return lambda schedule: tfa.create_optimizer(name, schedule), 3 * float(rate)
 
 
-def best_of_grid(name, seeds, epochs, data):
-    """The first seed chooses the rate with the lowest final loss; all seeds then run at it."""
-    has_rate = hasattr(tfa.create_optimizer(name).learning_rate, "assign")
-    tried = {}
-    for factor in FACTORS if has_rate else (1,):
-        tried[factor] = rate, curves = run(name, factor, 0, epochs, data)
-        print(f"{name} at {rate:.3g}: loss {curves[2, -1]:.3f}, accuracy {curves[3, -1]:.3f}", flush=True)
-    factor = min(tried, key=lambda factor: np.nan_to_num(tried[factor][1][2, -1], nan=np.inf))
-    runs = [tried[factor][1], *(run(name, factor, seed, epochs, data)[1] for seed in range(1, seeds))]
-    return f"{tried[factor][0]:.3g}" if has_rate else "none", np.array(runs)
+def tuned(runner, start, steps):
+    """Tries rates a factor of 2 apart, always beside the best so far. Returns it, and whether it lies at an edge."""
+    losses = {}
+    while len(losses) < (TRIALS if start else 1):
+        best = min(losses, key=losses.get, default=0)
+        power = min((p for p in range(-9, 10) if p not in losses), key=lambda p: abs(p - best))
+        runner.run(start * 2**power, steps, seed=0)
+        losses[power] = runner.loss(runner.task.validation)
+    best = min(losses, key=losses.get)
+    return start * 2**best, bool(start) and best in (min(losses), max(losses))
 
 
-def table(results):
-    lines = ["| Optimizer | Best rate | Validation loss | Accuracy | Seconds |", "|---|---|---|---|---|"]
-    for name, (rate, runs) in results.items():
-        (_, seconds, loss, accuracy), spread = runs[:, :, -1].mean(0), runs[:, :, -1].std(0)
-        lines.append(
-            f"| {name} | {rate} | {loss:.3f} ± {spread[2]:.3f} | {accuracy:.3f} ± {spread[3]:.3f} | {seconds:.1f} |"
-        )
-    return "\n".join(lines) + "\n"
+def measure(runner, rate, steps, seeds):
+    """The median seconds, and each seed's test loss."""
+    runs = [(runner.run(rate, steps, seed), runner.loss(runner.task.test)) for seed in range(1, seeds + 1)]
+    return np.median([seconds for seconds, _ in runs]), np.array([loss for _, loss in runs])
 
 
-def plot(results, path):
-    figure, panels = plt.subplots(1, 2, figsize=(11, 5), sharey=True, layout="constrained")
-    for index, (name, (_, runs)) in enumerate(results.items()):
-        curves = runs.mean(0)
-        for panel, x in zip(panels, curves, strict=False):
-            panel.plot(x, curves[2], label=name, color=f"C{index % 10}", linestyle=("-", "--", ":")[index // 10 % 3])
-    finals = [runs[:, 2].mean(0) for _, runs in results.values()]
-    panels[0].set(xlabel="steps", ylabel="validation loss", yscale="log", ylim=(0.9 * np.nanmin(finals), 1))
-    panels[0].set_yticks([0.1, 0.2, 0.5, 1], ["0.1", "0.2", "0.5", "1"])
-    panels[0].minorticks_off()
-    panels[1].set(xlabel="seconds of training")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+def compare(task, names, seeds):
+    """For each candidate: its rate, its seconds of compiling, and (steps, seconds, losses) for ever shorter runs."""
+    results, target = {}, None
+    for name in [BASELINE, *names]:
+        make, start = recipe(name)
+        runner = tasks.Runner(task, make)
+        rate, is_at_edge = tuned(runner, start, task.steps)
+        runs = []
+        for steps in (max(20, 20 * round(share * task.steps / 20)) for share in LENGTHS):
+            runs.append((steps, *measure(runner, rate, steps, seeds)))
+            print(f"{name} at {rate:.3g}, {steps} steps: {runs[-1][2].mean():.4f} in {runs[-1][1]:.1f} s", flush=True)
+            target = target or runs[0][2].mean()
+            if runs[-1][2].mean() > target:
+                break
+        results[name] = (f"{rate:.3g}" + " (at an edge)" * is_at_edge if rate else "none", runner.compile_seconds, runs)
+    return results
+
+
+def rows(title, results):
+    _, baseline, losses = results[BASELINE][2][0]
+    for name, (rate, compiling, runs) in results.items():
+        reached = [run for run in runs if run[2].mean() <= losses.mean()]
+        steps, seconds, _ = reached[-1] if reached else ("not reached", math.nan, None)
+        timing = f"{seconds:.1f} | {seconds / baseline:.2f}" if reached else " | "
+        loss = f"{runs[0][2].mean():.3f} ± {runs[0][2].std():.3f}"
+        yield f"| {title} | {name} | {rate} | {loss} | {steps} | {timing} | {compiling:.1f} |"
+
+
+def plot(everything, path):
+    figure, panels = plt.subplots(
+        1, len(everything), figsize=(4 * len(everything), 3.4), layout="constrained", squeeze=False
+    )
+    names = list(dict.fromkeys(name for results in everything.values() for name in results))
+    for panel, (title, results) in zip(panels[0], everything.items(), strict=True):
+        for name, (_, _, runs) in results.items():
+            points = [(seconds, losses.mean()) for _, seconds, losses in runs]
+            panel.plot(*zip(*points, strict=True), "o-", label=name, color=f"C{names.index(name)}")
+        panel.axhline(results[BASELINE][2][0][2].mean(), color="gray", linestyle=":")
+        panel.set(title=title, xlabel="seconds of a whole run", ylabel="test loss at its end")
+        panel.set_xlim(left=0)
+        panel.legend()
     figure.savefig(path, dpi=90)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="+")
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--tasks", nargs="+", type=str.lower, choices=tasks.TASKS, default=list(tasks.TASKS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--epochs", type=int, help="the length of a full run; the default is 600 steps")
     parser.add_argument("--out", type=Path, default="comparison")
     parser.add_argument("--usr_dir", help="a package folder that registers optimizers of your own")
     arguments = parser.parse_args()
     try:
         if arguments.usr_dir:
             tfa.import_usr_dir(arguments.usr_dir)
-        for name in arguments.names:
-            tfa.create_optimizer(name)
+        list(map(recipe, arguments.names))
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
+    everything = {}
+    for title in arguments.tasks:
+        task = tasks.TASKS[title]()
+        if arguments.epochs:
+            task.steps = 20 * math.ceil(arguments.epochs * len(task.train[0]) / task.batch_size / 20)
+        everything[title] = compare(task, arguments.names or CANDIDATES[title], arguments.seeds)
+    lines = ["| Task | Optimizer | Rate | Loss of a full run | Steps to AdamW's loss | Seconds | Share | Compiling |"]
+    lines += ["|---" * 8 + "|", *(row for title, results in everything.items() for row in rows(title, results))]
     arguments.out.mkdir(parents=True, exist_ok=True)
-    results = {name: best_of_grid(name, arguments.seeds, arguments.epochs, digits.data()) for name in arguments.names}
-    results = dict(sorted(results.items(), key=lambda item: np.nan_to_num(item[1][1][:, 2, -1].mean(), nan=np.inf)))
-    (arguments.out / "table.md").write_text(table(results), encoding="utf-8")
-    plot(results, arguments.out / "losses.png")
-    print(f"\n{table(results)}\nWrote table.md and losses.png in {arguments.out}")
+    (arguments.out / "table.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    plot(everything, arguments.out / "losses.png")
+    print("", *lines, f"\nWrote table.md and losses.png in {arguments.out}", sep="\n")
 
 
 if __name__ == "__main__":

@@ -47,6 +47,9 @@ def test_configure_explains_mismatches(monkeypatch):
     assert 'pip install "tf-keras==2.19.*"' in problems("2.19.0", "3.9.0", "2.22.0")[0]
     assert 'pip install "keras==2.15.*"' in problems("2.15.1", "3.9.0", None)[0]
     assert "2.15 or later" in problems("2.14.0", None, None)[0]
+    assert "under NumPy 1.26" in problems("2.16.2", "3.16.0", None, "1.26.4")[0]
+    twice = runpy.run_path(str(ROOT / "configure.py"))["distribution_problems"]
+    assert twice(["tensorflow"]) == [] and "both installed" in twice(["tensorflow", "tensorflow-cpu"])[0]
 
 
 @pytest.mark.slow
@@ -72,8 +75,18 @@ def test_the_phonemes_example():
 
 
 @pytest.mark.slow
+def test_the_recommender_example():
+    mean, ours, _ = (
+        line.split() for line in run_python("-B", "examples/recommender.py", "--epochs", 2).stdout.splitlines()[1:]
+    )
+    assert float(ours[-4]) < 0.9 * float(mean[-1]) and float(ours[-2]) < 100
+
+
+@pytest.mark.slow
 def test_the_comparison_example(tmp_path):
-    run_python("examples/compare.py", "novograd", "cocob", "--seeds", 2, "--epochs", 2, "--out", tmp_path)
+    run_python(
+        "examples/compare.py", "cocob", "--tasks", "convolutional", "--seeds", 1, "--epochs", 1, "--out", tmp_path
+    )
     assert "| cocob | none |" in (tmp_path / "table.md").read_text(encoding="utf-8")
     assert (tmp_path / "losses.png").stat().st_size
 

@@ -20,7 +20,7 @@ _LIBRARY_OF_PACKAGE = {"tensorflow": "tensorflow", "torch": "torch", "jax": "jax
 
 def _library(*values: Array) -> Any:
     for value in values:
-        if (library := _library_of(type(value[0] if isinstance(value, list) else value))) is not None:
+        if (library := _library_of(value[0].__class__ if isinstance(value, list) else value.__class__)) is not None:
             return library
     return np
 

@@ -8,12 +8,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import tfa_optreg as tfa
 from tfa_optreg import hosts
+from tfa_optreg.core.settings import Settings
+from tfa_optreg.core.state import Layout
 from tfa_optreg.registry import names
 from tfa_optreg.registry.entries import RuleEntry
 from tfa_optreg.registry.schedules import SCHEDULES
-from tfa_optreg.rules import AROUND_OTHERS
+from tfa_optreg.rules import AROUND_OTHERS, BUILT_IN
 from tfa_optreg.rules.arguments import kinds, varying
 from tfa_optreg.step.options import Options
 
@@ -39,9 +43,11 @@ def annotation(name, default, maths):
     if name in varying(maths) + varying(Options):
         return "_Varying" + " | None" * (default is None)
     if name.startswith("exclude_") and default is None:
-        return "str | Iterable[str] | None"
-    if name == "lr_multipliers":
-        return "Mapping[str, float] | None"
+        return "Any"  # Patterns, layers, models or variables.
+    if name in ("lr_multipliers", "input_axes"):
+        return "Mapping[Any, Any] | None"
+    if name.endswith("_dtype"):
+        return "Any"
     kind = {**kinds(Options), **kinds(maths)}.get(name)
     if default is None:
         return "Any" if kind is None else "int | None" if "whole=True" in repr(kind) else "float | None"
@@ -88,6 +94,8 @@ def stub(host):
             lines.insert(place, line)
             continue
         is_rule = maths not in (*AROUND_OTHERS, *SCHEDULES)
+        # Where options are positional, as in Keras, each is written out.
+        is_rule = is_rule and not maths._has_keras_signature
         texts = parameters(inspect.signature(cls), maths, options if is_rule else ())
         texts += ["**options: Unpack[_Options]"] * is_rule
         base = (
@@ -130,10 +138,47 @@ def section(maths, remarks=()):
     shown = [
         p
         for p in inspect.signature(cls).parameters.values()
-        if p.name in kinds(maths) or p.name.startswith("optimizer")
+        if p.name in kinds(maths) or p.name.startswith(("optimizer", "default"))
     ]
     signature = inspect.Signature(shown)
     return [f"### {maths.__name__}", f"`{maths.__name__}{signature}`", inspect.cleandoc(maths.__doc__), *remarks]
+
+
+def state_sizes():
+    lines = ["| Rule | float32 | bfloat16 | int8 | Slots that keep more bits |", "|---|---|---|---|---|"]
+    weight, path = np.zeros((1024, 1024), "float32"), "dense/kernel"
+    for rule in BUILT_IN:
+        layouts = [
+            Layout.of(Settings(rule(), Options(state_dtype=form)), weight, path).own
+            for form in (None, "bfloat16", "int8")
+        ]
+        sizes = [
+            sum(np.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.values()) / weight.size for own in layouts
+        ]
+        slots = [
+            s
+            for s in Settings(rule(), Options()).rule_for(path, weight.shape).slots()
+            if s.shape_for(weight.shape) == weight.shape
+        ]
+        kept = [
+            f"`{s.name}` ({bits})"
+            for s in slots
+            if (bits := "float32" if s.initial == "weight" or s.shape else s.precision) != "int8"
+        ]
+        lines.append(f"| {rule.__name__} | {' | '.join(f'{round(size, 2):g}' for size in sizes)} | {', '.join(kept)} |")
+    return [
+        "For a matrix of 1024 by 1024, with the default arguments and each [`state_dtype`](memory.md).",
+        "\n".join(lines),
+    ]
+
+
+def array_functions():
+    lines = ["| `tfa.ops` | |", "|---|---|"]
+    for name, function in sorted(vars(tfa.ops).items()):
+        if inspect.isfunction(function) and function.__module__ == tfa.ops.__name__ and name[0] != "_":
+            shown = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+            lines.append(f"| `{name}{inspect.Signature(shown)}` | {' '.join((function.__doc__ or '').split())} |")
+    return "\n".join(lines)
 
 
 def manual():
@@ -145,7 +190,13 @@ def manual():
         "`cautious=True` drops the parts of a step that go against the present gradient, and scales up the rest "
         "([Liang et al., 2024](https://arxiv.org/abs/2411.16085)).",
     ]
-    parts += ["## Options", inspect.cleandoc(Options.__doc__), "## Rules"]
+    parts += [
+        "## Options",
+        inspect.cleandoc(Options.__doc__),
+        "## Bytes of state for each weight",
+        *state_sizes(),
+        "## Rules",
+    ]
     others = []
     for entry in names.entries():
         also = f" Also named {', '.join(f'`{alias}`' for alias in entry.aliases)}." if entry.aliases else ""
@@ -156,15 +207,18 @@ def manual():
                 if not rule.supports_lazy
                 else f"`lazy_update` defaults to {rule.lazy_by_default}."
             )
-            by_name = "".join(f" Made by name, it has `{key}={value}`." for key, value in entry.defaults.items())
-            parts += section(rule, [lazy + by_name + also])
+            parts += section(rule, [lazy + also])
         else:
             others.append(f"- `{entry.name}`: {entry.description()}{also}")
     parts += ["## Wrappers", "These exist on keras3, keras2 and legacy. See [wrappers](wrappers.md)."]
     parts += [part for rule in AROUND_OTHERS for part in section(rule)]
-    parts += ["## Schedules", inspect.cleandoc(SCHEDULES[0].__base__.__doc__)]
+    parts += [
+        "## Schedules",
+        "These are also in `tfa.schedules`. The four cyclical ones share this:",
+        inspect.cleandoc(SCHEDULES[0].__base__.__doc__),
+    ]
     parts += [part for maths in SCHEDULES for part in section(maths)]
-    return "\n\n".join([*parts, "## Other names", "\n".join(others)]) + "\n"
+    return "\n\n".join([*parts, "## Other names", "\n".join(others), "## Array functions", array_functions()]) + "\n"
 
 
 def files():

@@ -99,7 +99,7 @@ def test_keras_s_multi_optimizer_and_state_trees_hold_two_of_one_class(tmp_path)
 
     model, restored = build(), build()
     fit(model), fit(restored, 2)
-    restored.set_state_tree(model.get_state_tree())
+    restored.set_state_tree(model.get_state_tree("numpy_array"))
     model.save(tmp_path / "m.keras")
     loaded = keras.models.load_model(tmp_path / "m.keras")
     for each in (model, restored, loaded):
@@ -137,7 +137,7 @@ def test_custom_objects_reach_a_schedule_and_a_model_needs_no_input_layer(host, 
 def test_the_name_momentum_is_saved_as_the_host_s_own_sgd(host):
     saved = library(host).utils.serialize_keras_object(tfa.create_optimizer("momentum", host=host))
     loaded = library(host).utils.deserialize_keras_object(saved)
-    assert type(loaded) is support.stock(host).SGD and loaded.momentum == 0.9
+    assert type(loaded) is type(support.stock(host).SGD()) and loaded.momentum == 0.9
 
 
 # The same programs with Keras's Adam and with ours.

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.fixtures import models
+from tests.fixtures import models, record_layouts
 from tests.fixtures import record_format_cases as cases
 from tests.hosts import test_saving
 from tests.support import KERAS_HOSTS, ON_TENSORFLOW, assert_close, needs_tensorflow, space
@@ -114,3 +114,11 @@ def test_every_released_name_takes_what_it_took():
         assert [parameter for parameter in released if parameter not in kept] == [], path
         added = [parameter for parameter in present if parameter[0] not in [p[0] for p in released]]
         assert all(default is not None or "VAR" in kind for _, kind, default in added), path
+
+
+@pytest.mark.parametrize("name", support.RULES)
+def test_every_rule_has_a_record_of_its_format_and_keeps_to_it(name):
+    recorded, present = json.loads(record_layouts.FILE.read_text())[name], record_layouts.layout(name)
+    config = recorded.pop("config")
+    assert config.keys() - {"loss_scale_factor"} <= present.pop("config").keys()  # That one is Keras 3's alone.
+    assert present == recorded

@@ -53,9 +53,6 @@ def test_a_kernel_is_its_rule(name, option, monkeypatch):
         trained_by(lambda *_: None),
     )
     assert any(used) and not any(np.isnan(value).any() for value in weights + slots)
-    if option != "extreme":
-        assert_close(weights + slots, expected + their_slots)
-    elif not fused.TABLE[support.RULES[name.replace("RMSprop", "RMSProp")]].needs_cap or "Adam" not in name:
-        assert_close(weights, expected)
-    else:  # The rule lets a square overflow, which stops the weight. The kernel caps it, and takes a normal step.
-        assert_close(weights, expected, 0.3)
+    assert_close(weights, expected)
+    if option != "extreme":  # There, one side holds an infinity where the other holds the largest float.
+        assert_close(slots, their_slots)

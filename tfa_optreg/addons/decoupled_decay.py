@@ -33,8 +33,8 @@ class DecoupledWeightDecayExtension:
         self, weight_decay: Any, exclude_from_weight_decay: Patterns = None, *args: Any, **kwargs: Any
     ) -> None:
         if isinstance(self, Facade):
-            if "weight_decay" in kinds(self._rule_class):  # type: ignore[attr-defined]
-                raise TypeError(f"{type(self).__mro__[2].__name__} has a weight_decay of its own.")
+            if "weight_decay" in kinds(self._rule_class):
+                raise TypeError(f"{self._rule_class.__name__} has a weight_decay of its own.")
             kwargs |= {"weight_decay": weight_decay, "exclude_from_weight_decay": exclude_from_weight_decay}
             super().__init__(*args, **kwargs)
             return

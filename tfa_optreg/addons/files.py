@@ -10,6 +10,7 @@ from tfa_optreg import hosts, rules
 from tfa_optreg.core.node import Node, Role
 from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.hosts import serialization
+from tfa_optreg.rules.arguments import cached
 from tfa_optreg.rules.base import Rule
 
 _NAMES = "AdaBelief AdamW COCOB ConditionalGradient LAMB LazyAdam NovoGrad ProximalAdagrad RectifiedAdam SGDW Yogi"
@@ -25,7 +26,7 @@ def loaders(host: str, make_class: Callable[[type[Rule], str], Any]) -> dict[str
     return {f"Addons>{rule.__name__}": _loader(rule, make_class(rule, host)) for rule in _RULES}
 
 
-@functools.cache
+@cached
 def _loader(rule: type[Rule], cls: Any) -> type:
     def from_config(_: type, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
         config = dict(config)

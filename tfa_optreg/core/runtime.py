@@ -101,10 +101,12 @@ class Runtime:
 class Platform(Protocol):
     """The part of a host that the core sees."""
 
-    runtime: Runtime
     ema_copies_first: bool  # See `KerasAverage`.
     saves_configs: bool
     count_name: str
+
+    @property
+    def runtime(self) -> Runtime: ...
 
     def held_arguments(self, varying: Sequence[str]) -> list[str]:
         """Those of the arguments that this API hands out as variables."""

@@ -307,7 +307,7 @@ class Stepper(Node):
         """A variable's saved arrays in the form that they are stored in here, whatever `state_dtype` they had."""
         slots = storage.decode(storage.plan_of(arrays), arrays)
         plan = self.state.items[self.runtime.key(variable)].recipe.stored
-        is_whole = all(np.shape(slots.get(name)) == ops.shape(variable) for stored in plan for name in stored.names)
+        is_whole = all(np.shape(slots.get(name, 0)) == ops.shape(variable) for stored in plan for name in stored.names)
         return storage.encode(plan, slots, None) if is_whole else {}
 
     def reset(self, entries: Sequence[Entry]) -> None:

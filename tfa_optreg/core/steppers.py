@@ -1,7 +1,6 @@
 """The steppers for a rule, and for a wrapper around another optimizer."""
 
 import dataclasses
-import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +10,7 @@ from tfa_optreg import ops
 from tfa_optreg.core.arguments import RATE
 from tfa_optreg.core.runtime import path_of
 from tfa_optreg.core.stepper import Stepper
-from tfa_optreg.rules.arguments import Chosen, Patterns, clean
+from tfa_optreg.rules.arguments import Chosen, Patterns, cached, clean
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper
 from tfa_optreg.step import metrics, step, tasks
 from tfa_optreg.step.engine import sound_alarm
@@ -194,7 +193,7 @@ class WrapperStepper(Driver):
             return self.on_steps(items, follow) if items else stepped
 
 
-@functools.cache
+@cached
 def _parameters(cls: Any) -> frozenset[str]:
     return frozenset(inspect.signature(cls.__init__).parameters) - {"self", "name", "kwargs"}
 

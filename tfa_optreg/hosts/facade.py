@@ -46,6 +46,7 @@ class Facade:
 
     _host: ClassVar[Host]
     _construct: ClassVar[Callable[..., None]]  # The constructor, whatever a subclass makes of `__init__`.
+    _rule_class: ClassVar[type]
     _signature: ClassVar[inspect.Signature]
     _parts: Parts
 

@@ -134,7 +134,7 @@ def _layout(owner: Any, shape: tuple[int, ...]) -> Any:
 HOST = Keras3()
 
 
-class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc]
+class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
     _host = HOST
 
     def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:

@@ -1,6 +1,5 @@
 """The three kinds of optimizer: a rule's, a wrapper, and groups. Each turns constructor arguments into a stepper."""
 
-import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
@@ -229,6 +228,5 @@ class _Specs:
         return serialization.decode_all(cls._host, optimizer_spec, None)
 
 
-@functools.cache
 def of(rule: type[Rule]) -> Kind:
     return Groups() if issubclass(rule, MultiOptimizer) else Wrapper() if issubclass(rule, Follower) else Kind()

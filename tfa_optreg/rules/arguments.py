@@ -208,12 +208,12 @@ def clean(name: str, value: Any, kind: Any) -> Any:
     return value
 
 
-def _cached(function: Callable[[type], Answer]) -> Callable[[type], Answer]:
+def cached(function: Callable[..., Answer]) -> Callable[..., Answer]:
     """`functools.cache`, in a form whose type admits dataclasses' classes."""
     return functools.cache(function)
 
 
-@_cached
+@cached
 def kinds(cls: type) -> dict[str, Any]:
     """Each argument's annotation. A rate or a decay declared as a plain float may still vary."""
     hints = get_type_hints(cls, include_extras=True)
@@ -225,13 +225,13 @@ def _checks(kind: Any) -> list[Any]:
     return [kind] if isinstance(kind, Check) else [check for part in get_args(kind) for check in _checks(part)]
 
 
-@_cached
+@cached
 def varying(cls: type) -> tuple[str, ...]:
     """The arguments that may change from step to step."""
     return tuple(n for n, kind in kinds(cls).items() if any(getattr(c, "varies", False) for c in _checks(kind)))
 
 
-@_cached
+@cached
 def constants(cls: type) -> tuple[str, ...]:
     """The fixed numbers that one of our own rules can take as arrays, so that other values need no new code."""
     if not cls.__module__.startswith(f"{__package__}."):
@@ -244,7 +244,7 @@ def constants(cls: type) -> tuple[str, ...]:
     )
 
 
-@_cached
+@cached
 def seeds(cls: type) -> tuple[str, ...]:
     return tuple(name for name, kind in kinds(cls).items() if kind is Seed)
 
@@ -264,7 +264,7 @@ class Arguments:
         return copy
 
 
-@_cached
+@cached
 def selecting(cls: type) -> tuple[str, ...]:
     """The arguments that choose variables."""
     return tuple(name for name, kind in kinds(cls).items() if kind in (Patterns, Factors, AxesByPattern))

@@ -22,7 +22,7 @@ class ProximalAdagrad(Rule):
     l1_regularization_strength: NonNegative = 0.0
     l2_regularization_strength: NonNegative = 0.0
 
-    lazy_by_default = True
+    lazy_by_default = _survives_overflow = True
 
     def slots(self) -> list[Slot]:
         return [Slot("accumulator", initial=self.initial_accumulator_value, kind="square")]

@@ -14,17 +14,15 @@ class Fused(NamedTuple):
     Attributes:
         applies: Whether the kernels compute the rule with these arguments.
         rows: TensorFlow's, for a lazy step.
-        needs_cap: Whether the kernel would turn an overflowed square into NaN.
     """
 
     tensorflow: str | None
     torch: str | None = None
     rows: str | None = None
-    needs_cap: bool = False
     applies: Callable[[Any], bool] = lambda _: True
 
 
-_ADAM = Fused("adam", "adam", needs_cap=True, applies=lambda rule: not rule.cautious)
+_ADAM = Fused("adam", "adam", applies=lambda rule: not rule.cautious)
 _SGD = Fused("sgd", rows="sgd")
 
 # Keyed by the exact class, because a subclass may have other maths.
@@ -34,17 +32,15 @@ TABLE: dict[type, Fused] = {
     rules.LazyAdam: _ADAM,
     rules.SGD: _SGD,
     rules.SGDW: _SGD._replace(rows=None),
-    rules.Adadelta: Fused("adadelta", needs_cap=True),
+    rules.Adadelta: Fused("adadelta"),
     rules.Adamax: Fused("adamax"),
     rules.LAMB: Fused(None, "lamb", applies=lambda rule: not rule.cautious),
     # The kernel has no epsilon under its root, which matters unless the accumulator starts far above it.
     rules.Adagrad: Fused(
         "adagrad", rows="adagrad", applies=lambda rule: rule.epsilon <= 2e-6 * rule.initial_accumulator_value
     ),
-    rules.ProximalAdagrad: Fused(
-        "proximal_adagrad", needs_cap=True, applies=lambda rule: rule.initial_accumulator_value > 0
-    ),
-    rules.RMSprop: Fused("rmsprop", needs_cap=True, applies=lambda rule: not (rule.centered or is_zero(rule.momentum))),
+    rules.ProximalAdagrad: Fused("proximal_adagrad", applies=lambda rule: rule.initial_accumulator_value > 0),
+    rules.RMSprop: Fused("rmsprop", applies=lambda rule: not (rule.centered or is_zero(rule.momentum))),
     rules.NovoGrad: Fused("novograd", applies=lambda rule: rule.variant == "addons"),
 }
 

@@ -98,6 +98,9 @@ class Recipe:
         """The share of the weight that the option `weight_decay` takes."""
         return (getattr(rule, "learning_rate", 1.0) if self.decay_follows_rate else 1.0) * numbers["weight_decay"]
 
+    def changes_gradient(self, numbers: State) -> bool:
+        return self.clips_value or self.clips_norm or "gradient_scale" in numbers or not self.rule._survives_overflow
+
     def clipped(self, gradient: Array, numbers: State) -> Array:
         if self.clips_value:
             gradient = ops.clip(gradient, -numbers["clipvalue"], numbers["clipvalue"])

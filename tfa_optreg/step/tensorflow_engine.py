@@ -52,7 +52,7 @@ class TensorFlowEngine(Engine):
     def increment(self, counter: Any, amount: Array = 1) -> None:
         counter.assign_add(amount, read_value=False)  # Atomic, for workers that share a parameter server.
 
-    def when(self, condition: Array, action: Callable[[], None]) -> None:
+    def when(self, condition: Array, action: Callable[[], Any]) -> None:
         def branch() -> None:
             action()
 
@@ -141,7 +141,8 @@ class TensorFlowEngine(Engine):
         return sums + self._run_dense(task, dense, numbers)
 
     def _run_dense(self, task: Task, items: list[Item], numbers: State) -> list[State]:
-        sums, groups, earlier = [], collections.defaultdict(list), []
+        sums, groups = [], collections.defaultdict(list)
+        earlier: list[Any] = []
         for item in items:
             if self._compiles(item):
                 groups[Kernel.of(task, item, list(numbers))].append(item)
@@ -174,8 +175,11 @@ class TensorFlowEngine(Engine):
         if task is not tasks.update or self._inside_xla or not self._may_fuse:
             return None
         # Clipping would take passes of its own, where a compiled kernel does it on the way.
-        clips = item.recipe.clips_value or item.recipe.clips_norm or "gradient_scale" in numbers
-        if clips and not isinstance(item.gradient, tf.IndexedSlices) and self._compiles(item):
+        if (
+            item.recipe.changes_gradient(numbers)
+            and not isinstance(item.gradient, tf.IndexedSlices)
+            and self._compiles(item)
+        ):
             return None
         is_same = ops.dtype(item.variable) == item.dtype
         return fused.entry(item, ops.dtype(item.gradient)) if is_same else None
@@ -185,33 +189,23 @@ class TensorFlowEngine(Engine):
 
         def run() -> None:
             counts = [item.slots.get(COUNT, numbers["done"]) for item in items]
-            steps = tf.cast(self.stack(counts), items[0].dtype) + 1
-            update, earlier = getattr(tensorflow_fused, str(entry.tensorflow))(rule, steps), []
+            steps, one = tf.cast(self.stack(counts), items[0].dtype) + 1, tf.constant(1, tf.int64)
+            update, results = getattr(tensorflow_fused, str(entry.tensorflow))(rule, steps), []
             for index, item in enumerate(items):
-                # A large gradient is read twice, so the next one waits until this one has left the cache.
-                is_large = math.prod(ops.shape(item.variable)) >= _MOST_WEIGHTS_IN_A_CALL
-                with tf.control_dependencies(earlier if is_large and (entry.needs_cap or has_norm) else []):
-                    done = update(index, item, self._for_kernel(entry, item, numbers))
-                earlier = [done] if is_large else earlier
+                results.append(update(index, item, recipe.clipped(item.gradient, numbers)))
                 if COUNT in item.slots:
                     self.increment(item.slots[COUNT], one)
+            if entry.tensorflow == "adam":
+                self.when(~tf.math.is_finite(tf.add_n(results)), lambda: tensorflow_fused.mend_overflow(items))
 
-        has_norm = entry.tensorflow == "novograd"
-        one = tf.constant(1, tf.int64)
-        if has_norm:
-            return tf.cond(rule.weight_decay > 0, lambda: self._run_dense(tasks.update, items, numbers) and None, run)
-        if recipe.decays and "weight_decay" in numbers:
+        def run_rule() -> None:
+            self._run_dense(tasks.update, items, numbers)
+
+        if entry.tensorflow == "novograd":  # Its own decay goes into its momentum, which the kernel cannot do.
+            return tf.cond(rule.weight_decay > 0, run_rule, run)
+        if recipe.decays:
             self._decay(items, recipe.decay(rule, numbers) if recipe.takes_decay else rule.weight_decay)
         run()
-
-    def _for_kernel(self, entry: fused.Fused, item: Item, numbers: State) -> tf.Tensor:
-        recipe, gradient = item.recipe, item.gradient
-        if recipe.clips_value or recipe.clips_norm or "gradient_scale" in numbers:
-            gradient = recipe.clipped(gradient, numbers)
-        if not entry.needs_cap:
-            return gradient
-        largest = tasks.LARGEST_GRADIENT[item.dtype]
-        return tf.raw_ops.ClipByValue(t=gradient, clip_value_min=-largest, clip_value_max=largest)
 
     def _decay(self, items: list[Item], share: tf.Tensor) -> None:
         """The decay may be set at any step, but costs a pass only while it is not 0."""
@@ -237,7 +231,7 @@ class TensorFlowEngine(Engine):
         if decays:
             share = recipe.decay(rule, numbers)
             self.when(share > 0, lambda: sparse.scale_rows(item.variable, rows, share))
-        values = self._for_kernel(entry, item._replace(gradient=item.gradient.values), numbers)
+        values = recipe.clipped(item.gradient.values, numbers)
         getattr(tensorflow_fused, entry.rows)(rule, None)(0, item, tf.IndexedSlices(values, rows))
         if COUNT in item.slots:
             self.increment(item.slots[COUNT])

@@ -25,7 +25,24 @@ def adam(rule: Any, steps: tf.Tensor) -> Update:
     numbers = {"beta1_power": zero, "beta2_power": zero, "beta1": rule.beta_1, "beta2": rule.beta_2}
     kernel = raw.ResourceApplyAdamWithAmsgrad if rule.amsgrad else raw.ResourceApplyAdam
     slots = {name: name for name in ("m", "v", "vhat")[: 2 + rule.amsgrad]}
-    return lambda i, item, g: kernel(**_handles(item, **slots), **numbers, lr=rates[i], epsilon=rule.epsilon, grad=g)
+
+    def update(index: int, item: Item, g: Any) -> tf.Tensor:
+        """Gives the gradient's norm, for `mend_overflow`."""
+        norm = tf.nn.l2_loss(g)
+        with tf.control_dependencies([norm]):
+            kernel(**_handles(item, **slots), **numbers, lr=rates[index], epsilon=rule.epsilon, grad=g)
+        return norm
+
+    return update
+
+
+def mend_overflow(items: list[Item]) -> None:
+    """Where a square has overflowed the rule stands still, but Adam's kernel would go on to infinity less infinity."""
+    for item in items:
+        m, v = item.slots["m"], item.slots["v"]
+        has_overflowed = tf.math.is_inf(v)
+        m.assign(tf.where(has_overflowed, tf.zeros((), m.dtype), m), read_value=False)
+        v.assign(tf.minimum(v, v.dtype.max), read_value=False)
 
 
 def adamax(rule: Any, steps: tf.Tensor) -> Update:
@@ -87,7 +104,7 @@ def novograd(rule: Any, steps: tf.Tensor) -> Update:
     rates = tf.unstack(rule.learning_rate * shares)
 
     def update(index: int, item: Item, g: Any) -> Any:
-        state = {name: item.slots[name].read_value() for name in ("v", "vhat") if name in item.slots}
+        state: dict[str, Any] = {name: item.slots[name].read_value() for name in ("v", "vhat") if name in item.slots}
         squared_norm = 2 * tf.nn.l2_loss(g)
         v = tf.where(state["v"] > 0, running_mean(state["v"], squared_norm, rule.beta_2), squared_norm)
         v, slots = highest(v, state)

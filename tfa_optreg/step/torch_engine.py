@@ -75,7 +75,7 @@ class TorchEngine(Engine):
         rule, by_step = rule._with(**dict(zip(bound, values, strict=True))), collections.defaultdict(list)
         for item, done in zip(items, torch.stack(counts).tolist(), strict=True):
             by_step[done + 1].append(item)
-        clips = recipe.clips_value or recipe.clips_norm or "gradient_scale" in numbers
+        clips = recipe.clips_value or recipe.clips_norm or "gradient_scale" in numbers  # LAMB's function caps.
         for step, group in by_step.items():
             weights = [tensor_of(item.variable).data for item in group]
             gradients = [(recipe.clipped(i.gradient, arrays) if clips else i.gradient).contiguous() for i in group]

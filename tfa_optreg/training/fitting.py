@@ -65,7 +65,9 @@ def _watch_skips(callbacks: Any, optimizers: list[Any]) -> None:
     ]
     if nodes and callbacks.model.jit_compile and not nodes[0].runtime.alarms_when_compiled:
         host = hosts.of_model(callbacks.model)
-        check = host.library.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_, **__: [n.check_skips() for n in nodes]
-        )
-        host.add_callback(callbacks, check)
+
+        def check(*_: Any, **__: Any) -> None:
+            for node in nodes:
+                node.check_skips()
+
+        host.add_callback(callbacks, host.library.callbacks.LambdaCallback(on_train_batch_end=check))

@@ -1,0 +1,54 @@
+"""What 16-bit and 8-bit state cost in held-out loss.
+
+python examples/small_state.py phonemes   # Adam, NovoGrad and Lion on the transformer, three seeds each
+python examples/small_state.py digits     # every rule, one seed
+"""
+
+import argparse
+
+import digits
+import keras
+import numpy as np
+import tasks
+
+import tfa_optreg as tfa
+
+FORMS = (None, "bfloat16", "int8")
+# Where a rule's default rate learns too little on the digits to show a difference.
+RATES = {"Adadelta": 1.0, "Adafactor": 0.03, "ConditionalGradient": 0.99, "LAMB": 0.01, "Muon": 0.01, "NovoGrad": 0.01}
+RATES |= dict.fromkeys(["Adagrad", "AdagradDA", "Ftrl", "ProximalAdagrad", "RowwiseAdagrad", "SGD", "SGDW"], 0.05)
+
+
+def on_phonemes():
+    task = tasks.transformer()
+    for name, rate in (("Adam", 0.01), ("NovoGrad", 0.03), ("Lion", 0.002)):
+        cells = []
+        for form in FORMS:
+            runner = tasks.Runner(task, lambda rate, n=name, f=form: getattr(tfa.optimizers, n)(rate, state_dtype=f))
+            losses = [(runner.run(rate, 400, seed), runner.loss(task.test))[1] for seed in (1, 2, 3)]
+            cells.append(f"{np.mean(losses):.3f} ± {np.std(losses):.3f}")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def on_digits():
+    train, test = digits.data()
+    for name in (rule.__name__ for rule in tfa.rules.BUILT_IN):
+        cells = []
+        for form in FORMS:
+            keras.utils.set_random_seed(0)
+            arguments = {"momentum": 0.9} if name.startswith("SGD") else {}
+            optimizer = tfa.create_optimizer(
+                f"tfa_optreg>{name}", RATES.get(name), state_dtype=form, jit_compile=False, **arguments
+            )
+            model = digits.build_model(optimizer)
+            model.fit(*train, epochs=10, verbose=0)
+            cells.append("{:.3f}, {:.3f}".format(*model.evaluate(*test, 360, verbose=0)))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=["phonemes", "digits"])
+    task = parser.parse_args().task
+    print("| Rule | float32 | bfloat16 | int8 |\n|---|---|---|---|")
+    on_phonemes() if task == "phonemes" else on_digits()

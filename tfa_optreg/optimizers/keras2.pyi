@@ -1,24 +1,28 @@
 # Written by tools/generate.py.
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypedDict
 
 from tf_keras.optimizers import Optimizer as _Base
 from tf_keras.optimizers.schedules import LearningRateSchedule as _Schedule
 from typing_extensions import Unpack
 
-from tfa_optreg.hosts.decoupled_decay import DecoupledWeightDecayExtension as DecoupledWeightDecayExtension
-from tfa_optreg.hosts.decoupled_decay import extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay
+from tfa_optreg.addons.decoupled_decay import DecoupledWeightDecayExtension as DecoupledWeightDecayExtension
+from tfa_optreg.addons.decoupled_decay import extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay
 
 _Varying: TypeAlias = float | Callable[..., Any] | Any
 
 class _Options(TypedDict, total=False):
-    lr_multipliers: Mapping[str, float] | None
+    lr_multipliers: Mapping[Any, Any] | None
     lazy_update: bool
     clipvalue: float | None
     clipnorm: float | None
     global_clipnorm: float | None
     decay: float
     skip_nonfinite: bool
+    max_consecutive_skips: int | None
+    state_dtype: Any
+    stochastic_rounding: bool
+    seed: int
     jit_compile: bool
     gradient_accumulation_steps: int | None
     use_ema: bool
@@ -38,7 +42,7 @@ class ADOPT(_Base):
         *,
         cautious: bool = False,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -57,7 +61,7 @@ class AdEMAMix(_Base):
         name: str = "AdEMAMix",
         *,
         cautious: bool = False,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -78,8 +82,95 @@ class AdaBelief(_Base):
         name: str = "AdaBelief",
         *,
         cautious: bool = False,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class Adadelta(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        rho: _Varying = 0.95,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "Adadelta",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
+    ) -> None: ...
+
+class Adafactor(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_2_decay: float = -0.8,
+        epsilon_1: float = 1e-30,
+        epsilon_2: float = 0.001,
+        clip_threshold: float = 1.0,
+        relative_step: bool = True,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "Adafactor",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
+    ) -> None: ...
+
+class Adagrad(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        initial_accumulator_value: float = 0.1,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "Adagrad",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = True,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class AdagradDA(_Base):
@@ -92,7 +183,7 @@ class AdagradDA(_Base):
         name: str = "AdagradDA",
         *,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -108,14 +199,14 @@ class Adam(_Base):
         *,
         cautious: bool = False,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
 class AdamW(_Base):
     def __init__(
         self,
-        weight_decay: _Varying,
+        weight_decay: _Varying = 0.0001,
         learning_rate: _Varying = 0.001,
         beta_1: _Varying = 0.9,
         beta_2: _Varying = 0.999,
@@ -124,8 +215,37 @@ class AdamW(_Base):
         name: str = "AdamW",
         *,
         cautious: bool = False,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class Adamax(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "Adamax",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class Adan(_Base):
@@ -141,7 +261,7 @@ class Adan(_Base):
         name: str = "Adan",
         *,
         cautious: bool = False,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -167,21 +287,22 @@ class COCOB(_Base):
         name: str = "COCOB",
         *,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
 class ConditionalGradient(_Base):
     def __init__(
         self,
-        learning_rate: _Varying,
+        learning_rate: _Varying = 0.05,
         lambda_: _Varying = 0.01,
         epsilon: float = 1e-07,
         ord: str = "fro",
         name: str = "ConditionalGradient",
         *,
+        input_axes: Mapping[Any, Any] | None = None,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -207,6 +328,41 @@ class ExponentialCyclicalLearningRate(_Schedule):
         name: str = "ExponentialCyclicalLearningRate",
     ) -> None: ...
 
+class Ftrl(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        learning_rate_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        l2_shrinkage_regularization_strength: float = 0.0,
+        beta: float = 0.0,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "Ftrl",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = True,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
+    ) -> None: ...
+
+class InverseSqrtDecay(_Schedule):
+    def __init__(self, peak: Any, warmup_steps: Any, name: str = "InverseSqrtDecay") -> None: ...
+
 KerasLegacyOptimizer: Any
 
 class LAMB(_Base):
@@ -217,8 +373,8 @@ class LAMB(_Base):
         beta_2: _Varying = 0.999,
         epsilon: float = 1e-06,
         weight_decay: _Varying = 0.0,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
-        exclude_from_layer_adaptation: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
+        exclude_from_layer_adaptation: Any = None,
         name: str = "LAMB",
         *,
         cautious: bool = False,
@@ -236,10 +392,10 @@ class LARS(_Base):
         trust_coeff: float = 0.001,
         epsilon: float = 1e-08,
         trust_clip: bool = False,
-        exclude_from_layer_adaptation: str | Iterable[str] | None = None,
+        exclude_from_layer_adaptation: Any = None,
         name: str = "LARS",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -255,14 +411,42 @@ class LazyAdam(_Base):
         *,
         cautious: bool = False,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class Lion(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.99,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "Lion",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class Lookahead(_Base):
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: str = "RectifiedAdam",
         sync_period: int = 6,
         slow_step_size: _Varying = 0.5,
         name: str = "Lookahead",
@@ -283,7 +467,7 @@ class MADGRAD(_Base):
         decouple_decay: bool = False,
         name: str = "MADGRAD",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -307,7 +491,13 @@ class MovingAverage(AveragedOptimizerWrapper):
 
 class MultiOptimizer(_Base):
     def __init__(
-        self, optimizers_and_layers: Any = None, optimizer_specs: Any = None, name: str = "MultiOptimizer"
+        self,
+        optimizers_and_layers: Any = None,
+        optimizer_specs: Any = None,
+        name: str = "MultiOptimizer",
+        *,
+        default: Any = None,
+        global_clipnorm: float | None = None,
     ) -> None: ...
 
 class Muon(_Base):
@@ -324,12 +514,43 @@ class Muon(_Base):
         adam_beta_1: _Varying = 0.9,
         adam_beta_2: _Varying = 0.999,
         adam_weight_decay: _Varying = 0.0,
-        exclude_layers: str | Iterable[str] | None = None,
+        exclude_layers: Any = None,
         exclude_embeddings: bool = True,
         name: str = "Muon",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        input_axes: Mapping[Any, Any] | None = None,
+        ns_dtype: Any = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class Nadam(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "Nadam",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class NovoGrad(_Base):
@@ -345,8 +566,19 @@ class NovoGrad(_Base):
         name: str = "NovoGrad",
         *,
         variant: str = "addons",
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class OneCycle(_Schedule):
+    def __init__(
+        self,
+        peak: Any,
+        total_steps: Any,
+        pct_start: float = 0.3,
+        div_factor: float = 25.0,
+        final_div_factor: float = 10000.0,
+        name: str = "OneCycle",
     ) -> None: ...
 
 class Prodigy(_Base):
@@ -366,7 +598,7 @@ class Prodigy(_Base):
         growth_rate: float | None = None,
         name: str = "Prodigy",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -380,8 +612,38 @@ class ProximalAdagrad(_Base):
         name: str = "ProximalAdagrad",
         *,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class RMSprop(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        rho: _Varying = 0.9,
+        momentum: _Varying = 0.0,
+        epsilon: float = 1e-07,
+        centered: bool = False,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "RMSprop",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class RectifiedAdam(_Base):
@@ -400,20 +662,89 @@ class RectifiedAdam(_Base):
         name: str = "RectifiedAdam",
         *,
         cautious: bool = False,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class RowwiseAdagrad(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        initial_accumulator_value: float = 0.1,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "RowwiseAdagrad",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = True,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
+    ) -> None: ...
+
+class SGD(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.01,
+        momentum: _Varying = 0.0,
+        nesterov: bool = False,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str = "SGD",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class SGDW(_Base):
     def __init__(
         self,
-        weight_decay: _Varying,
+        weight_decay: _Varying = 0.0001,
         learning_rate: _Varying = 0.001,
         momentum: _Varying = 0.0,
         nesterov: bool = False,
         name: str = "SGDW",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class SM3(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.1,
+        momentum: _Varying = 0.9,
+        epsilon: float = 1e-08,
+        name: str = "SM3",
+        *,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -432,7 +763,7 @@ class SOAP(_Base):
         correct_bias: bool = True,
         name: str = "SOAP",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -463,7 +794,7 @@ class ScheduleFreeAdamW(_Base):
         weight_lr_power: float = 2.0,
         name: str = "ScheduleFreeAdamW",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -478,7 +809,7 @@ class ScheduleFreeSGD(_Base):
         weight_lr_power: float = 2.0,
         name: str = "ScheduleFreeSGD",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -490,7 +821,7 @@ class Signum(_Base):
         name: str = "Signum",
         *,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -514,6 +845,22 @@ class TriangularCyclicalLearningRate(_Schedule):
         name: str = "TriangularCyclicalLearningRate",
     ) -> None: ...
 
+class WarmUp(_Schedule):
+    def __init__(self, schedule: _Varying, warmup_steps: Any, initial: float = 0.0, name: str = "WarmUp") -> None: ...
+
+class WarmupStableDecay(_Schedule):
+    def __init__(
+        self,
+        peak: Any,
+        warmup_steps: Any,
+        stable_steps: Any,
+        decay_steps: Any,
+        initial: float = 0.0,
+        final: float = 0.0,
+        decay_shape: str = "linear",
+        name: str = "WarmupStableDecay",
+    ) -> None: ...
+
 class Yogi(_Base):
     def __init__(
         self,
@@ -529,7 +876,7 @@ class Yogi(_Base):
         *,
         cautious: bool = False,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 

@@ -1,5 +1,5 @@
 # Written by tools/generate.py.
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypedDict
 
 from tensorflow.compat.v1.train import Optimizer as _Base
@@ -8,13 +8,17 @@ from typing_extensions import Unpack
 _Varying: TypeAlias = float | Callable[..., Any] | Any
 
 class _Options(TypedDict, total=False):
-    lr_multipliers: Mapping[str, float] | None
+    lr_multipliers: Mapping[Any, Any] | None
     lazy_update: bool
     clipvalue: float | None
     clipnorm: float | None
     global_clipnorm: float | None
     decay: float
     skip_nonfinite: bool
+    max_consecutive_skips: int | None
+    state_dtype: Any
+    stochastic_rounding: bool
+    seed: int
     jit_compile: bool
 
 class ADOPT(_Base):
@@ -30,7 +34,7 @@ class ADOPT(_Base):
         *,
         cautious: bool = False,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -49,7 +53,7 @@ class AdEMAMix(_Base):
         name: str = "AdEMAMix",
         *,
         cautious: bool = False,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -70,8 +74,83 @@ class AdaBelief(_Base):
         name: str = "AdaBelief",
         *,
         cautious: bool = False,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class Adadelta(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        rho: _Varying = 0.95,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        name: str = "Adadelta",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
+    ) -> None: ...
+
+class Adafactor(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_2_decay: float = -0.8,
+        epsilon_1: float = 1e-30,
+        epsilon_2: float = 0.001,
+        clip_threshold: float = 1.0,
+        relative_step: bool = True,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        name: str = "Adafactor",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
+    ) -> None: ...
+
+class Adagrad(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        initial_accumulator_value: float = 0.1,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        name: str = "Adagrad",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = True,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class AdagradDA(_Base):
@@ -84,7 +163,7 @@ class AdagradDA(_Base):
         name: str = "AdagradDA",
         *,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -100,14 +179,14 @@ class Adam(_Base):
         *,
         cautious: bool = False,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
 class AdamW(_Base):
     def __init__(
         self,
-        weight_decay: _Varying,
+        weight_decay: _Varying = 0.0001,
         learning_rate: _Varying = 0.001,
         beta_1: _Varying = 0.9,
         beta_2: _Varying = 0.999,
@@ -116,8 +195,33 @@ class AdamW(_Base):
         name: str = "AdamW",
         *,
         cautious: bool = False,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class Adamax(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        name: str = "Adamax",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class Adan(_Base):
@@ -133,7 +237,7 @@ class Adan(_Base):
         name: str = "Adan",
         *,
         cautious: bool = False,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -145,22 +249,51 @@ class COCOB(_Base):
         name: str = "COCOB",
         *,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
 class ConditionalGradient(_Base):
     def __init__(
         self,
-        learning_rate: _Varying,
+        learning_rate: _Varying = 0.05,
         lambda_: _Varying = 0.01,
         epsilon: float = 1e-07,
         ord: str = "fro",
         name: str = "ConditionalGradient",
         *,
+        input_axes: Mapping[Any, Any] | None = None,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class Ftrl(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        learning_rate_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        l2_shrinkage_regularization_strength: float = 0.0,
+        beta: float = 0.0,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        name: str = "Ftrl",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = True,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class LAMB(_Base):
@@ -171,8 +304,8 @@ class LAMB(_Base):
         beta_2: _Varying = 0.999,
         epsilon: float = 1e-06,
         weight_decay: _Varying = 0.0,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
-        exclude_from_layer_adaptation: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
+        exclude_from_layer_adaptation: Any = None,
         name: str = "LAMB",
         *,
         cautious: bool = False,
@@ -190,10 +323,10 @@ class LARS(_Base):
         trust_coeff: float = 0.001,
         epsilon: float = 1e-08,
         trust_clip: bool = False,
-        exclude_from_layer_adaptation: str | Iterable[str] | None = None,
+        exclude_from_layer_adaptation: Any = None,
         name: str = "LARS",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -209,8 +342,32 @@ class LazyAdam(_Base):
         *,
         cautious: bool = False,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class Lion(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.99,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        name: str = "Lion",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -223,7 +380,7 @@ class MADGRAD(_Base):
         decouple_decay: bool = False,
         name: str = "MADGRAD",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -241,12 +398,39 @@ class Muon(_Base):
         adam_beta_1: _Varying = 0.9,
         adam_beta_2: _Varying = 0.999,
         adam_weight_decay: _Varying = 0.0,
-        exclude_layers: str | Iterable[str] | None = None,
+        exclude_layers: Any = None,
         exclude_embeddings: bool = True,
         name: str = "Muon",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        input_axes: Mapping[Any, Any] | None = None,
+        ns_dtype: Any = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class Nadam(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        beta_1: _Varying = 0.9,
+        beta_2: _Varying = 0.999,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        name: str = "Nadam",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class NovoGrad(_Base):
@@ -262,7 +446,7 @@ class NovoGrad(_Base):
         name: str = "NovoGrad",
         *,
         variant: str = "addons",
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -283,7 +467,7 @@ class Prodigy(_Base):
         growth_rate: float | None = None,
         name: str = "Prodigy",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -297,8 +481,34 @@ class ProximalAdagrad(_Base):
         name: str = "ProximalAdagrad",
         *,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class RMSprop(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        rho: _Varying = 0.9,
+        momentum: _Varying = 0.0,
+        epsilon: float = 1e-07,
+        centered: bool = False,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        name: str = "RMSprop",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class RectifiedAdam(_Base):
@@ -317,20 +527,81 @@ class RectifiedAdam(_Base):
         name: str = "RectifiedAdam",
         *,
         cautious: bool = False,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
+    ) -> None: ...
+
+class RowwiseAdagrad(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.001,
+        initial_accumulator_value: float = 0.1,
+        epsilon: float = 1e-07,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        name: str = "RowwiseAdagrad",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = True,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
+    ) -> None: ...
+
+class SGD(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.01,
+        momentum: _Varying = 0.0,
+        nesterov: bool = False,
+        weight_decay: _Varying | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        name: str = "SGD",
+        *,
+        exclude_from_weight_decay: Any = None,
+        lr_multipliers: Mapping[Any, Any] | None = None,
+        lazy_update: bool = False,
+        decay: float = 0.0,
+        skip_nonfinite: bool = False,
+        max_consecutive_skips: int | None = None,
+        state_dtype: Any = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        jit_compile: bool = True,
     ) -> None: ...
 
 class SGDW(_Base):
     def __init__(
         self,
-        weight_decay: _Varying,
+        weight_decay: _Varying = 0.0001,
         learning_rate: _Varying = 0.001,
         momentum: _Varying = 0.0,
         nesterov: bool = False,
         name: str = "SGDW",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+class SM3(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.1,
+        momentum: _Varying = 0.9,
+        epsilon: float = 1e-08,
+        name: str = "SM3",
+        *,
+        weight_decay: _Varying | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -349,7 +620,7 @@ class SOAP(_Base):
         correct_bias: bool = True,
         name: str = "SOAP",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -366,7 +637,7 @@ class ScheduleFreeAdamW(_Base):
         weight_lr_power: float = 2.0,
         name: str = "ScheduleFreeAdamW",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -381,7 +652,7 @@ class ScheduleFreeSGD(_Base):
         weight_lr_power: float = 2.0,
         name: str = "ScheduleFreeSGD",
         *,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -393,7 +664,7 @@ class Signum(_Base):
         name: str = "Signum",
         *,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 
@@ -412,7 +683,7 @@ class Yogi(_Base):
         *,
         cautious: bool = False,
         weight_decay: _Varying | None = None,
-        exclude_from_weight_decay: str | Iterable[str] | None = None,
+        exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
 

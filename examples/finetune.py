@@ -69,9 +69,8 @@ def main():
         build_model(0.0, "int8"), *halves[0], batch_size=BATCH, min_rate=1e-6, max_rate=0.1, steps=30
     )
     peak = test.suggestion or 1e-4
-    print(
-        f"The rate: {peak:.2g}. Always guessing the commonest genre scores {np.bincount(labels[:HELD_OUT]).max() / HELD_OUT:.3f}."
-    )
+    commonest = np.bincount(labels[:HELD_OUT]).max() / HELD_OUT
+    print(f"The rate: {peak:.2g}. Always guessing the commonest genre scores {commonest:.3f}.")
 
     schedule = tfa.schedules.WarmupStableDecay(peak, steps // 10, steps // 2, steps - steps // 10 - steps // 2)
     for state_dtype in ("float32", "int8"):

@@ -216,7 +216,7 @@ def norm(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
 
 
 def random_uniform(like: Array, seed: Array) -> Array:
-    """Numbers in (0, 1), in the shape and type of `like`. Pass a rule's `tfa.Seed` field, plus 1, 2, ... for more draws."""
+    """Numbers in (0, 1), shaped and typed as `like`. Pass a rule's `tfa.Seed` field, plus 1, 2, ... for more draws."""
     return (cast(_shift(_random_bits(like, seed), -9), dtype(like)) + 0.5) * 2.0**-23
 
 

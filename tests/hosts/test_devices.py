@@ -138,7 +138,8 @@ def test_large_slots_are_sharded_like_their_variables_on_jax():
         import keras, numpy as np, tfa_optreg as tfa
         layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 4), ["batch", "model"]))
         layouts[".*dense.*kernel"] = ("model", None)
-        keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch"))
+        parallel = keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
+        keras.distribution.set_distribution(parallel)
         for inner in (tfa.optimizers.NovoGrad(), tfa.optimizers.Adam(state_dtype="int8")):
             model = keras.Sequential([keras.Input((4096,)), keras.layers.Dense(4096)])
             model.compile(tfa.optimizers.Lookahead(inner, 2), "mse")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.fixtures import models, record_layouts
+from tests.fixtures import models, record_format_2, record_layouts
 from tests.fixtures import record_format_cases as cases
 from tests.hosts import test_saving
 from tests.support import KERAS_HOSTS, ON_TENSORFLOW, assert_close, needs_tensorflow, space
@@ -19,7 +19,23 @@ def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("format")
     shutil.unpack_archive(support.ROOT / "tests/fixtures/format-1.zip", path)
     shutil.unpack_archive(support.ROOT / "tests/fixtures/format-1-cases.zip", path / "cases")
+    shutil.unpack_archive(support.ROOT / "tests/fixtures/format-2.zip", path / "2")
     return path
+
+
+def load(model, library, path):
+    """The model with the file's state, and a checkpoint's status."""
+    if path.endswith(".weights.h5"):
+        model.load_weights(path)
+    elif path.endswith((".keras", ".h5")):
+        model = library.models.load_model(path)
+    elif path.endswith(".checkpoint"):
+        return model, support.tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer).read(path)
+    else:
+        arrays = list(np.load(path).values())
+        model.set_weights(arrays[: len(model.weights)])
+        model.optimizer.set_weights(arrays[len(model.weights) :])
+    return model, None
 
 
 @pytest.mark.parametrize(
@@ -73,17 +89,7 @@ def test_every_rule_keeps_its_config_keys_and_slots(folder):
 )
 def test_a_released_case_resumes(host, case, route, folder):
     library, path = support.library(host), f"{folder}/cases/{host}-{case}{route}"
-    model = cases.compiled(case, host, library)
-    if route in (".keras", ".h5"):
-        model = library.models.load_model(path)
-    elif route == ".weights.h5":
-        model.load_weights(path)
-    elif route == ".checkpoint":
-        status = support.tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer).read(path)
-    else:
-        arrays = list(np.load(path).values())
-        model.set_weights(arrays[: len(model.weights)])
-        model.optimizer.set_weights(arrays[len(model.weights) :])
+    model, status = load(cases.compiled(case, host, library), library, path)
     if case == "muon":  # Its step on attention has been corrected since, and a bias now needs Adam's slots.
         saved = list(np.load(f"{folder}/cases/{host}-muon.npz").values())[len(model.weights) :]
         momentum = support.as_numpy(model.optimizer.get_slot(model.weights[1], "m"))
@@ -96,6 +102,25 @@ def test_a_released_case_resumes(host, case, route, folder):
     assert_close([models.flat(model)], [np.load(folder / "cases/expected.npz")[f"{host}-{case}"]], 1e-4)
     if route == ".checkpoint" and case != "extended_stock":
         status.assert_consumed()
+
+
+@pytest.mark.parametrize(
+    ("host", "case", "route"),
+    [
+        pytest.param(host, case, route, marks=[pytest.mark.slow] * (route != ".keras"))
+        for host in KERAS_HOSTS
+        for route in cases.ROUTES[host]
+        for case in record_format_2.CASES
+        if ON_TENSORFLOW or route != ".checkpoint"
+    ],
+)
+def test_a_file_of_format_2_resumes(host, case, route, folder):
+    library = support.library(host)
+    model, _ = load(record_format_2.compiled(case, host, library), library, f"{folder}/2/{host}-{case}{route}")
+    models.fit(model)
+    # A last bit that differs between versions can turn a rounding the other way.
+    tolerance = 1e-5 if case == "groups" else 3e-4
+    assert_close([models.flat(model)], [np.load(folder / "2/expected.npz")[f"{host}-{case}"]], tolerance)
 
 
 @needs_tensorflow

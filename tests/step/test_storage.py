@@ -163,3 +163,10 @@ def test_small_steps_add_up_with_stochastic_rounding_and_warn_without(dtype, sta
     assert_close([mean_move(stochastic_rounding=True) / (50 * rate)], [1], 0.04)
     with pytest.warns(UserWarning, match="stochastic_rounding=True"):
         assert mean_move() == 0
+
+
+def test_a_preconditioner_keeps_its_precision_where_it_has_the_weight_s_shape():
+    optimizer, (weight,) = make("SOAP", MAIN, state_dtype="int8"), support.variables(MAIN, [np.ones((32, 32), "f")])
+    optimizer.build([weight])
+    shaped = [value.dtype.name for value in state(optimizer) if value.shape == (32, 32)]
+    assert sorted(shaped) == ["float32"] * 4 + ["int8", "uint8"]

@@ -1,6 +1,6 @@
 """Makes patterns, layers and groups in a config mean the same variables after a reload.
 
-A config that chooses variables also lists the paths of all that were known, and saves a selection as places in that list.
+A config that chooses variables also lists the paths of all known ones, and saves a selection as places in that list.
 """
 
 import dataclasses

@@ -61,5 +61,6 @@ def table(root: Stepper) -> str:
     heading, *lines = ("  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows)
     weights = sum(math.prod(ops.shape(item.variable)) for item in root.state.items.values())
     state, rule = sum(sizes.values()), "-" * len(heading)
-    total = f"{len(lines)} variables, {weights:,} weights. State: {_size(state)}, {state / max(weights, 1):.2f} bytes a weight."
+    each = state / max(weights, 1)
+    total = f"{len(lines)} variables, {weights:,} weights. State: {_size(state)}, {each:.2f} bytes a weight."
     return "\n".join([f'Optimizer: "{root.name}"', heading, rule, *lines, rule, total])

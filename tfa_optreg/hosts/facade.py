@@ -141,7 +141,7 @@ class Facade:
         self._parts.loader.load_arrays(list(map(Value.of, weights)))
 
     def reset_state(self) -> None:
-        """Sets the step count and all slots back to their start, in inner optimizers too. Arguments stay as they are."""
+        """Sets the step count and all slots back to their start, in inner optimizers too. Arguments are kept."""
         self._parts.loader.reset()
 
     # Seeing

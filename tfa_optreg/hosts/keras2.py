@@ -21,7 +21,7 @@ Base = _library.optimizers.Optimizer
 
 
 class _Alias(str):
-    """A name in the custom objects. Loading a model swaps any string for its entry there, so the entry is that string."""
+    """A name in the custom objects. Loading swaps any string for its entry there, so the entry is that string."""
 
     stand_in: Any
 

@@ -46,7 +46,7 @@ else:
 
 
 class _Filled(keras.initializers.Initializer):
-    """Under a distribution Keras compiles an initializer's `__call__`, so this must be an object that holds no array."""
+    """Under a distribution Keras compiles an initializer's `__call__`, so this is an object that holds no array."""
 
     def __init__(self, value: float) -> None:
         self.value = value
@@ -77,8 +77,8 @@ class Keras3(KerasHost):
             shape,
             dtype,
             trainable=False,
-            aggregation="only_first_replica" if owner is None else "none",
             name=full_name if owner is None or shape == ops.shape(owner) else name,
+            **({"aggregation": "only_first_replica"} if owner is None else {}),
             **({"layout": layout} if layout is not None and _TAKES_LAYOUT else {}),
         )
         variable._name = full_name

@@ -6,6 +6,7 @@ A patch does nothing for a model that holds none of our optimizers.
 import functools
 import inspect
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -197,3 +198,9 @@ def convert_for_estimators(module: Any, as_legacy: Callable[[Any], Any]) -> None
         return original(as_legacy(optimizer), *rest, **kwargs)
 
     wrapt.wrap_function_wrapper(module, "get_optimizer_instance_v2", resolve)
+
+
+def stock_legacy_twin(optimizer: Any) -> Any:
+    """The legacy equal of one of Keras 2's own optimizers, whose rate can be read only in eager mode."""
+    with sys.modules["tensorflow.python.eager.context"].eager_mode():
+        return hosts.keras("legacy").private("optimizers").convert_to_legacy_optimizer(optimizer)

@@ -136,7 +136,7 @@ def _as_legacy(optimizer: Any) -> Any:
 
 def _legacy_twin(optimizer: Any) -> Any:
     if not isinstance(optimizer, Facade):
-        return hosts.keras("legacy").private("optimizers").convert_to_legacy_optimizer(optimizer)
+        return patches.stock_legacy_twin(optimizer)
     cls, stepper = optimizer_class(type(optimizer._parts.stepper.settings.rule), "legacy"), optimizer._parts.stepper
     if stepper.settings.options.use_ema or stepper.settings.options.accumulates:
         raise ValueError("Estimators cannot use use_ema or gradient_accumulation_steps.")

@@ -69,8 +69,9 @@ class AdamW(Adam, Decoupled):
         if name != "weight_decay" or not (isinstance(decay, float) and isinstance(rate, float) and decay > rate > 0):
             return None
         return (
-            f"This AdamW takes weight_decay={decay:g} of each weight at every step, not multiplied by the rate of {rate:g}, "
-            "as Addons' does. For Keras's meaning, use tfa_optreg.optimizers.Adam(weight_decay=...) or keras.optimizers.AdamW."
+            f"This AdamW takes weight_decay={decay:g} of each weight at every step, as Addons' does. "
+            f"The decay is not multiplied by the rate of {rate:g}. For Keras's meaning, "
+            "use tfa_optreg.optimizers.Adam(weight_decay=...) or keras.optimizers.AdamW."
         )
 
     def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:

@@ -107,7 +107,7 @@ class Rule(Arguments):
         return self
 
     def knowing(self, **facts: Any) -> "Rule":
-        """A copy with these hashable attributes, for `for_variable` to return. They are no arguments, and are not saved."""
+        """A copy with these hashable attributes, for `for_variable` to return. They stay out of the config."""
         return self._with(**{name: clean(name, fact, Any) for name, fact in facts.items()})
 
     def effective_rate(self, shared: State, step: Array) -> Array:

@@ -13,17 +13,17 @@ class Fused(NamedTuple):
 
     Attributes:
         applies: Whether the kernels compute the rule with these arguments.
-        rows: TensorFlow's, for a lazy step.
+        takes_rows: Whether TensorFlow's also takes a lazy step.
     """
 
     tensorflow: str | None
     torch: str | None = None
-    rows: str | None = None
+    takes_rows: bool = False
     applies: Callable[[Any], bool] = lambda _: True
 
 
 _ADAM = Fused("adam", "adam", applies=lambda rule: not rule.cautious)
-_SGD = Fused("sgd", rows="sgd")
+_SGD = Fused("sgd", takes_rows=True)
 
 # Keyed by the exact class, because a subclass may have other maths.
 TABLE: dict[type, Fused] = {
@@ -31,17 +31,19 @@ TABLE: dict[type, Fused] = {
     rules.AdamW: _ADAM,
     rules.LazyAdam: _ADAM,
     rules.SGD: _SGD,
-    rules.SGDW: _SGD._replace(rows=None),
+    rules.SGDW: _SGD,
     rules.Adadelta: Fused("adadelta"),
     rules.Adamax: Fused("adamax"),
     rules.LAMB: Fused(None, "lamb", applies=lambda rule: not rule.cautious),
     # The kernel has no epsilon under its root, which matters unless the accumulator starts far above it.
     rules.Adagrad: Fused(
-        "adagrad", rows="adagrad", applies=lambda rule: rule.epsilon <= 2e-6 * rule.initial_accumulator_value
+        "adagrad", takes_rows=True, applies=lambda rule: rule.epsilon <= 2e-6 * rule.initial_accumulator_value
     ),
-    rules.ProximalAdagrad: Fused("proximal_adagrad", applies=lambda rule: rule.initial_accumulator_value > 0),
+    rules.ProximalAdagrad: Fused(
+        "proximal_adagrad", takes_rows=True, applies=lambda rule: rule.initial_accumulator_value > 0
+    ),
     rules.RMSprop: Fused("rmsprop", applies=lambda rule: not (rule.centered or is_zero(rule.momentum))),
-    rules.NovoGrad: Fused("novograd", applies=lambda rule: rule.variant == "addons"),
+    rules.NovoGrad: Fused("novograd", takes_rows=True, applies=lambda rule: rule.variant == "addons"),
 }
 
 

@@ -12,7 +12,7 @@ class Options(Arguments):
 
     - `weight_decay`: for a rule without its own, `w -= learning_rate * weight_decay * w` before the step.
     - `exclude_from_weight_decay`: patterns, layers, models or variables that are not decayed.
-    - `lr_multipliers`: `{pattern, layer or model: factor or schedule}`. The first that matches scales a variable's rate.
+    - `lr_multipliers`: `{pattern, layer or model: factor or schedule}`. The first match scales a variable's rate.
     - `lazy_update`: whether a sparse gradient updates only its own rows.
     - `clipvalue`, `clipnorm`, `global_clipnorm`: limit each element, each gradient's norm, or their joint norm.
     - `decay`: divides the rate by `1 + decay * iterations`.

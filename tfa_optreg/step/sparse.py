@@ -52,7 +52,7 @@ def densify(gradient: tf.IndexedSlices, variable: tf.Variable) -> tf.Tensor:
 
 @contextlib.contextmanager
 def _padding_known(rows: tf.Tensor) -> Iterator[None]:
-    """Notes the real rows on the graph. The reductions in `ops` leave out the others, of any array of unknown length."""
+    """Notes the real rows on the graph. Reductions in `ops` leave the others out of arrays of unknown length."""
     rows.graph.tfa_optreg_real_rows = rows > PADDING
     try:
         yield
@@ -105,11 +105,6 @@ def after_forward_pass(gradient: tf.IndexedSlices) -> tf.Tensor:
 def allow_plain_reads(variable: tf.Variable) -> None:
     """After sparse access TensorFlow copies the whole table for each plain read, such as Keras 3's lookup."""
     tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
-
-
-def scale_rows(variable: tf.Variable, rows: tf.Tensor, lost_share: tf.Tensor) -> None:
-    values = gather(variable, rows)
-    write_rows(variable, rows, values - lost_share * values)
 
 
 def gather(variable: tf.Variable, rows: tf.Tensor) -> tf.Tensor:

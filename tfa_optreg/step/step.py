@@ -41,7 +41,7 @@ def counters(options: Options) -> list[str]:
 
 def skip_alarms(options: Options, run: Array) -> list[tuple[Array, str, bool]]:
     """What to say, when, and whether as an error, after `run` skipped steps in a row."""
-    cause = "steps in a row were skipped, because their gradients hold NaN or infinity. Check the data, the loss and the rate."
+    cause = "steps in a row were skipped: their gradients hold NaN or infinity. Check the data, loss and rate."
     alarms = [(ops.equal(run, 10), f"10 {cause}", False)]
     if limit := options.max_consecutive_skips:
         alarms.append((run >= limit, f"max_consecutive_skips: {limit} {cause}", True))

@@ -59,7 +59,8 @@ def plan(slots: Sequence[Slot], shape: tuple[int, ...], state_dtype: str | None)
     """How to store those of a variable's slots that can do with fewer bits."""
     if state_dtype in (None, "float32") or math.prod(shape) < SMALLEST_VARIABLE:
         return ()
-    whole = [slot for slot in slots if slot.shape_for(shape) == shape and slot.initial != "weight"]
+    # A slot with a shape of its own is a preconditioner or the like, even where that shape is the weight's.
+    whole = [s for s in slots if s.shape is None and s.shape_for(shape) == shape and s.initial != "weight"]
     has_blocks = state_dtype == "int8" and math.prod(shape[1:]) >= _SHORTEST_ROW
     in_8 = [slot for slot in whole if has_blocks and slot.precision == "int8"]
     # A square goes in the top half, so that the float32 is seldom subnormal.

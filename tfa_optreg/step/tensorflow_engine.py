@@ -187,54 +187,41 @@ class TensorFlowEngine(Engine):
     def _run_fused(self, entry: fused.Fused, items: list[Item], numbers: State) -> None:
         recipe, rule = items[0].recipe, items[0].recipe.bind(numbers)
 
-        def run() -> None:
-            counts = [item.slots.get(COUNT, numbers["done"]) for item in items]
-            steps, one = tf.cast(self.stack(counts), items[0].dtype) + 1, tf.constant(1, tf.int64)
-            update, results = getattr(tensorflow_fused, str(entry.tensorflow))(rule, steps), []
-            for index, item in enumerate(items):
-                results.append(update(index, item, recipe.clipped(item.gradient, numbers)))
+        def run_kernel() -> None:
+            steps = tf.cast(self.stack([item.slots.get(COUNT, numbers["done"]) for item in items]), items[0].dtype) + 1
+            clipped = [_with_values(item, recipe.clipped(self.values(item.gradient), numbers)) for item in items]
+            has_overflowed = getattr(tensorflow_fused, str(entry.tensorflow))(rule, clipped, steps)
+            one = tf.constant(1, tf.int64)
+            for item in items:
                 if COUNT in item.slots:
                     self.increment(item.slots[COUNT], one)
-            if entry.tensorflow == "adam":
-                self.when(~tf.math.is_finite(tf.add_n(results)), lambda: tensorflow_fused.mend_overflow(items))
+            if has_overflowed is not None:
+                whole = [item._replace(gradient=None) for item in items]
+                self.when(has_overflowed, lambda: self._run_dense(tensorflow_fused.mend_overflow, whole, numbers))
 
         def run_rule() -> None:
-            self._run_dense(tasks.update, items, numbers)
+            if isinstance(items[0].gradient, tf.IndexedSlices):
+                sparse.run_on_rows(tasks.update, items[0], numbers, inside_xla=False)
+            else:
+                self._run_dense(tasks.update, items, numbers)
 
-        if entry.tensorflow == "novograd":  # Its own decay goes into its momentum, which the kernel cannot do.
-            return tf.cond(rule.weight_decay > 0, run_rule, run)
-        if recipe.decays:
-            self._decay(items, recipe.decay(rule, numbers) if recipe.takes_decay else rule.weight_decay)
-        run()
-
-    def _decay(self, items: list[Item], share: tf.Tensor) -> None:
-        """The decay may be set at any step, but costs a pass only while it is not 0."""
-
-        def decay() -> None:
-            for item in items:
-                item.variable.assign_sub(share * item.variable, read_value=False)
-
-        self.when(share > 0, decay)
+        if not recipe.decays or (recipe.takes_decay and "weight_decay" not in numbers):
+            return run_kernel()
+        # No kernel takes a weight decay, which may be set at any step. The rule does it in the same pass.
+        tf.cond(numbers["weight_decay"] > 0, run_rule, run_kernel)
 
     def _run_on_rows(self, task: Task, item: Item, numbers: State) -> State:
         """The number of rows changes with each batch, so this is never compiled."""
-        recipe = item.recipe
-        decays = task is tasks.update and recipe.takes_decay and "weight_decay" in numbers
-        if decays and not self._lazy:  # All rows are decayed, though the rule leaves the others alone.
+        if task is tasks.update and item.recipe.takes_decay and "weight_decay" in numbers and not self._lazy:
+            # All rows are decayed, though the rule leaves the others alone.
             whole = item._replace(gradient=None)
             self.when(numbers["weight_decay"] > 0, lambda: self._run_dense(tasks.decay, [whole], numbers))
-            numbers, decays = {name: value for name, value in numbers.items() if name != "weight_decay"}, False
+            numbers = {name: value for name, value in numbers.items() if name != "weight_decay"}
         entry = self._fused(task, item, numbers)
-        if entry is None or entry.rows is None:
+        if entry is None or not entry.takes_rows:
             return sparse.run_on_rows(task, item, numbers, self._inside_xla)
-        rule, rows = recipe.bind(numbers), sparse.after_forward_pass(item.gradient)
-        if decays:
-            share = recipe.decay(rule, numbers)
-            self.when(share > 0, lambda: sparse.scale_rows(item.variable, rows, share))
-        values = recipe.clipped(item.gradient.values, numbers)
-        getattr(tensorflow_fused, entry.rows)(rule, None)(0, item, tf.IndexedSlices(values, rows))
-        if COUNT in item.slots:
-            self.increment(item.slots[COUNT])
+        gradient = tf.IndexedSlices(item.gradient.values, sparse.after_forward_pass(item.gradient))
+        self._run_fused(entry, [item._replace(gradient=gradient)], numbers)
         sparse.allow_plain_reads(item.variable)
         return {}
 
@@ -266,6 +253,11 @@ class TensorFlowEngine(Engine):
             return super().clear(total, seen, mean)
         sparse.write_rows(total, mean.indices, tf.zeros_like(mean.values))
         self.assign(seen, tf.zeros_like(seen))
+
+
+def _with_values(item: Item, values: tf.Tensor) -> Item:
+    has_rows = isinstance(item.gradient, tf.IndexedSlices)
+    return item._replace(gradient=tf.IndexedSlices(values, item.gradient.indices) if has_rows else values)
 
 
 def _check_shape(item: Item, shape: tf.TensorShape, expected: Any) -> None:

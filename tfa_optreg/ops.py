@@ -20,7 +20,8 @@ _LIBRARY_OF_PACKAGE = {"tensorflow": "tensorflow", "torch": "torch", "jax": "jax
 
 def _library(*values: Array) -> Any:
     for value in values:
-        if (library := _library_of(value[0].__class__ if isinstance(value, list) else value.__class__)) is not None:
+        library = _library_of(value[0].__class__ if isinstance(value, list) else value.__class__)
+        if library is not None:
             return library
     return np
 
@@ -263,15 +264,19 @@ def _mixed(x: Array) -> Array:
 
 def _random_bits(like: Array, seed: Array) -> Array:
     """An int32 for each element, which depends only on its position and the seed."""
-    library = _library(like)
-    if library.__name__ == "tensorflow":
-        places = library.reshape(library.range(library.size(like)), library.shape(like))
-        places.set_shape(like.shape)
-    else:
-        device = {"device": like.device} if library.__name__ == "torch" else {}
-        places = reshape(library.arange(math.prod(like.shape), dtype=library.int32, **device), like.shape)
+    library, sizes = _library(like), shape(like)
+    device = {"device": like.device} if library.__name__ == "torch" else {}
+    count = library.range if library.__name__ == "tensorflow" else library.arange
+    # Axis by axis, because TensorFlow would keep one range over all elements as a constant of the weight's size.
+    places, stride, terms = _mixed(_as_int32(like, seed)), 0x2C9277B5, []
     with np.errstate(over="ignore"):
-        return _mixed(places * 0x2C9277B5 + _mixed(_as_int32(like, seed)))
+        for axis in reversed(range(len(sizes))):
+            size = library.shape(like)[axis] if sizes[axis] is None else sizes[axis]
+            terms.append(reshape(count(size, dtype=library.int32, **device) * stride, (-1, *[1] * len(terms))))
+            stride = (stride * size + 2**31) % 2**32 - 2**31 if isinstance(size, int) else stride * size
+        for term in reversed(terms):
+            places = places + term
+        return _mixed(places)
 
 
 def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

@@ -56,8 +56,9 @@ class ScheduleFree(Rule):
         y, mode = self.for_training(weight, state, step)
         u, slots = self.direction(gradient, state, step)
         u = self.rate(step) * (u + self.weight_decay * y)
-        y = y + state["share"] * (state["z"] - y) + (self.interpolation() * (1 - state["share"]) - 1) * u
-        return y, {"z": state["z"] - u, **mode, **slots}
+        z = state["z"] - u
+        y = y + state["share"] * (z - y) - (1 - self.interpolation()) * (1 - state["share"]) * u
+        return y, {"z": z, **mode, **slots}
 
     def for_evaluation(self, weight: Array, state: State, step: Array) -> tuple[Array, State]:
         x = weight + (1 - 1 / self.interpolation()) * (state["z"] - weight)
@@ -122,6 +123,8 @@ class ScheduleFreeAdamW(ScheduleFree):
     warmup_steps: Count = 0
     r: NonNegative = 0.0
     weight_lr_power: NonNegative = 2.0
+
+    _survives_overflow = True
 
     def interpolation(self) -> Array:
         return self.beta_1

@@ -10,7 +10,7 @@ from typing import Any
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import State
-from tfa_optreg.step.tasks import Item, Result, Task, perform
+from tfa_optreg.step.tasks import Barrier, Item, Result, Task, perform
 
 
 def sound_alarm(message: str, is_error: bool) -> None:
@@ -25,6 +25,7 @@ class Engine:
     def __init__(self, convert: Callable[..., Array]) -> None:
         self._convert = convert
         self._condition: Array = None
+        self._barrier: Barrier | None = None
 
     def read(self, value: Any, dtype: str | None = None) -> Array:
         """A variable's value, or a number, as an array."""
@@ -34,6 +35,9 @@ class Engine:
 
     def assign(self, variable: Any, value: Array) -> None:
         variable.assign(value if self._condition is None else ops.where(self._condition, value, self.read(variable)))
+
+    def copy_if(self, condition: Array, variable: Any, slot: Any) -> None:
+        self.assign(slot, ops.where(condition, self.read(variable, ops.dtype(slot)), self.read(slot)))
 
     def increment(self, counter: Any, amount: Array = 1) -> None:
         self.assign(counter, self.read(counter) + amount)
@@ -85,7 +89,7 @@ class Engine:
         """Performs a task for one item, without compiling it."""
         weight = None if item.variable is None else self.read(item.variable)
         slots = {name: self.read(slot) for name, slot in item.slots.items()}
-        result = perform(task, item.recipe, weight, item.gradient, slots, numbers)
+        result = perform(task, item.recipe, weight, item.gradient, slots, numbers, self._barrier)
         self.store(item, result, {"": weight, **slots})
         return result.sums
 

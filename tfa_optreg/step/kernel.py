@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python.xla import optimization_barrier
 
 from tfa_optreg import ops
 from tfa_optreg.rules.base import State
 from tfa_optreg.step.tasks import Item, Recipe, Task, perform
+
+
+def barrier(first: tf.Tensor, second: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The same values. XLA finishes the first before it starts on anything that needs the second."""
+    return tuple(optimization_barrier(first, second))
 
 
 def _spec(x: Any) -> tf.TensorSpec | None:
@@ -60,7 +66,7 @@ class Kernel:
             slots = {name: next(remaining) for name, _ in self.slots}
             state = {name: _read(slots[name], spec) for name, spec in self.slots}
             weight = _read(variable, self.weight) if self.weight else None
-            result = perform(self.task, self.recipe, weight, gradient, state, numbers)
+            result = perform(self.task, self.recipe, weight, gradient, state, numbers, barrier)
             for handle, value in [(variable, result.weight), *((slots[n], v) for n, v in result.slots.items())]:
                 if value is not None:
                     tf.raw_ops.AssignVariableOp(resource=handle, value=value)

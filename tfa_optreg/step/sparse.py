@@ -24,7 +24,8 @@ def range_check(gradient: tf.IndexedSlices, item: Item) -> Any:
 
 def sum_repeated_rows(gradient: tf.IndexedSlices, item: Item) -> tf.IndexedSlices:
     rows, positions = tf.unique(gradient.indices)
-    values = tf.math.unsorted_segment_sum(tf.cast(gradient.values, item.dtype), positions, tf.size(rows))
+    shape = [tf.size(rows), *ops.shape(item.variable)[1:]]
+    values = tf.scatter_nd(positions[:, None], tf.cast(gradient.values, item.dtype), shape)  # Beats a segment sum.
     values.set_shape([None, *ops.shape(item.variable)[1:]])
     return tf.IndexedSlices(values, rows)
 

@@ -129,8 +129,7 @@ class Step:
         def renew() -> None:
             for index, item in enumerate(items):
                 for slot in map({**item.slots, **item.option_slots}.__getitem__, item.copies):
-                    weight = self.engine.read(item.variable, ops.dtype(slot))
-                    self.engine.assign(slot, ops.where(is_first[index], weight, self.engine.read(slot)))
+                    self.engine.copy_if(is_first[index], item.variable, slot)
 
         self.engine.when(_any(is_first), renew)
 

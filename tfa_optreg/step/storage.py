@@ -167,17 +167,24 @@ def _in_blocks(x: Array) -> Array:
     return ops.reshape(x, (-1, math.prod(shape[1:]) // size, size))
 
 
+def _highest(blocks: Array) -> Array:
+    # XLA writes out whatever it reduces in runs of more than 32, so the halves are compared first.
+    size = ops.shape(blocks)[-1]
+    half = (size + 1) // 2
+    return ops.max(ops.maximum(blocks[..., :half], blocks[..., size - half :]), -1, keepdims=True)
+
+
 def _to_codes(stored: Stored, value: Array, noise: Array) -> tuple[Array, Array]:
     levels, bits = 255 if stored.form == "uint8" else 127, _in_blocks(ops._view(value, "int32"))
     size = bits & 0x7FFFFFFF
     counts = (size >= _SMALLEST) & (size < _INFINITE)  # The rest is stored as 0, and does not widen the range.
     size = ops.minimum(size, _LARGEST)
-    highest = ops.max(ops.where(counts, size, 0), -1, keepdims=True)
+    highest = _highest(ops.where(counts, size, 0))
     if stored.is_momentum:
         shift = ops.zeros_like(highest) + _MOMENTUM_SHIFT
         start = ops.maximum(ops._shift_right(highest, shift) + 1 - levels, 0)
     else:
-        lowest = ops.minimum(ops.min(ops.where(counts, size, _LARGEST), -1, keepdims=True), highest)
+        lowest = ops.minimum(-_highest(-ops.where(counts, size, _LARGEST)), highest)
         # The exponent of the least gap between sizes that lets them span the block.
         gap = ops._view(ops.cast(highest - lowest, "float32") * (1 / (levels - 3)), "int32")
         shift = ops.maximum(ops._shift(gap, -23) - 126, 16)

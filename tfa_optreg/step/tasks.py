@@ -123,6 +123,7 @@ class Result(NamedTuple):
 
 
 Task: TypeAlias = Callable[[Recipe, Array, Array, State, State], Result]
+Barrier: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 
 class Item(NamedTuple):
@@ -148,7 +149,15 @@ def widest(items: Iterable[Item]) -> str:
     return "float64" if any(item.dtype == "float64" for item in items) else "float32"
 
 
-def perform(task: Task, recipe: Recipe, weight: Array, gradient: Array, stored: State, numbers: State) -> Result:
+def perform(
+    task: Task,
+    recipe: Recipe,
+    weight: Array,
+    gradient: Array,
+    stored: State,
+    numbers: State,
+    barrier: Barrier | None = None,
+) -> Result:
     """Runs a task in the working precision. The result holds only what changed, as it is stored.
 
     Among the numbers, "step" is the optimizer's, counted from 1, and "done" is how many steps the variable has taken.
@@ -170,15 +179,19 @@ def perform(task: Task, recipe: Recipe, weight: Array, gradient: Array, stored: 
     for name, value in slots.items():
         _check_shape(recipe, name, value, result.slots.get(name))
     changed = {name: result.slots[name] for name in slots if result.slots.get(name, slots[name]) is not slots[name]}
+    if result.weight is None or result.weight is wide_weight:
+        moved = None
+    elif recipe.rounds and key is not None:
+        moved = storage.rounded_weight(result.weight, ops.dtype(weight), key)
+    else:
+        moved = ops.cast(result.weight, ops.dtype(weight))
     if recipe.stored:
+        if barrier is not None and moved is not None:
+            moved, key = barrier(moved, key)  # Or XLA copies the stored slots, lest it overwrite them too early.
         changed = storage.encode(recipe.stored, changed, ops._mixed(key), slots)
     if result.counts and count is not None:
         changed[COUNT] = count + 1
-    if result.weight is None or result.weight is wide_weight:
-        return Result(None, changed, result.sums)
-    if recipe.rounds and key is not None:
-        return Result(storage.rounded_weight(result.weight, ops.dtype(weight), key), changed, result.sums)
-    return Result(ops.cast(result.weight, ops.dtype(weight)), changed, result.sums)
+    return Result(moved, changed, result.sums)
 
 
 def _check_shape(recipe: Recipe, name: str, before: Array, after: Array) -> None:

@@ -14,7 +14,7 @@ from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import State
 from tfa_optreg.step import fused, sparse, tasks, tensorflow_fused
 from tfa_optreg.step.engine import Engine, sound_alarm
-from tfa_optreg.step.kernel import Kernel
+from tfa_optreg.step.kernel import Kernel, barrier
 from tfa_optreg.step.tasks import COUNT, Item, Task
 
 # Small variables of one shape share a compiled call, which spares calls but takes longer to compile.
@@ -45,9 +45,15 @@ class TensorFlowEngine(Engine):
         super().__init__(tf.convert_to_tensor)
         self._xla_works, self._inside_xla, self._lazy, self._may_fuse = xla_works, inside_xla, lazy, may_fuse
         self._kernels = {} if kernels is None else kernels
+        self._barrier = barrier if inside_xla else None
 
     def assign(self, variable: Any, value: Array) -> None:
         variable.assign(value, read_value=False)
+
+    def copy_if(self, condition: Array, variable: Any, slot: Any) -> None:
+        super().copy_if(condition, variable, slot)
+        if self._inside_xla:  # No change, but at every step XLA would copy what the loop in `when` only reads.
+            self.assign(variable, tf.where(condition, self.read(slot, ops.dtype(variable)), self.read(variable)))
 
     def increment(self, counter: Any, amount: Array = 1) -> None:
         counter.assign_add(amount, read_value=False)  # Atomic, for workers that share a parameter server.

@@ -36,9 +36,9 @@ def adam(rule: Any, items: Items, steps: tf.Tensor) -> tf.Tensor:
     kernel = raw.ResourceApplyAdamWithAmsgrad if rule.amsgrad else raw.ResourceApplyAdam
     slots, norms = {name: name for name in ("m", "v", "vhat")[: 2 + rule.amsgrad]}, []
     for item, rate in zip(items, rates, strict=True):
-        norms.append(raw.L2Loss(t=item.gradient))
-        with tf.control_dependencies(norms[-1:]):  # The kernel then finds the gradient in the cache.
-            kernel(**_inputs(item, **slots), **numbers, lr=rate, epsilon=rule.epsilon)
+        update = kernel(**_inputs(item, **slots), **numbers, lr=rate, epsilon=rule.epsilon)
+        with tf.control_dependencies([update]):  # The gradient is then still in the cache.
+            norms.append(raw.L2Loss(t=item.gradient))
     return ~tf.math.is_finite(tf.add_n(norms))
 
 

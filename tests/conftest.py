@@ -41,8 +41,8 @@ def undo_registrations():
 
 @pytest.fixture(autouse=True)
 def compile_only_where_asked(request, monkeypatch):
-    """Compiling takes most of a small test's time, so it is on only for tests marked `xla`, `slow` or `cluster`."""
-    if importlib.util.find_spec("tensorflow") and not {"xla", "slow", "cluster"} & set(request.keywords):
+    """Compiling takes most of a small test's time, so it is on only for tests marked `xla` or `cluster`."""
+    if importlib.util.find_spec("tensorflow") and not {"xla", "cluster"} & set(request.keywords):
         monkeypatch.setattr("tfa_optreg.hosts.devices.xla_works", lambda _: False)
 
 

@@ -52,8 +52,11 @@ RATES = {
 QUICK = ("Adam", "NovoGrad", "Prodigy", "RowwiseAdagrad", "Lookahead")
 
 
-def grid(hosts=HOSTS, names=NAMES):
-    """Every name on every host. The quick run has a few names on the main host, and one on the others."""
+def grid(hosts=HOSTS, names=NAMES, compiles=False):
+    """Every name on every host, or a few on the other hosts if the test compiles.
+
+    The quick run has a few names on the main host, and one on the others.
+    """
     return pytest.mark.parametrize(
         ("name", "host"),
         [
@@ -61,6 +64,7 @@ def grid(hosts=HOSTS, names=NAMES):
             for name in names
             for host in hosts
             if host != "v1" or name in RULES
+            if not compiles or host == MAIN or name in QUICK
         ],
     )
 
@@ -200,7 +204,8 @@ def test_bad_arguments_are_refused(name, host):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_zero_tiny_and_huge_gradients_give_no_nan(name):
+@pytest.mark.parametrize("form", ["plain", pytest.param("compiled", marks=[pytest.mark.slow, pytest.mark.xla])])
+def test_zero_tiny_and_huge_gradients_give_no_nan(name, form):
     for sizes in ([0, 0, 1, 0], [1e-30, 1e-42, 1e-20], [1e30, 1, 1e25, 0]):
         optimizer, weights = make(name, MAIN), start(MAIN)
         for index, size in enumerate(sizes * 3):
@@ -278,7 +283,7 @@ def test_a_multiplier_of_zero_freezes_and_exclusion_spares(name):
 
 
 @needs_tensorflow
-@grid()
+@grid(compiles=True)
 @pytest.mark.slow
 def test_inside_xla_with_sparse_gradients(name, host):
     tf = support.tf
@@ -296,7 +301,7 @@ def test_inside_xla_with_sparse_gradients(name, host):
 
 
 @needs_tensorflow
-@grid()
+@grid(compiles=True)
 @pytest.mark.xla
 def test_two_replicas_equal_one(name, host, mirrored):
     tf, arguments = support.tf, {"global_clipnorm": 2.0, "weight_decay": 0.01}

@@ -46,6 +46,7 @@ def test_mirrored_fit_equals_one_device(host, arguments, mirrored):
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 @pytest.mark.slow
+@pytest.mark.xla
 def test_wrapped_stock_optimizers_and_loss_scaling_on_two_replicas(host, mirrored):
     def build():
         model = support.models.small(library(host), with_table=False)
@@ -66,6 +67,7 @@ def test_wrapped_stock_optimizers_and_loss_scaling_on_two_replicas(host, mirrore
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 @pytest.mark.slow
+@pytest.mark.xla
 def test_checkpoints_move_between_one_replica_and_two(host, mirrored, tmp_path):
     unbroken, path = small_model(host, wrapped(host)), None
     for strategy in (mirrored, tf.distribute.get_strategy(), mirrored):

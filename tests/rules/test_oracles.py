@@ -54,8 +54,9 @@ def recorded(file, share):
                 # The quick run has each class's last case, uncompiled. Other hosts are compared with the first
                 # in the contract suite, so the slow run gives them only that case too.
                 name, is_last = f"{file}{index}-{case['class']}-{host}", last[case["class"]] == index
+                marks = [pytest.mark.slow, *[pytest.mark.xla] * (host == HOSTS[0])]
                 if host == HOSTS[0] or is_last:
-                    yield pytest.param(host, case, expected, share, id=name, marks=pytest.mark.slow)
+                    yield pytest.param(host, case, expected, share, id=name, marks=marks)
                 if host == HOSTS[0] and is_last:
                     yield pytest.param(host, case, expected, share, id=f"{name}-plain")
 

@@ -64,7 +64,7 @@ def test_adam_s_bytes_for_each_weight(form, most, shape):
 @pytest.mark.parametrize(
     ("name", "host"),
     [
-        pytest.param(name, host, marks=[pytest.mark.slow] * (name != "Adam"))
+        pytest.param(name, host, marks=[pytest.mark.slow, pytest.mark.xla] * (name != "Adam"))
         for name in RULES
         for host in (HOSTS if name == "Adam" else [MAIN])
     ],

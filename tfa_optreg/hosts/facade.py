@@ -144,6 +144,10 @@ class Facade:
         """Sets the step count and all slots back to their start, in inner optimizers too. Arguments are kept."""
         self._parts.loader.reset()
 
+    def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
+        """Ends training: with `use_ema` or a schedule-free rule, the variables take their averages."""
+        self._parts.stepper.finalize(list(var_list))
+
     # Seeing
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
@@ -325,10 +329,6 @@ class StoredFacade(Facade):
     def _model_variables_moving_average(self) -> list[Any]:
         """Where Keras's SwapEMAWeights looks. Without averages the attribute is missing, and the callback raises."""
         return self._parts.stepper.ema_slots()
-
-    def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
-        """Ends training: with `use_ema` or a schedule-free rule, the variables take their averages."""
-        self._parts.stepper.finalize(list(var_list))
 
     def save_own_variables(self, store: Any) -> None:
         count = 0

@@ -10,7 +10,7 @@ from tfa_optreg.hosts.facade import Facade
 from tfa_optreg.registry import kinds as optimizer_kinds
 from tfa_optreg.rules.arguments import Chosen, Patterns, kinds
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper
-from tfa_optreg.rules.base import Rule
+from tfa_optreg.rules.base import Follower, Rule
 from tfa_optreg.step.options import Options
 from tfa_optreg.training import fitting
 
@@ -42,7 +42,9 @@ def _make(rule: type[Rule], host_name: str) -> Any:
         given = signatures.bind(rule, signature, args, kwargs)
         self._start(given["name"], given, kind.prepare(self, rule, given))
 
-    arguments = [*kinds(rule), *(name for name in kinds(Options) if name in host.options), "learning_rate"]
+    # A wrapper passes on whatever option its inner optimizer has.
+    options = [name for name in kinds(Options) if name in host.options or issubclass(rule, Follower)]
+    arguments = [*kinds(rule), *options, "learning_rate"]
     members = {
         "__init__": with_signature(__init__, signature),
         "__doc__": "\n\n".join(inspect.cleandoc(cls.__doc__ or "") for cls in (rule, *kind.documents)),

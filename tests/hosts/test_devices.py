@@ -98,7 +98,10 @@ def test_a_lazy_step_traces_to_rows_on_a_tpu(cores):
         def step():
             optimizer.apply_gradients([(tf.IndexedSlices(tf.ones((3, 4)), tf.constant([1, 2, 1]), [1000, 4]), table)])
 
-        graph = tf.function(lambda: strategy.run(step)).get_concrete_function().graph
+        def run():
+            strategy.run(step)
+
+        graph = tf.function(run).get_concrete_function().graph
         assert sum(op.type == "ResourceScatterUpdate" for op in graph.get_operations()) == 3
         assert not [op for op in graph.get_operations() for out in op.outputs if out.shape == [1000, 4]]
     """)

@@ -107,16 +107,18 @@ def test_a_released_case_resumes(host, case, route, folder):
 @pytest.mark.parametrize(
     ("host", "case", "route"),
     [
-        pytest.param(host, case, route, marks=[pytest.mark.slow] * (route != ".keras"))
+        pytest.param(host, case, route, marks=[pytest.mark.slow] * (route != ".h5" or host != KERAS_HOSTS[0]))
         for host in KERAS_HOSTS
-        for route in cases.ROUTES[host]
         for case in record_format_2.CASES
+        for route in record_format_2.routes(case, host)
         if ON_TENSORFLOW or route != ".checkpoint"
     ],
 )
 def test_a_file_of_format_2_resumes(host, case, route, folder):
     library = support.library(host)
     model, _ = load(record_format_2.compiled(case, host, library), library, f"{folder}/2/{host}-{case}{route}")
+    if (host, route) == ("legacy", ".npz"):
+        model.optimizer.beta_1 = 0.5  # A legacy list holds no argument but the rate.
     models.fit(model)
     # A last bit that differs between versions can turn a rounding the other way.
     tolerance = 1e-5 if case == "groups" else 3e-4

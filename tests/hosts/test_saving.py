@@ -98,10 +98,11 @@ def outcome(model):
 @pytest.mark.parametrize(
     "cases",
     [
-        pytest.param([(KERAS_HOSTS[0], "novograd")], marks=pytest.mark.xla, id="main"),
+        pytest.param([(KERAS_HOSTS[0], "novograd")], id="main"),
         pytest.param([(host, kind) for host in KERAS_HOSTS for kind in OPTIMIZERS], marks=pytest.mark.slow, id="all"),
     ],
 )
+@pytest.mark.xla
 def test_every_route_resumes_exactly_in_a_fresh_process(cases, tmp_path):
     expected = {}
     for host, kind in cases:
@@ -159,6 +160,26 @@ def test_a_saved_model_with_a_legacy_optimizer_loads(kind, tmp_path):
     assert support.tf.saved_model.load(str(tmp_path)).signatures
 
 
+@needs_tensorflow
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_a_checkpoint_around_a_legacy_loss_scale_holds_each_slot_once(state_dtype, tmp_path):
+    def parts():
+        scaler = library("legacy").mixed_precision.LossScaleOptimizer(make("Adam", "legacy", state_dtype=state_dtype))
+        return {"optimizer": scaler, "weight": support.variable("legacy", np.ones((32, 64), "float32"))}
+
+    def stepped(optimizer, weight):
+        support.step(optimizer, [np.sin(weight.numpy() * np.arange(64, dtype="float32"))], [weight])
+        return weight.numpy()
+
+    first, second = parts(), parts()
+    stepped(**first)
+    path = support.tf.train.Checkpoint(**first).write(str(tmp_path / "c"))
+    assert [shape for _, shape in support.tf.train.list_variables(path)].count([32, 64]) == 3
+    status = support.tf.train.Checkpoint(**second).read(path)
+    assert_same([stepped(**second)], [stepped(**first)])
+    status.assert_consumed()
+
+
 def train_with_backup(host, folder, kill):
     keras, batches = library(host), []
 
@@ -178,6 +199,7 @@ def train_with_backup(host, folder, kill):
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 @pytest.mark.slow
+@pytest.mark.xla
 def test_a_killed_job_ends_as_an_unbroken_one(host, tmp_path):
     program = f"from tests.hosts.test_saving import train_with_backup as t; t({host!r}, '{tmp_path}/killed', True)"
     assert support.run_python(program, check=False).returncode == -signal.SIGKILL

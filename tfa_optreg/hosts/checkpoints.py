@@ -132,7 +132,6 @@ class _Reader:
         if _STATE not in children:
             return format1.from_checkpoint(parts.stepper, self.object(number), self.locate)
         node = self._nodes[children[_STATE]]
-        self.object(number)  # Consumes any slots that a LossScaleOptimizer has saved a second time.
         self.consume(children[_STATE])
         found = {part.name: _value(self._checkpoint, self._file, part.checkpoint_key) for part in node.attributes}
         links = dict(zip(found.pop("links").read().tolist(), node.slot_variables, strict=True))

@@ -62,6 +62,8 @@ def install(host: KerasHost) -> None:
     _wrap(model, "compile", functools.partial(_compile, host))
     if hosts.is_keras3(host.library):
         _wrap(model, "compile_from_config", _compile_from_config)
+    else:
+        _wrap(host.private("mixed_precision.loss_scale_optimizer").LossScaleOptimizer, "__dir__", _listed_around_ours)
     _wrap(host.private("saving.saving_lib"), "_load_state", _load_state)
     _wrap(host.base, "load_own_variables", _load_around_ours)
     h5 = host.private(host.h5_module)
@@ -149,6 +151,13 @@ def _load_around_ours(original: Any, optimizer: Any, store: Any) -> None:
     if [tuple(value.shape) for value in values] == [tuple(variable.shape) for variable in own]:
         for variable, value in zip(own, values, strict=True):
             variable.assign(value)
+
+
+def _listed_around_ours(original: Any, scaler: Any) -> list[str]:
+    """A checkpoint would save our slots a second time, through the legacy LossScaleOptimizer's `get_slot_names`."""
+    inner = vars(scaler).get("_optimizer")
+    is_hidden = isinstance(inner, Facade) and not inner._has_native_slots()
+    return [name for name in original(scaler) if not (is_hidden and name == "get_slot_names")]
 
 
 def _save_h5(module: Any, original: Any, file: Any, optimizer: Any) -> None:

@@ -14,9 +14,15 @@ import tasks
 import tfa_optreg as tfa
 
 FORMS = (None, "bfloat16", "int8")
-# Where a rule's default rate learns too little on the digits to show a difference.
-RATES = {"Adadelta": 1.0, "Adafactor": 0.03, "ConditionalGradient": 0.99, "LAMB": 0.01, "Muon": 0.01, "NovoGrad": 0.01}
-RATES |= dict.fromkeys(["Adagrad", "AdagradDA", "Ftrl", "ProximalAdagrad", "RowwiseAdagrad", "SGD", "SGDW"], 0.05)
+# Where a rule's defaults learn too little on the digits to show a difference.
+RATES = {"Adadelta": 1.0, "AdagradDA": 0.3, "Adafactor": 0.03, "LAMB": 0.01, "Muon": 0.01, "NovoGrad": 0.01}
+RATES |= dict.fromkeys(["Adagrad", "Ftrl", "ProximalAdagrad", "RowwiseAdagrad", "SGD", "SGDW"], 0.05)
+ARGUMENTS = {
+    "ConditionalGradient": {"learning_rate": 0.99, "lambda_": 20.0},
+    "Ftrl": {"initial_accumulator_value": 1e-8},
+    "SGD": {"momentum": 0.9},
+    "SGDW": {"momentum": 0.9},
+}
 
 
 def on_phonemes():
@@ -30,17 +36,22 @@ def on_phonemes():
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
+def linear_model(optimizer):
+    model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(10, "softmax")])
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
 def on_digits():
     train, test = digits.data()
     for name in (rule.__name__ for rule in tfa.rules.BUILT_IN):
         cells = []
         for form in FORMS:
             keras.utils.set_random_seed(0)
-            arguments = {"momentum": 0.9} if name.startswith("SGD") else {}
-            optimizer = tfa.create_optimizer(
-                f"tfa_optreg>{name}", RATES.get(name), state_dtype=form, jit_compile=False, **arguments
-            )
-            model = digits.build_model(optimizer)
+            arguments = {"learning_rate": RATES.get(name)} | ARGUMENTS.get(name, {})
+            optimizer = tfa.create_optimizer(f"tfa_optreg>{name}", state_dtype=form, jit_compile=False, **arguments)
+            # AdagradDA forgets the initial weights, which hidden layers need.
+            model = (linear_model if name == "AdagradDA" else digits.build_model)(optimizer)
             model.fit(*train, epochs=10, verbose=0)
             cells.append("{:.3f}, {:.3f}".format(*model.evaluate(*test, 360, verbose=0)))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

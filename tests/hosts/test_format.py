@@ -89,6 +89,8 @@ def test_every_rule_keeps_its_config_keys_and_slots(folder):
 )
 def test_a_released_case_resumes(host, case, route, folder):
     library, path = support.library(host), f"{folder}/cases/{host}-{case}{route}"
+    if (host, case, route, library.__name__) == ("keras2", "muon", ".keras", "keras"):
+        pytest.skip("Keras 2.15 cannot open a Functional model that tf-keras saved")
     model, status = load(cases.compiled(case, host, library), library, path)
     if case == "muon":  # Its step on attention has been corrected since, and a bias now needs Adam's slots.
         saved = list(np.load(f"{folder}/cases/{host}-muon.npz").values())[len(model.weights) :]

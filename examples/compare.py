@@ -20,7 +20,7 @@ ours = tfa.optimizers
 BASELINE = "Keras AdamW"
 DECAY = 0.01
 TRIALS = 5
-LENGTHS = (1, 2 / 3, 1 / 2, 1 / 3, 1 / 5)
+LENGTHS = (1, 0.75, 0.6, 0.5, 0.4, 0.3, 0.2)
 
 # How to make each candidate from a schedule, and the rate that its search starts at.
 RECIPES = {
@@ -32,7 +32,7 @@ RECIPES = {
     "RowwiseAdagrad": (lambda rate: ours.RowwiseAdagrad(rate, 1e-6), 0.03),
 }
 CANDIDATES = {
-    "transformer": ["Muon", "SOAP"],
+    "transformer": ["Muon"],
     "convolutional": ["Adam", "Muon", "SOAP"],
     "recommender": ["LazyAdam", "RowwiseAdagrad"],
 }
@@ -77,7 +77,7 @@ def compare(task, names, seeds):
             runs.append((steps, *measure(runner, rate, steps, seeds)))
             print(f"{name} at {rate:.3g}, {steps} steps: {runs[-1][2].mean():.4f} in {runs[-1][1]:.1f} s", flush=True)
             target = target or runs[0][2].mean()
-            if runs[-1][2].mean() > target:
+            if name == BASELINE or runs[-1][2].mean() > target:
                 break
         results[name] = (f"{rate:.3g}" + " (at an edge)" * is_at_edge if rate else "none", runner.compile_seconds, runs)
     return results
@@ -114,7 +114,7 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--tasks", nargs="+", type=str.lower, choices=tasks.TASKS, default=list(tasks.TASKS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, help="the length of a full run; the default is 600 steps")
+    parser.add_argument("--epochs", type=int, help="the length of a full run; the default is a few hundred steps")
     parser.add_argument("--out", type=Path, default="comparison")
     parser.add_argument("--usr_dir", help="a package folder that registers optimizers of your own")
     arguments = parser.parse_args()

@@ -31,7 +31,7 @@ def on_phonemes():
         cells = []
         for form in FORMS:
             runner = tasks.Runner(task, lambda rate, n=name, f=form: getattr(tfa.optimizers, n)(rate, state_dtype=f))
-            losses = [(runner.run(rate, 400, seed), runner.loss(task.test))[1] for seed in (1, 2, 3)]
+            losses = [(runner.run(rate, 200, seed), runner.loss(task.test))[1] for seed in (1, 2, 3)]
             cells.append(f"{np.mean(losses):.3f} ± {np.std(losses):.3f}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

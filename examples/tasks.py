@@ -53,7 +53,7 @@ def transformer(width=64):
         return keras.Model(given, layers.Dense(len(phonemes.PHONEMES), name="head")(said))
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=phonemes.PAD)
-    return Task(build_model, loss, *split(tokens, sounds[:, 1:], 2000), batch_size=64, steps=600)
+    return Task(build_model, loss, *split(tokens, sounds[:, 1:], 2000), batch_size=128, steps=400)
 
 
 def convolutional():

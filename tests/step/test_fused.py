@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.support import HOSTS, ON_TENSORFLOW, assert_close, library, make, state, step, values
+from tests.support import HOSTS, ON_TENSORFLOW, assert_close, library, make, needs_tensorflow, state, step, values
 from tfa_optreg.step import fused
 
 MAIN = HOSTS[0]
@@ -56,3 +56,27 @@ def test_a_kernel_is_its_rule(name, option, monkeypatch):
     assert_close(weights, expected)
     if option != "extreme":  # There, one side holds an infinity where the other holds the largest float.
         assert_close(slots, their_slots)
+
+
+@needs_tensorflow
+@pytest.mark.xla
+def test_beside_xla_only_large_variables_are_fused_and_a_decay_may_start_later():
+    shapes = [(256, 128), (4, 3)]
+
+    def trained(is_traced):
+        optimizer, random = make("Adam", MAIN, lr=0.1, jit_compile=is_traced), np.random.RandomState(0)
+        weights = support.variables(MAIN, [random.normal(size=shape).astype("float32") for shape in shapes])
+
+        def apply(gradients):
+            step(optimizer, gradients, weights)
+
+        apply = support.tf.function(apply) if is_traced else apply
+        for decay in (0.0, 0.0, 0.5, 0.0):
+            optimizer.weight_decay = decay
+            gradients = [support.tensor(random.normal(size=shape).astype("float32")) for shape in shapes]
+            apply(gradients)
+        return values(weights), is_traced and apply.get_concrete_function(gradients).graph.as_graph_def()
+
+    weights, graph = trained(True)
+    assert [node.op for f in graph.library.function for node in f.node_def].count("ResourceApplyAdam") == 1
+    assert_close(weights, trained(False)[0])

@@ -21,6 +21,8 @@ from tfa_optreg.step.tasks import COUNT, Item, Task
 # A large one goes alone, so that it stays in the cache from one pass to the next.
 _MOST_VARIABLES_IN_A_CALL = 12
 _MOST_WEIGHTS_IN_A_CALL = 2**18
+# Below this, a shared compiled call costs less than a fused kernel for each variable, to trace and to run.
+_FEWEST_WEIGHTS_TO_FUSE = 2**15
 
 
 class TensorFlowEngine(Engine):
@@ -181,11 +183,8 @@ class TensorFlowEngine(Engine):
         if task is not tasks.update or self._inside_xla or not self._may_fuse:
             return None
         # Clipping would take passes of its own, where a compiled kernel does it on the way.
-        if (
-            item.recipe.changes_gradient(numbers)
-            and not isinstance(item.gradient, tf.IndexedSlices)
-            and self._compiles(item)
-        ):
+        suits_xla = item.recipe.changes_gradient(numbers) or math.prod(item.variable.shape) < _FEWEST_WEIGHTS_TO_FUSE
+        if suits_xla and not isinstance(item.gradient, tf.IndexedSlices) and self._compiles(item):
             return None
         is_same = ops.dtype(item.variable) == item.dtype
         return fused.entry(item, ops.dtype(item.gradient)) if is_same else None

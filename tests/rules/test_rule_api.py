@@ -214,3 +214,15 @@ def test_plain_sgd_touches_only_the_batch():
         .graph
     )
     assert not [op for op in graph.get_operations() for out in op.outputs if out.shape == [1000, 4]]
+
+
+@pytest.mark.filterwarnings("ignore:This CPU seems")
+def test_muon_in_bfloat16_takes_nearly_the_same_steps():
+    gradients, results = np.random.default_rng(0).standard_normal((3, 8, 16), "float32"), []
+    for dtype in (None, " BFloat16"):
+        optimizer = support.make("Muon", MAIN, learning_rate=1, ns_dtype=dtype)
+        weight = support.variable(MAIN, np.zeros((8, 16), "float32"))
+        for gradient in gradients:
+            step(optimizer, [gradient], [weight])
+        results += values([weight])
+    assert 1e-4 < np.linalg.norm(results[1] - results[0]) / np.linalg.norm(results[0]) < 0.05

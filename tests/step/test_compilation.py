@@ -32,7 +32,7 @@ def spy():
 
 def compiled_calls(optimizer, weights):
     graph = (
-        tf.function(lambda: step(optimizer, [np.ones(3, "float32")] * len(weights), weights))
+        tf.function(lambda: step(optimizer, [np.ones(weight.shape, "float32") for weight in weights], weights))
         .get_concrete_function()
         .graph
     )
@@ -144,3 +144,17 @@ def test_a_rule_that_is_slow_inside_xla_says_so():
     traced = tf.function(lambda: step(optimizer, [np.ones((2, 2), "float32")], [weight]), jit_compile=True)
     with pytest.warns(UserWarning, match="SOAP is very slow.*jit_compile=False"):
         traced.get_concrete_function()
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_bfloat16_products_are_compiled_only_where_the_cpu_has_no_instructions_for_them(has_instructions, monkeypatch):
+    monkeypatch.setattr("tfa_optreg.step.tensorflow_engine._cpu_has_bfloat16", lambda: has_instructions)
+    weights = [variable(MAIN, np.ones((3, 2), "float32"))]
+    assert compiled_calls(make("Muon", MAIN, ns_dtype="bfloat16"), weights) == (not has_instructions)
+
+
+def test_bfloat16_products_warn_where_neither_xla_nor_the_cpu_helps(monkeypatch):
+    monkeypatch.setattr("tfa_optreg.step.tensorflow_engine._cpu_has_bfloat16", lambda: False)
+    weights = [variable(MAIN, np.ones((3, 2), "float32"))]
+    with pytest.warns(UserWarning, match="Leave out ns_dtype"):
+        compiled_calls(make("Muon", MAIN, ns_dtype="bfloat16", jit_compile=False), weights)

@@ -125,8 +125,8 @@ class Rule(Arguments):
         """False keeps XLA away from this rule."""
         return True
 
-    def _is_slow_in_xla(self) -> bool:
-        return not self.compiles()
+    def _multiplies_in_bfloat16(self) -> bool:
+        return False
 
     def shared_slots(self) -> list[Slot]:
         """Scalars common to all variables. `measure` and `update` find them in `state`."""

@@ -51,11 +51,8 @@ class Muon(OnMatrices):
             inputs=inputs, uses_adam=inputs is None or is_embedding or matches(self.exclude_layers, path)
         )
 
-    def compiles(self) -> bool:
-        return self.uses_adam or self.ns_dtype != "bfloat16"  # On a CPU, XLA's bfloat16 products are slow.
-
-    def _is_slow_in_xla(self) -> bool:
-        return False
+    def _multiplies_in_bfloat16(self) -> bool:
+        return self.ns_dtype == "bfloat16" and not self.uses_adam
 
     def slots(self) -> list[Slot]:
         return moment_slots() if self.uses_adam else [Slot("m", kind="momentum")]

@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -170,14 +172,24 @@ class TensorFlowEngine(Engine):
 
     def _compiles(self, item: Item) -> bool:
         rule = item.recipe.rule
-        if self._inside_xla and rule._is_slow_in_xla():
+        if self._inside_xla and not rule.compiles():
             warnings.warn(
                 f"{type(rule).__name__} is very slow to compile or to run inside XLA. "
                 "Compile the model, or the tf.function, with jit_compile=False.",
                 stacklevel=2,
             )
         device = (item.gradient if item.variable is None else item.variable).device
-        return self._xla_works is not None and rule.compiles() and self._xla_works(device)
+        compiles = self._xla_works is not None and rule.compiles() and self._xla_works(device)
+        if self._inside_xla or not rule._multiplies_in_bfloat16() or "CPU" not in device:
+            return compiles
+        # XLA multiplies in float32. oneDNN is faster with bfloat16 instructions, and can be far slower without.
+        if not compiles and not _cpu_has_bfloat16():
+            warnings.warn(
+                "This CPU seems to have no bfloat16 instructions, and without XLA such matrix products can take "
+                "1,000 times as long as float32 ones. Leave out ns_dtype.",
+                stacklevel=2,
+            )
+        return compiles and not _cpu_has_bfloat16()
 
     def _fused(self, task: Task, item: Item, numbers: State) -> fused.Fused | None:
         if task is not tasks.update or self._inside_xla or not self._may_fuse:
@@ -258,6 +270,12 @@ class TensorFlowEngine(Engine):
             return super().clear(total, seen, mean)
         sparse.write_rows(total, mean.indices, tf.zeros_like(mean.values))
         self.assign(seen, tf.zeros_like(seen))
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "bf16" in description.read_text()
 
 
 def _with_values(item: Item, values: tf.Tensor) -> Item:

@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import time
 
 import keras
 import numpy as np
@@ -149,6 +150,7 @@ def report_peaks():
     results = []
     for dtype, arguments in (
         ("float32", {}),
+        ("float32", {"state_dtype": "bfloat16"}),
         ("float32", {"state_dtype": "int8"}),
         ("bfloat16", {"state_dtype": "int8", "stochastic_rounding": True}),
     ):
@@ -159,12 +161,14 @@ def report_peaks():
         model.compile(ours("Adam", HOST, **arguments), "mse")
         rise = _peak_megabytes(lambda model=model, x=x: model.fit(x, np.ones((2, 1)), verbose=0))
         held = (tf.config.experimental.get_memory_info("CPU:0")["current"] - before) / 2**20
-        results.append((held, held + rise, model))  # The model stays, so that nothing is freed during the next run.
-    for label, (held, peak, _), target in zip(
-        ("int8 state", "and bfloat16 weights"), results[1:], (0.52, 0.36), strict=True
+        exact = sum(variable.numpy().nbytes for variable in (*model.weights, *model.optimizer.variables)) / 2**20
+        results.append((exact, held, held + rise, model))  # The model stays, so nothing is freed during the next run.
+    for label, (exact, held, peak, _), target in zip(
+        ("bfloat16 state", "int8 state", "and bfloat16 weights"), results[1:], (None, 0.52, 0.36), strict=True
     ):
-        report(f"large, weights and state: {label} / float32", held, results[0][0], target, "MB")
-        report(f"large, peak of a fit step: {label} / float32", peak, results[0][1], None, "MB")
+        report(f"large, weights and state: {label} / float32", exact, results[0][0], target, "MB")
+        report(f"large, held by the allocator: {label} / float32", held, results[0][1], None, "MB")
+        report(f"large, peak of a fit step: {label} / float32", peak, results[0][2], None, "MB")
 
 
 def importing():
@@ -185,14 +189,27 @@ def _transformer_model(depth=4, width=256):
     return keras.Model(tokens, keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(x)))
 
 
+def _epoch_seconds(model, x, batch_size):
+    """From inside `fit`, which can idle afterwards until tf.data's tuning thread wakes."""
+    marks = []
+
+    def mark(_):
+        marks.append(time.perf_counter())
+
+    clock = keras.callbacks.LambdaCallback(on_train_begin=mark, on_train_end=mark)
+    model.fit(x, np.ones((len(x), 1)), batch_size, callbacks=[clock], verbose=0)
+    return marks[1] - marks[0]
+
+
 def metrics():
     x, epochs = np.random.default_rng(0).standard_normal((160, 16, 256), "float32"), {}
     for is_on in (True, False):
         model = _transformer_model()
         model.compile(ours("Adam", HOST), "mse")
         model.optimizer.track_metrics(is_on)
-        epochs[is_on] = lambda model=model: model.fit(x, np.ones((len(x), 1)), 8, verbose=0)
-    report("fit epoch, transformer: with metrics / without", *medians(epochs, rounds=5, repeats=2).values(), 1.05)
+        epochs[is_on] = lambda model=model: _epoch_seconds(model, x, 8)
+    times = medians(epochs, rounds=9, repeats=2, timer=lambda epoch: epoch())
+    report("fit epoch, transformer: with metrics / without", *times.values(), 1.05)
 
 
 def _embedding_model():
@@ -215,8 +232,9 @@ def fit():
         for optimizer in (ours(name, "keras3"), keras.optimizers.Adam()):
             model = build()
             model.compile(optimizer, "mse")
-            epochs[model] = lambda m=model, x=x, batch=batch: m.fit(x, np.ones((len(x), 1)), batch, verbose=0)
-        report(f"fit epoch, {title}: {name} / Keras Adam", *medians(epochs, rounds=5, repeats=2).values())
+            epochs[model] = lambda m=model, x=x, batch=batch: _epoch_seconds(m, x, batch)
+        times = medians(epochs, rounds=5, repeats=2, timer=lambda epoch: epoch())
+        report(f"fit epoch, {title}: {name} / Keras Adam", *times.values())
 
 
 def addons():

@@ -32,13 +32,13 @@ def seconds(function):
     return time.perf_counter() - start
 
 
-def medians(candidates, rounds=9, repeats=3):
+def medians(candidates, rounds=9, repeats=3, timer=seconds):
     """Each candidate's median milliseconds. They take turns, so a busy spell slows all alike."""
     times = {name: [] for name in candidates}
     for _ in range(rounds):
         for name, step in candidates.items():
             step()  # Untimed: traces and compiles at first, and later refills the caches.
-            times[name] += [seconds(step) for _ in range(repeats)]
+            times[name] += [timer(step) for _ in range(repeats)]
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
 
 

@@ -1,7 +1,6 @@
 """Three training tasks, and timed runs of any length on them, for compare.py and small_state.py."""
 
 import dataclasses
-import time
 from collections.abc import Callable
 
 import digits
@@ -10,6 +9,7 @@ import numpy as np
 import phonemes
 import recommender
 import tensorflow as tf
+from stopwatch import Stopwatch
 
 import tfa_optreg as tfa
 
@@ -127,9 +127,9 @@ class Runner:
         random = np.random.RandomState(seed)
         order = np.concatenate([random.permutation(len(x)) for _ in range(steps * size // len(x) + 1)])[: steps * size]
         batches = tf.data.Dataset.from_tensor_slices(tuple(v[order].reshape(steps, size, *v.shape[1:]) for v in (x, y)))
-        start = time.perf_counter()
-        self.model.fit(batches, verbose=0, shuffle=False)
-        return time.perf_counter() - start
+        stopwatch = Stopwatch()
+        self.model.fit(batches, verbose=0, shuffle=False, callbacks=[stopwatch])
+        return stopwatch.seconds
 
     def loss(self, part):
         return float(np.nan_to_num(self.model.evaluate(*part, 500, verbose=0), nan=np.inf))

@@ -268,7 +268,8 @@ def _random_bits(like: Array, seed: Array) -> Array:
     device = {"device": like.device} if library.__name__ == "torch" else {}
     count = library.range if library.__name__ == "tensorflow" else library.arange
     # Axis by axis, because TensorFlow would keep one range over all elements as a constant of the weight's size.
-    places, stride, terms = _mixed(_as_int32(like, seed)), 0x2C9277B5, []
+    places, stride = _mixed(_as_int32(like, seed)), 0x2C9277B5
+    terms: list[Array] = []
     with np.errstate(over="ignore"):
         for axis in reversed(range(len(sizes))):
             size = library.shape(like)[axis] if sizes[axis] is None else sizes[axis]

@@ -19,7 +19,7 @@ import tfa_optreg as tfa
 ours = tfa.optimizers
 BASELINE = "Keras AdamW"
 DECAY = 0.01
-TRIALS = 5
+TRIALS = 7
 LENGTHS = (1, 0.75, 0.6, 0.5, 0.4, 0.3, 0.2)
 
 # How to make each candidate from a schedule, and the rate that its search starts at.
@@ -53,15 +53,15 @@ def tuned(runner, start, steps):
     while len(losses) < (TRIALS if start else 1):
         best = min(losses, key=losses.get, default=0)
         power = min((p for p in range(-9, 10) if p not in losses), key=lambda p: abs(p - best))
-        runner.run(start * 2**power, steps, seed=0)
-        losses[power] = runner.loss(runner.task.validation)
+        seeds = range(100, 100 + runner.task.tuning_seeds)  # Not those that are scored.
+        losses[power] = measure(runner, start * 2**power, steps, seeds, runner.task.validation)[1].mean()
     best = min(losses, key=losses.get)
     return start * 2**best, bool(start) and best in (min(losses), max(losses))
 
 
-def measure(runner, rate, steps, seeds):
-    """The median seconds, and each seed's test loss."""
-    runs = [(runner.run(rate, steps, seed), runner.loss(runner.task.test)) for seed in range(1, seeds + 1)]
+def measure(runner, rate, steps, seeds, part):
+    """The median seconds, and each seed's loss on that part of the data."""
+    runs = [(runner.run(rate, steps, seed), runner.loss(part)) for seed in seeds]
     return np.median([seconds for seconds, _ in runs]), np.array([loss for _, loss in runs])
 
 
@@ -74,7 +74,7 @@ def compare(task, names, seeds):
         rate, is_at_edge = tuned(runner, start, task.steps)
         runs = []
         for steps in (max(20, 20 * round(share * task.steps / 20)) for share in LENGTHS):
-            runs.append((steps, *measure(runner, rate, steps, seeds)))
+            runs.append((steps, *measure(runner, rate, steps, range(1, seeds + 1), task.test)))
             print(f"{name} at {rate:.3g}, {steps} steps: {runs[-1][2].mean():.4f} in {runs[-1][1]:.1f} s", flush=True)
             target = target or runs[0][2].mean()
             if name == BASELINE or runs[-1][2].mean() > target:

@@ -25,6 +25,7 @@ class Task:
     test: tuple
     batch_size: int
     steps: int
+    tuning_seeds: int = 2
 
 
 def split(x, y, held_out):
@@ -53,7 +54,7 @@ def transformer(width=64):
         return keras.Model(given, layers.Dense(len(phonemes.PHONEMES), name="head")(said))
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=phonemes.PAD)
-    return Task(build_model, loss, *split(tokens, sounds[:, 1:], 2000), batch_size=128, steps=400)
+    return Task(build_model, loss, *split(tokens, sounds[:, 1:], 2000), batch_size=128, steps=400, tuning_seeds=1)
 
 
 def convolutional():

@@ -19,7 +19,6 @@ import tfa_optreg as tfa
 ours = tfa.optimizers
 BASELINE = "Keras AdamW"
 DECAY = 0.01
-TRIALS = 7
 LENGTHS = (1, 0.75, 0.6, 0.5, 0.4, 0.3, 0.2)
 
 # How to make each candidate from a schedule, and the rate that its search starts at.
@@ -49,12 +48,11 @@ def recipe(name):
 
 def tuned(runner, start, steps):
     """Tries rates a factor of 2 apart, always beside the best so far. Returns it, and whether it lies at an edge."""
-    losses = {}
-    while len(losses) < (TRIALS if start else 1):
+    losses, task = {}, runner.task
+    while len(losses) < (task.trials if start else 1):
         best = min(losses, key=losses.get, default=0)
         power = min((p for p in range(-9, 10) if p not in losses), key=lambda p: abs(p - best))
-        seeds = range(100, 100 + runner.task.tuning_seeds)  # Not those that are scored.
-        losses[power] = measure(runner, start * 2**power, steps, seeds, runner.task.validation)[1].mean()
+        losses[power] = measure(runner, start * 2**power, steps, task.tuning_seeds, task.validation)[1].mean()
     best = min(losses, key=losses.get)
     return start * 2**best, bool(start) and best in (min(losses), max(losses))
 

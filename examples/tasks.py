@@ -25,7 +25,8 @@ class Task:
     test: tuple
     batch_size: int
     steps: int
-    tuning_seeds: int = 2
+    trials: int = 7  # Of the rate, for each candidate.
+    tuning_seeds: tuple = (0, 100)  # Scores come from seeds 1, 2, 3 and so on.
 
 
 def split(x, y, held_out):
@@ -54,7 +55,9 @@ def transformer(width=64):
         return keras.Model(given, layers.Dense(len(phonemes.PHONEMES), name="head")(said))
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=phonemes.PAD)
-    return Task(build_model, loss, *split(tokens, sounds[:, 1:], 2000), batch_size=128, steps=400, tuning_seeds=1)
+    return Task(
+        build_model, loss, *split(tokens, sounds[:, 1:], 2000), batch_size=128, steps=400, trials=5, tuning_seeds=(0,)
+    )
 
 
 def convolutional():

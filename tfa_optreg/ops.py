@@ -224,26 +224,39 @@ def random_uniform(like: Array, seed: Array) -> Array:
 def random_normal(like: Array, seed: Array) -> Array:
     """Numbers with mean 0 and variance 1. See `random_uniform`."""
     radius = sqrt(-2 * log(random_uniform(like, seed)))
-    return radius * cos(2 * math.pi * random_uniform(like, _mixed(_as_int32(like, seed))))
+    return radius * cos(2 * math.pi * random_uniform(like, _mixed(_as_key(like, seed))))
 
 
-def _as_int32(like: Array, seed: Array) -> Array:
+def _as_key(like: Array, seed: Array) -> Array:
     if not isinstance(seed, int):
         return seed
     library = _library(like)
     return (library.constant if library.__name__ == "tensorflow" else library.asarray)(seed, dtype=library.int32)
 
 
+# The functions on bits work on 32 of them. An int64 may hold those, and its upper half then counts for nothing.
+
+
 def _shift(x: Array, by: Array) -> Array:
-    """Shifts int32's bits to the left, or to the right by a negative number, filling with zeros."""
+    """Shifts 32 bits to the left, or to the right by a negative number, filling with zeros."""
     if isinstance(by, int) and by < 0:
         return _shift_right(x, -by) & ((1 << (32 + by)) - 1)
-    return _library(x).bitwise.left_shift(x, by) if _library(x).__name__ == "tensorflow" else x << by
+    # By name, because on PyTorch's DTensor `<<` and `>>` return their input.
+    return _call("left_shift", x, by, tensorflow="bitwise.left_shift", torch="bitwise_left_shift")
 
 
 def _shift_right(x: Array, by: Array) -> Array:
     """Fills with the sign bit."""
-    return _library(x).bitwise.right_shift(x, by) if _library(x).__name__ == "tensorflow" else x >> by
+    return _call("right_shift", x, by, tensorflow="bitwise.right_shift", torch="bitwise_right_shift")
+
+
+def _bits_of(x: Array, word: str = "int32") -> Array:
+    """A float32's bits, in the integer type `word`."""
+    return cast(_view(x, "int32"), word)
+
+
+def _from_bits(bits: Array) -> Array:
+    return _view(cast(bits, "int32"), "float32")
 
 
 def _view(x: Array, to: str) -> Array:
@@ -255,7 +268,7 @@ def _view(x: Array, to: str) -> Array:
 
 
 def _mixed(x: Array) -> Array:
-    """A hash of int32s, in which every bit depends on every other."""
+    """A hash of 32 bits, in which every bit depends on every other."""
     with np.errstate(over="ignore"):
         x = (x ^ _shift(x, -16)) * 0x21F0AAAD
         x = (x ^ _shift(x, -15)) * 0x735A2D97
@@ -263,17 +276,17 @@ def _mixed(x: Array) -> Array:
 
 
 def _random_bits(like: Array, seed: Array) -> Array:
-    """An int32 for each element, which depends only on its position and the seed."""
+    """32 bits for each element, which depend only on its position and the seed."""
     library, sizes = _library(like), shape(like)
     device = {"device": like.device} if library.__name__ == "torch" else {}
     count = library.range if library.__name__ == "tensorflow" else library.arange
     # Axis by axis, because TensorFlow would keep one range over all elements as a constant of the weight's size.
-    places, stride = _mixed(_as_int32(like, seed)), 0x2C9277B5
+    places, stride = _mixed(_as_key(like, seed)), 0x2C9277B5
     terms: list[Array] = []
     with np.errstate(over="ignore"):
         for axis in reversed(range(len(sizes))):
-            size = library.shape(like)[axis] if sizes[axis] is None else sizes[axis]
-            terms.append(reshape(count(size, dtype=library.int32, **device) * stride, (-1, *[1] * len(terms))))
+            size = library.shape(like, places.dtype)[axis] if sizes[axis] is None else sizes[axis]
+            terms.append(reshape(count(size, dtype=places.dtype, **device) * stride, (-1, *[1] * len(terms))))
             stride = (stride * size + 2**31) % 2**32 - 2**31 if isinstance(size, int) else stride * size
         for term in reversed(terms):
             places = places + term
@@ -306,19 +319,30 @@ def tensordot(x: Array, y: Array, x_axes: Sequence[int], y_axes: Sequence[int]) 
         return library.tensordot(x, y, axes, precision="highest")
     if not _rounds_products(library, x):
         return library.tensordot(x, y, axes)
-    x_high, y_high = (cast(cast(value, "bfloat16"), "float32") for value in (x, y))
+    x_high, y_high = _leading_bits(x), _leading_bits(y)
     parts = ((x_high, y_high), (x_high, y - y_high), (x - x_high, y))
     high, *lower = (library.tensordot(left, right, axes) for left, right in parts)
     return high + (lower[0] + lower[1])
+
+
+def _leading_bits(x: Array) -> Array:
+    """A bfloat16 near `x`, as float32. By a mask, because XLA on a GPU removes a cast to bfloat16 and back."""
+    # The mask cuts towards zero, so about half of what it may cut is added first.
+    return _from_bits(_bits_of(x * (1 + 0.7 * 2**-8)) & -(2**16))
 
 
 def _rounds_products(library: Any, x: Array) -> bool:
     if dtype(x) != "float32" or library.__name__ == "numpy":
         return False
     if library.__name__ == "torch":
-        return bool(x.is_cuda and library.backends.cuda.matmul.allow_tf32)
+        return bool(x.is_cuda) and _allows_tf32(library.backends.cuda.matmul)
     types = {device.device_type for device in library.config.list_logical_devices()}
     return "TPU" in types or ("GPU" in types and library.config.experimental.tensor_float_32_execution_enabled())
+
+
+def _allows_tf32(matmul: Any) -> bool:
+    # Reading the older setting raises once a program has used the newer one.
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
 
 
 def argsort(x: Array) -> Array:

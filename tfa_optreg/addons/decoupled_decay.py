@@ -6,7 +6,7 @@ from typing import Any
 
 from tfa_optreg import hosts
 from tfa_optreg.core.runtime import Pick, path_of
-from tfa_optreg.hosts import serialization
+from tfa_optreg.hosts import private, serialization
 from tfa_optreg.hosts.facade import Facade
 from tfa_optreg.hosts.host import KerasHost, unconverted
 from tfa_optreg.rules.arguments import Patterns, Rate, clean, kinds, matches
@@ -40,6 +40,8 @@ class DecoupledWeightDecayExtension:
             return
         weight_decay = clean("weight_decay", weight_decay, Rate)
         patterns = clean("exclude_from_weight_decay", exclude_from_weight_decay, Patterns)
+        if self._keras().lists_rate():
+            private.require(self._keras().library, self._keras().base, "_apply_weight_decay")
         super().__init__(*args, **kwargs)
         self._undecayed = frozenset(patterns)
         if not self._keras().lists_rate() and isinstance(weight_decay, float):

@@ -13,6 +13,11 @@ from tfa_optreg.step.values import Adjustable, is_function, is_variable
 RATE = "learning_rate"
 
 
+def as_typed(number: Any) -> float:
+    """The shortest digits that give this float32, which are as a rule those that were typed."""
+    return float(str(np.float32(number)))
+
+
 class Number(float):
     """A float that can be assigned to, as `backend.set_value` and Keras 2's callbacks do."""
 
@@ -69,8 +74,7 @@ class Arguments:
         if self.is_held(name) and name in self.held:
             return self.held[name]
         change = self._platform.runtime.peek(self.changes[name]) if name in self.changes else None
-        # The shortest digits that give this float32 are, as a rule, those that were typed.
-        return float(str(np.float32(max(change, 0.0)))) if change else self.settings.values()[name]
+        return as_typed(max(change, 0.0)) if change else self.settings.values()[name]
 
     def get(self, name: str, assign: Callable[[Any], Any]) -> Any:
         """An argument as its attribute reads."""

@@ -1,6 +1,7 @@
 """Format 1, of release beb895b: state by position, with no own counts and nothing that identifies a variable.
 
-All that reads it is here. A list that follows `optimizer.variables` is positional too, and is read the same way.
+All that reads it is here. A list that follows `optimizer.variables` is positional too, and is read the same way,
+as is one from `get_weights` whose manifest a program has zeroed or scaled.
 """
 
 import functools
@@ -10,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfa_optreg import ops
-from tfa_optreg.core.identity import Name
+from tfa_optreg.core import weight_lists
+from tfa_optreg.core.identity import SAMPLES, Name
 from tfa_optreg.core.node import Node, Role
 from tfa_optreg.core.runtime import path_of
-from tfa_optreg.core.saved import Key, Saved, Value, damaged, described
+from tfa_optreg.core.saved import Key, Saved, Value, damaged, described, listed_entries
 from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.rules.arguments import matches
 from tfa_optreg.rules.base import Slot
@@ -103,6 +105,8 @@ def from_list(root: Stepper, arrays: Sequence[Value]) -> Saved:
     head = {key: array for (key, shape), array in zip(_heads(root)[0], arrays, strict=False) if array.shape == shape}
     if len(arrays) == len(head) == len(_heads(root)[0]) and not arrays[0].read():  # Saved before the first step.
         return Saved(_without_zero_rates(head))
+    if len(arrays) > 2 and arrays[-2].shape == (0, SAMPLES):  # So too, with the fingerprints of no variable.
+        return Saved(_without_zero_rates(head))
     return Saved(_without_zero_rates(head), late=functools.partial(_laid_out, arrays), arrays=arrays)
 
 
@@ -115,6 +119,9 @@ def _laid_out(arrays: Sequence[Value], root: Stepper) -> Saved:
     ]
     tail = [pair for place, node in enumerate(root.tree()) for pair in _slot_layout(root, place, node)]
     layouts = [head + tail for head in _heads(root)] + [live]
+    listed = [(key, ops.shape(entry.variable)) for key, entry in listed_entries(root)]
+    if shapes[:-1] == [shape for _, shape in listed] + [(len(owners), SAMPLES)] and len(shapes[-1]) == 1:
+        return _without_manifest(root, listed, arrays)
     for layout in layouts:
         if shapes == [shape for _, shape in layout]:
             saved = _with_owners(root, {key: array for (key, _), array in zip(layout, arrays, strict=True)})
@@ -132,6 +139,15 @@ def _laid_out(arrays: Sequence[Value], root: Stepper) -> Saved:
         ):
             raise damaged(f"it has {len(shapes)} arrays, but this {root.kind} has {len(wanted)}")
     return Saved.foreign()
+
+
+def _without_manifest(root: Stepper, layout: Layout, arrays: Sequence[Value]) -> Saved:
+    values = {key: array for (key, _), array in zip(layout, arrays, strict=False)}
+    if any(weight_lists.is_packed(key.name) and value.read().any() for key, value in values.items()):
+        raise weight_lists.computed_with_packed_slots()
+    saved = _with_owners(root, values)
+    saved.arrays = arrays
+    return saved
 
 
 class Object(NamedTuple):

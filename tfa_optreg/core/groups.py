@@ -12,6 +12,7 @@ from tfa_optreg.core.settings import Settings
 from tfa_optreg.core.steppers import Driver
 from tfa_optreg.rules import arguments
 from tfa_optreg.rules.arguments import Chosen, matches
+from tfa_optreg.step import metrics
 from tfa_optreg.step.step import Step
 from tfa_optreg.step.values import current
 
@@ -79,49 +80,64 @@ class GroupStepper(Driver):
         ]
         return [[v for v, found in zip(known, places, strict=True) if i in found] for i in range(len(self.groups))]
 
+    def _member_paths(self) -> list[list[str]]:
+        """The same as paths, which a config has before the variables are known."""
+        if not self.saved_listing.paths:
+            return [list(map(path_of, members)) for members in self.members()]
+        return [selections.chosen_paths(group, self.saved_listing.paths) for group in self.groups]
+
     def config(self) -> dict[str, Any]:
         known = self.known_variables()
         specs = [
             {
                 "optimizer": inner.optimizer,
-                "weights": list(map(path_of, members)),
+                "weights": paths,
                 "selectors": [selections.saved(selector, known, self.runtime.key) for selector in group],
                 "is_default": index == self.default,
             }
-            for index, (inner, group, members) in enumerate(zip(self.inners, self.groups, self.members(), strict=True))
+            for index, (inner, group, paths) in enumerate(
+                zip(self.inners, self.groups, self._member_paths(), strict=True)
+            )
         ]
-        paths = self.saved_paths or list(map(path_of, known))
-        return {"optimizer_specs": specs, "global_clipnorm": self.settings.options.global_clipnorm} | (
-            {selections.PATHS: paths} if paths else {}
-        )
+        own = {"optimizer_specs": specs, "global_clipnorm": self.settings.options.global_clipnorm}
+        return own | self.listing(known).config()
 
     def _step(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
+        if self.settings.options.global_clipnorm or self.totals:
+            gradients = self._measured_and_clipped(gradients, variables, aggregate)
+        with self.reading_ahead(gradients):
+            return self._step_groups(gradients, variables, aggregate, decayed)
+
+    def _step_groups(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
         runtime, counter = self.runtime, self.iterations
 
         def inner_steps() -> Any:
-            return sum(runtime.engine().read(inner.node.iterations) for inner in self.inners)
+            return sum(runtime.engine().scalar(inner.node.iterations) for inner in self.inners)
 
         def count(local: Step, pick: Pick) -> None:
             local.engine.when(inner_steps() > before, lambda: local.engine.increment(pick(counter)))
 
-        if self.settings.options.global_clipnorm:
-            gradients = self._clipped(gradients, variables, aggregate)
         gradient_of = dict(zip(map(runtime.key, variables), gradients, strict=True))
         result = before = inner_steps()
         for inner, share in self.shares(variables):
             if share:
+                own = [gradient_of[runtime.key(variable)] for variable in share]
                 with runtime.after(result):
-                    result = inner.apply([gradient_of[runtime.key(v)] for v in share], share, aggregate, decayed)
+                    result = self._step_inner(inner, own, share, aggregate, decayed)
         with runtime.after(result):
             return self.on_steps([self.state.items[runtime.key(variables[0])]], count)
 
-    def _clipped(self, gradients: list[Any], variables: list[Any], aggregate: bool) -> list[Any]:
+    def _measured_and_clipped(self, gradients: list[Any], variables: list[Any], aggregate: bool) -> list[Any]:
         """Each replica scales its own gradients by the norm of their sum, because the groups will sum them again."""
         engine, items = self.runtime.engine(), [self.state.items[self.runtime.key(v)] for v in variables]
-        summed = self.runtime.combined(gradients, None, aggregate)
+        options, summed = self.settings.options, self.runtime.combined(gradients, None, aggregate)
         with engine.checked([item._replace(gradient=g) for item, g in zip(items, summed, strict=True)]) as given:
-            step = Step(engine, self.settings.rule, self.settings.options, {}, given)
-            factor = step.gradient_scale([item for item in given if not item.is_scale])
+            moving = [item for item in given if not item.is_scale]
+            if self.totals and moving:
+                self.on_steps(items[:1], lambda local, _: metrics.add_gradients(engine, local.totals, moving, options))
+            if not options.global_clipnorm:
+                return gradients
+            factor = Step(engine, self.settings.rule, options, {}, given).gradient_scale(moving)
         return [g if item.is_scale else engine.scaled(g, factor) for item, g in zip(items, gradients, strict=True)]
 
     def _rates(self) -> list[float]:
@@ -134,8 +150,8 @@ class GroupStepper(Driver):
         if name == RATE:
             return Number.of(next(filter(None, self._rates()), 0.0), lambda value: self.set(RATE, value))
         if name in self.hidden:
-            pairs = zip(self.inners, self.members(), strict=True)
-            return [{"optimizer": inner.optimizer, "weights": list(map(path_of, found))} for inner, found in pairs]
+            pairs = zip(self.inners, self._member_paths(), strict=True)
+            return [{"optimizer": inner.optimizer, "weights": paths} for inner, paths in pairs]
         if name == "skipped_steps":
             return sum(int(self.runtime.numpy(getattr(inner.optimizer, name, 0))) for inner in self.inners)
         return self.settings.values()[name]

@@ -96,12 +96,24 @@ class Loader:
                     if key in located and key not in known:
                         self._restore(state, entries, located[key])
 
-    def hurry(self, model: Any = None) -> None:
-        """Ends any wait now, with the best knowledge of the variables."""
+    def hurry(self, offered: Sequence[Any] = ()) -> None:
+        """Ends any wait now, if the variables can be told. `offered` are those that the caller takes it to train."""
         if self.waiting is not None:
-            state, held = self.waiting.state, model.trainable_variables if model is not None else []
-            found = [held[index] for index in sorted(self._by_value(state, held, {}))] if not state.late else held
-            self.build(self.model_variables() or list(state.located(self._root).values()) or found)
+            located = list(self.waiting.state.located(self._root).values())
+            self.build(self.model_variables() or located or self._recognized(self.waiting, offered))
+
+    def _recognized(self, waiting: _Waiting, offered: Sequence[Any]) -> list[Any]:
+        """The waiting state's variables, among those offered and the model's."""
+        state, model = waiting.state, self._root.model
+        if state.late:
+            return list(offered)
+        has_model = model is not None and model.built
+        candidates = list(model.trainable_variables if has_model else offered)
+        pairs = self._by_value(state, candidates, {})
+        # A list may come before the weights that identify it, and must then go on waiting.
+        finds_all = all(name.is_idle or place in pairs.values() for place, name in enumerate(state.names))
+        is_final = finds_all or (waiting.with_weights and has_model)
+        return [candidates[index] for index in sorted(pairs)] if is_final else []
 
     def hurry_if_located(self) -> None:
         """Ends the wait of a checkpoint, whose variables are certain."""
@@ -142,18 +154,22 @@ class Loader:
         return found
 
     def _store(self, entry: Entry, value: Value) -> None:
-        self._runtime.store(entry.variable, np.asarray(value.read()).astype(ops.dtype(entry.variable)))
+        array, dtype = np.asarray(value.read()), ops.dtype(entry.variable)
+        if "int" in dtype and array.dtype.kind == "f":  # The mean of equal counts may fall just short.
+            array = np.rint(array)
+        self._runtime.store(entry.variable, array.astype(dtype))
 
     def _by_value(self, state: Saved, variables: Sequence[Any], pairs: dict[int, int]) -> dict[int, int]:
-        """Further pairs from present to saved, by fingerprints."""
-        theirs, ours = _rest(state, variables, pairs)
-        if state.prints is None or not theirs:
-            return {}
+        """These pairs from present to saved, and more by fingerprints."""
+        if state.prints is None or len(pairs) == len(state.names):
+            return pairs
         samples = {
-            index: self._runtime.numpy(identity.fingerprint(self._runtime.sampled(variables[index]))) for index in ours
+            index: self._runtime.numpy(identity.fingerprint(self._runtime.sampled(v))).astype(ops.dtype(v))
+            for index, v in enumerate(variables)
+            if index not in pairs
         }
-        typed = {index: sample.astype(ops.dtype(variables[index])) for index, sample in samples.items()}
-        return identity.pair_by_value(theirs, state.prints, ours, typed)
+        theirs, ours = _rest(state, variables, {})
+        return identity.pair_by_value(theirs, state.prints, ours, samples, pairs, self._root.model is not None)
 
     def _identify(self, state: Saved, variables: Sequence[Any]) -> tuple[dict[int, int], dict[int, int]]:
         """Pairs from present to saved: the certain ones, and those of variables whose values are not the saved ones."""
@@ -161,10 +177,11 @@ class Loader:
         located = {key(variable): place for place, variable in state.located(self._root).items()}
         pairs = {index: located[key(v)] for index, v in enumerate(variables) if key(v) in located}
         frozen = [v for v in self._root.known_variables() if key(v) not in self._root.state.items]
-        everyone = pairs | self._by_value(state, [*variables, *frozen], pairs)
+        everyone = self._by_value(state, [*variables, *frozen], pairs)
         pairs = {index: place for index, place in everyone.items() if index < len(variables)}
         theirs, ours = _rest(state, variables, pairs)
-        by_name = identity.pair_by_name(theirs, ours)
+        order = identity.trusted_order(*_rest(state, variables, {}), pairs, self._root.model is not None)
+        by_name = identity.pair_by_name(theirs, ours, order)
         is_whole = state.prints is not None and everyone == pairs and len(by_name) == len(theirs) == len(ours)
         return pairs, by_name if is_whole else {}
 

@@ -34,6 +34,7 @@ class Node:
     runtime: Runtime
     inners: Sequence["Inner"] = ()
     has_own_count = True
+    counts_every_call = False  # True only where that is certain.
 
     @property
     def iterations(self) -> Any:
@@ -53,6 +54,9 @@ class Node:
 
     def decay_of(self, variable: Any) -> Any:
         """A stock optimizer's weight decay for one variable."""
+
+    def rounding_stream(self, variable: Any) -> Any:
+        """The state that seeds a variable's random rounding, or None if it is not rounded at random."""
 
     def has_averages(self) -> bool:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""What the core needs from a framework, with the answers for Keras 3 on JAX and PyTorch as defaults."""
+"""What the core needs from a framework, with the answers for one device and dense arrays as defaults."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from tfa_optreg import ops
+from tfa_optreg.step.deciders import Deciders
 from tfa_optreg.step.engine import Engine
 from tfa_optreg.step.options import Options
 
@@ -23,12 +24,10 @@ class Runtime:
     counter_dtype = "int32"
     alarms_when_compiled = True
     is_stateless = False  # Whether a step sees only the variables that the optimizer lists.
-
-    def __init__(self, make_engine: Callable[[], Engine]) -> None:
-        self._make_engine = make_engine
+    has_sparse_steps = False
 
     def engine(self, options: Options | None = None, compiles: bool = False, kernels: Any = None) -> Engine:
-        return self._make_engine()
+        raise NotImplementedError
 
     def key(self, variable: Any) -> Hashable:
         return id(variable)
@@ -39,9 +38,6 @@ class Runtime:
 
     def numpy(self, value: Any) -> np.ndarray:
         """A copy of a variable's or a tensor's value."""
-        if hasattr(value, "detach"):
-            value = value.detach().cpu()
-            value = value.float() if ops.dtype(value) == "bfloat16" else value
         return np.array(value.numpy() if hasattr(value, "numpy") else value)
 
     def has_value(self, variable: Any) -> bool:
@@ -74,6 +70,29 @@ class Runtime:
         """The scope in which to make state, next to the variable `beside` if that is given."""
         return contextlib.nullcontext()
 
+    def filling(self, number: Any, shape: tuple[int, ...], dtype: str) -> contextlib.AbstractContextManager[Any]:
+        """The scope in which to make a variable that starts as this number."""
+        return contextlib.nullcontext()
+
+    def is_sparse(self, gradient: Any) -> bool:
+        return False
+
+    def standard(self, gradient: Any) -> Any:
+        """A gradient in a form that the engine takes."""
+        return gradient
+
+    def wants_deciders(self) -> bool:
+        """Whether a step that begins now should have `reading_ahead` around it."""
+        return False
+
+    def reading_ahead(self, deciders: Deciders) -> contextlib.AbstractContextManager[Any]:
+        """A scope for one step, in which its engines know the deciders' values."""
+        return contextlib.nullcontext()
+
+    def counting(self, count: Any) -> contextlib.AbstractContextManager[Any]:
+        """A scope around a stock optimizer's step, which is sure to add one to `count`."""
+        return contextlib.nullcontext()
+
     def combined(self, gradients: list[Any], scale: float | None, aggregate: bool) -> list[Any]:
         """Gradients divided by the loss scale and summed over replicas."""
         return [self.engine().read(g, "float32") / scale for g in gradients] if scale else gradients
@@ -103,6 +122,7 @@ class Platform(Protocol):
 
     ema_copies_first: bool  # See `KerasAverage`.
     saves_configs: bool
+    weights_keep_order: bool  # Whether a model's `weights` are in one order, whichever of its layers are frozen.
     count_name: str
 
     @property
@@ -130,5 +150,11 @@ class Platform(Protocol):
 
     def layer_classes(self, model: Any) -> dict[Hashable, type]:
         """The class of the layer that holds each of a model's variables."""
+
+    def weights_of(self, model: Any) -> list[Any]:
+        """A model's variables, in an order that depends on its structure alone."""
+
+    def automatic_names(self, model: Any) -> set[str]:
+        """What a model's layers are called if no one names them, in lower case and without underscores."""
 
     def rename(self, variable: Any, path: str) -> None: ...

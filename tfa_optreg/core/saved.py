@@ -1,4 +1,7 @@
-"""Saved state, and format 2: the state's arrays, each variable's fingerprint, and a manifest that describes them."""
+"""Saved state, and formats 2 and 3: the arrays, each variable's fingerprint, and a manifest that describes them.
+
+Format 3 has format 2's structure. Its number keeps earlier releases from misreading its 8-bit momenta.
+"""
 
 import dataclasses
 import functools
@@ -17,6 +20,9 @@ from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.step.values import current
 
 Reader: TypeAlias = Callable[[], np.ndarray]
+
+FORMAT = 3
+_FORMATS_WITH_MANIFEST = (2, 3)
 
 _FAMILIES = {Role.RATE: "argument", Role.HYPER: "argument", Role.TALLY: "slot"}
 
@@ -91,18 +97,26 @@ def described(variables: Sequence[Any]) -> list[Name]:
     return identity.names(list(map(path_of, variables)), list(map(ops.shape, variables)))
 
 
-def snapshot(root: Stepper, every_argument: bool = False) -> Iterator[Any]:
-    """Format 2's arrays, as variables and tensors. A legacy optimizer's arguments, but for the rate, are optional."""
-    runtime, nodes, engine = root.runtime, list(root.tree()), root.runtime.engine()
-    variables = [item.variable for item in root.state.items.values()]
-    places = {runtime.key(variable): place for place, variable in enumerate(variables)}
+def listed_entries(root: Stepper, every_argument: bool = False) -> list[tuple[Key, Entry]]:
+    """The state that a list holds. A legacy optimizer's arguments, but for the rate, are optional."""
+    places = {key: place for place, key in enumerate(root.state.items)}
     listed = []
     for place, entry in root.all_entries():
-        owner = None if entry.owner is None else places.get(runtime.key(entry.owner), -1)
-        if owner == -1 or (entry.role is Role.HYPER and entry.name != "learning_rate" and not every_argument):
-            continue
-        listed.append([*Key.of(place, entry, owner), ops.shape(entry.variable)])
-        node = nodes[place]
+        owner = None if entry.owner is None else places.get(root.runtime.key(entry.owner), -1)
+        is_optional = entry.role is Role.HYPER and entry.name != "learning_rate"
+        if owner != -1 and (every_argument or not is_optional):
+            listed.append((Key.of(place, entry, owner), entry))
+    return listed
+
+
+def snapshot(root: Stepper, every_argument: bool = False) -> Iterator[Any]:
+    """The format's arrays, as variables and tensors."""
+    runtime, nodes, engine = root.runtime, list(root.tree()), root.runtime.engine()
+    variables = [item.variable for item in root.state.items.values()]
+    listed = []
+    for key, entry in listed_entries(root, every_argument):
+        listed.append([*key, ops.shape(entry.variable)])
+        node = nodes[key.place]
         if entry.role is Role.RATE and isinstance(node, Stepper) and not node.arguments.is_held(entry.name):
             yield current(node.arguments.for_step()[entry.name], engine.read(node.iterations), engine, "float32")
         else:
@@ -110,13 +124,25 @@ def snapshot(root: Stepper, every_argument: bool = False) -> Iterator[Any]:
     prints = [identity.fingerprint(runtime.sampled(variable)) for variable in variables]
     yield runtime.stacked(prints) if prints else np.zeros((0, identity.SAMPLES), "float32")
     trained = {runtime.key(item.variable) for item in root.trained()}
-    names = [name._replace(is_idle=key not in trained) for name, key in zip(described(variables), places, strict=True)]
-    manifest = {"tfa_optreg_format": 2, "kinds": [node.kind for node in nodes], "variables": names}
-    yield np.frombuffer(json.dumps(manifest | {"entries": listed}, separators=(",", ":")).encode(), "uint8")
+    names = [
+        name._replace(is_idle=key not in trained)
+        for name, key in zip(described(variables), root.state.items, strict=True)
+    ]
+    manifest = {"tfa_optreg_format": FORMAT, "kinds": [node.kind for node in nodes], "variables": names}
+    yield as_array(manifest | {"entries": listed})
+
+
+def as_array(manifest: dict[str, Any]) -> np.ndarray:
+    return np.frombuffer(json.dumps(manifest, separators=(",", ":")).encode(), "uint8")
 
 
 def has_manifest(arrays: Sequence[Value]) -> bool:
-    return bool(arrays) and len(arrays[-1].shape) == 1 and arrays[-1].read().dtype == "uint8"
+    return (
+        bool(arrays)
+        and len(arrays[-1].shape) == 1
+        and arrays[-1].read().dtype == "uint8"
+        and bool(arrays[-1].read().any())
+    )
 
 
 def parse(arrays: Sequence[Value]) -> Saved:
@@ -128,7 +154,7 @@ def parse(arrays: Sequence[Value]) -> Saved:
         shapes = {Key(*entry[:4]): tuple(entry[4]) for entry in manifest["entries"]}
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(f"its manifest cannot be read ({error!r})") from None
-    if version != 2:
+    if version not in _FORMATS_WITH_MANIFEST:
         raise damaged(f"it is in format {version}, which needs a later tfa_optreg")
     expected = [*shapes.values(), (len(names), identity.SAMPLES)]
     if len(arrays) != len(expected) + 1:

@@ -6,15 +6,32 @@ A config that chooses variables also lists the paths of all known ones, and save
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tfa_optreg.core import identity
 from tfa_optreg.core.runtime import path_of
-from tfa_optreg.rules.arguments import Chosen
+from tfa_optreg.rules.arguments import Chosen, matches
 
 PATHS = "variable_paths"
+IN_MODEL_ORDER = "paths_in_model_order"
 UNDECAYED = "undecayed_variables"
+CONFIG_KEYS = (PATHS, IN_MODEL_ORDER, UNDECAYED)
+
+
+class Listing(NamedTuple):
+    """The paths in a config, and whether it says that their order is that of a model's structure."""
+
+    paths: tuple[str, ...] = ()
+    in_model_order: bool = False
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "Listing":
+        return cls(tuple(map(str, config.get(PATHS, ()))), bool(config.get(IN_MODEL_ORDER)))
+
+    def config(self) -> dict[str, Any]:
+        order = {IN_MODEL_ORDER: True} if self.in_model_order else {}
+        return {PATHS: list(self.paths), **order} if self.paths else {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,30 +62,77 @@ def loaded(value: Any) -> Any:
     return [loaded(part) for part in value] if type(value) is list else value
 
 
-def resolver(paths: Sequence[str], variables: Sequence[Any]) -> Callable[[Any], Any]:
-    """A function that gives a selector from a config its meaning among the present variables."""
-    present = list(map(path_of, variables))
-    pairs = identity.pair_by_name(*(dict(enumerate(identity.names(side))) for side in (paths, present)))
-    taken = set(pairs.values())
-    for index, path in enumerate(present):
-        if index not in pairs and paths.count(path) == present.count(path) == 1 and paths.index(path) not in taken:
-            pairs[index] = paths.index(path)
+def chosen_paths(selectors: Sequence[Any], paths: Sequence[str]) -> list[str]:
+    """Those of a config's paths that its selectors choose."""
+    places = {place for selector in selectors if isinstance(selector, Unresolved) for place in selector.places}
+    patterns = [selector for selector in selectors if isinstance(selector, str)]
+    return [path for place, path in enumerate(paths) if place in places or matches(patterns, path)]
+
+
+def resolver(listing: Listing, variables: Sequence[Any], automatic: Collection[str] | None) -> Callable[[Any], Any]:
+    """A function that gives a selector from a config its meaning among the present variables.
+
+    Args:
+        listing: The config's paths.
+        variables: The present ones; those of a model in the order of its structure.
+        automatic: The automatic names of the model's layers, or None without a model.
+    """
+    paths, present = listing.paths, list(map(path_of, variables))
+    by_place, by_number = (_pairs(paths, present, automatic, by_place) for by_place in (True, False))
+    knows_model = automatic is not None
+    pairs = by_place if knows_model and listing.in_model_order else by_number
+    is_in_doubt = knows_model and not listing.in_model_order
+
+    def chosen(selector: Any, pairs: identity.Pairs) -> list[int]:
+        if isinstance(selector, Unresolved):
+            return sorted(index for index, place in pairs.items() if place in selector.places)
+        earlier = [paths[pairs[index]] if index in pairs else path for index, path in enumerate(present)]
+        return [index for index, path in enumerate(earlier) if re.search(selector, path)]
 
     def resolve(selector: Any) -> Any:
-        if isinstance(selector, Unresolved):
-            indices = [index for index, place in pairs.items() if place in selector.places]
-            if selector.places and not indices:
-                lost = [path for place, path in enumerate(paths) if place in selector.places]
-                warnings.warn(f"The optimizer's config chooses {lost[:5]}, which cannot be found here.", stacklevel=2)
-        elif isinstance(selector, str):
-            earlier = [paths[pairs[index]] if index in pairs else path for index, path in enumerate(present)]
-            indices, now = (
-                [i for i, path in enumerate(side) if re.search(selector, path)] for side in (earlier, present)
-            )
-            if indices == now:
-                return selector
-        else:
+        if not isinstance(selector, Unresolved | str):
             return selector
+        indices = chosen(selector, pairs)
+        if is_in_doubt and indices != chosen(selector, by_place):
+            warnings.warn(
+                "The optimizer's config chooses among layers with automatic names, whose order has changed. "
+                f"It is taken to mean {[present[index] for index in indices[:5]]}. Check optimizer.summary().",
+                stacklevel=2,
+            )
+        if isinstance(selector, str) and indices == chosen(selector, {}):
+            return selector
+        if isinstance(selector, Unresolved) and selector.places and not indices:
+            lost = chosen_paths([selector], paths)
+            warnings.warn(f"The optimizer's config chooses {lost[:5]}, which cannot be found here.", stacklevel=2)
         return Chosen(tuple(variables[index] for index in indices))
 
     return resolve
+
+
+def _pairs(
+    saved: Sequence[str], present: Sequence[str], automatic: Collection[str] | None, by_place: bool
+) -> identity.Pairs:
+    """Pairs paths that look alike, by their places or else by the numbers in their names."""
+
+    def without_automatic_numbers(path: str) -> Hashable:
+        parts = [(part, identity.numbered(part)[0]) for part in path.split("/")]
+        return tuple(
+            stem if automatic is None or stem.replace("_", "").lower() in automatic else part for part, stem in parts
+        )
+
+    def end_without_numbers(path: str) -> Hashable:
+        # A model's own name is in its variables' paths only if they were made during its call.
+        return tuple(identity.numbered(part)[0] for part in path.split("/")[-2:])
+
+    def groups(paths: Sequence[str], taken: Collection[int], look: Callable[[str], Hashable]) -> Any:
+        indices = [index for index in range(len(paths)) if index not in taken]
+        if not by_place:
+            # A reload keeps the outer layers' names, and makes the inner ones anew. So the outer ones count first.
+            from_the_end = -1 if look is end_without_numbers else 1
+            indices.sort(key=lambda index: list(map(identity.numbered, paths[index].split("/")[::from_the_end])))
+        return identity.grouped((index, look(paths[index])) for index in indices)
+
+    pairs: identity.Pairs = {}
+    for look in (without_automatic_numbers, end_without_numbers, str):
+        pairs |= identity.pair_groups(groups(saved, set(pairs.values()), look), groups(present, pairs, look))
+    return pairs

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import inspect
+import warnings
 from collections.abc import Collection, Iterable
 from inspect import Parameter
 from typing import Any
@@ -41,6 +42,17 @@ def refuse_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> 
             raise TypeError(f"{owner} takes no argument {name!r}.{hint} Its arguments are: {', '.join(known)}.")
 
 
+def doubt_lone_decay(owner: str, args: tuple[Any, ...], kwargs: Collection[str]) -> None:
+    """Addons' classes take the decay first, where every other optimizer takes the rate."""
+    is_zero = len(args) == 1 and isinstance(args[0], int | float) and not args[0]
+    if len(args) == 1 and not is_zero and not {"learning_rate", "lr"} & set(kwargs):
+        warnings.warn(
+            f"The first argument of {owner} is weight_decay, as in Addons, so the rate stays at its default. "
+            f"Write learning_rate={args[0]!r} or weight_decay={args[0]!r} to say which you mean.",
+            stacklevel=3,
+        )
+
+
 def signature(cls: type, options: Iterable[str] = (), first: Iterable[Parameter] = ()) -> inspect.Signature:
     """The fields of an `Arguments` class, then `name`, then the keyword-only fields and `options`."""
     own = [p.replace(annotation=Parameter.empty) for p in inspect.signature(cls).parameters.values()]
@@ -63,7 +75,7 @@ def bind(cls: type, expected: inspect.Signature, args: tuple[Any, ...], kwargs: 
             if present in kwargs:
                 raise TypeError(f"{former} is another name for {present}; give only one of them.")
             kwargs[present] = kwargs.pop(former)
-    from_config = {name: kwargs.pop(name) for name in (selections.PATHS, selections.UNDECAYED) if name in kwargs}
+    from_config = {name: kwargs.pop(name) for name in selections.CONFIG_KEYS if name in kwargs}
     refuse_unknown(cls.__name__, kwargs, expected.parameters)
     try:
         bound = expected.bind(*args, **kwargs)

@@ -6,13 +6,13 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from tfa_optreg import ops
-from tfa_optreg.core import identity
+from tfa_optreg.core import identity, own_arguments
 from tfa_optreg.core.runtime import Platform, path_of
 from tfa_optreg.core.settings import Settings
 from tfa_optreg.rules.arguments import Path, seeds
 from tfa_optreg.rules.base import Slot
 from tfa_optreg.step import step, storage, tasks
-from tfa_optreg.step.tasks import COUNT, STREAM, Item
+from tfa_optreg.step.tasks import ACCUMULATED, COUNT, STREAM, Item
 
 
 class Piece(NamedTuple):
@@ -39,11 +39,28 @@ class Layout(NamedTuple):
         )
         if is_scale(variable):
             return cls({}, {name: piece for name, piece in added.items() if name != step.EMA}, False)
-        for stored in recipe.stored:
-            numbers = storage.initial_numbers(stored, recipe.rule.slots())
-            own = {name: piece for name, piece in own.items() if name not in stored.names}
-            own |= {name: Piece(*form, numbers[name]) for name, form in stored.arrays(shape).items()}
-        return cls(own, added, bool(recipe.stored or recipe.rounds or seeds(type(recipe.rule))))
+        summing = sum_plan(settings, variable)
+        own = _packed(own, recipe.stored, recipe.rule.slots(), shape)
+        added = _packed(added, summing, step.option_slots(settings.options, shape), shape)
+        return cls(own, added, bool(recipe.stored or summing or recipe.rounds or seeds(type(recipe.rule))))
+
+
+def sum_plan(settings: Settings, variable: Any) -> tuple[storage.Stored, ...]:
+    """How a variable's accumulated gradient is stored, if in fewer bits."""
+    if not settings.options.accumulates or is_scale(variable):
+        return ()
+    return storage.plan_for_sum(ACCUMULATED, ops.shape(variable), settings.options.state_dtype)
+
+
+def _packed(
+    pieces: dict[str, Piece], plan: tuple[storage.Stored, ...], slots: list[Slot], shape: tuple[int, ...]
+) -> dict[str, Piece]:
+    """The pieces, with the plan's arrays in place of the slots that they hold."""
+    for stored in plan:
+        numbers = storage.initial_numbers(stored, slots)
+        pieces = {name: piece for name, piece in pieces.items() if name not in stored.names}
+        pieces |= {name: Piece(*form, numbers[name]) for name, form in stored.arrays(shape).items()}
+    return pieces
 
 
 def _rows(slots: list[Slot], shape: tuple[int, ...]) -> tuple[set[str], list[str]]:
@@ -133,6 +150,7 @@ class State:
             variable,
             slots,
             factor=settings.factor(path),
+            own=own_arguments.find(settings.rule, path, ops.shape(variable)),
             option_slots=option_slots,
             by_row=frozenset(layout.own.keys() - whole),
             unplaced=tuple(unplaced),
@@ -151,7 +169,8 @@ class State:
     def _make(self, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None) -> Any:
         # A variable that is made inside a traced step has no value yet. The first step copies it.
         start = initial if isinstance(initial, int | float) or self._runtime.has_value(initial) else 0.0
-        variable = self._platform.new_variable(self.name, name, start, shape, dtype, owner)
+        with self._runtime.filling(start, shape, dtype):
+            variable = self._platform.new_variable(self.name, name, start, shape, dtype, owner)
         self._initial[id(variable)] = initial
         self.created.append((owner, variable))
         return variable
@@ -159,15 +178,20 @@ class State:
     def replan(self, settings: Settings, paths: list[Path]) -> None:
         """Works out again what the settings mean for each variable."""
         for (key, item), path in zip(list(self.items.items()), paths, strict=True):
-            self.items[key] = item._replace(recipe=settings.recipe(path, item.variable), factor=settings.factor(path))
+            self.items[key] = item._replace(
+                recipe=settings.recipe(path, item.variable),
+                factor=settings.factor(path),
+                own=own_arguments.find(settings.rule, path, ops.shape(item.variable)),
+            )
 
     def put_first(self, keys: Iterable[Hashable]) -> None:
         self.items = {key: self.items[key] for key in keys} | self.items
 
-    def slot(self, variable: Any, name: str) -> Any:
+    def slot(self, variable: Any, name: str, as_stored: bool = False) -> Any:
         """A slot's variable or, if it is stored in fewer bits, its present values. Raises KeyError if there is none."""
         item = self.items[self._runtime.key(variable)]
-        for stored in item.recipe.stored:
+        name = dict(item.recipe.rule._legacy_slot_names).get(name, name)
+        for stored in () if as_stored else item.recipe.stored:
             if name in stored.names:
                 arrays = {part: self._runtime.engine().read(item.slots[part]) for part in stored.arrays((1, 1))}
                 return storage.decode([stored], arrays)[name]

@@ -1,5 +1,6 @@
 """What all our optimizers do: hold arguments and state, and hand them to the step."""
 
+import contextlib
 import inspect
 import numbers
 import warnings
@@ -10,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from tfa_optreg import ops
-from tfa_optreg.core import selections
+from tfa_optreg.core import deciders, selections
 from tfa_optreg.core.arguments import RATE, Arguments
 from tfa_optreg.core.node import Entry, Inner, Node, Role
 from tfa_optreg.core.runtime import Pick, Platform, path_of
 from tfa_optreg.core.settings import Settings
-from tfa_optreg.core.state import Layout, State, shared_slots
-from tfa_optreg.rules.arguments import Chosen, Path, matches
+from tfa_optreg.core.state import Layout, State, shared_slots, sum_plan
+from tfa_optreg.rules.arguments import Chosen, Path, kinds, matches
 from tfa_optreg.rules.base import defines
 from tfa_optreg.step import storage, tasks
 from tfa_optreg.step.step import EMA, SKIPS_IN_A_ROW, Step
@@ -30,7 +31,7 @@ class Stepper(Node):
     Attributes:
         has_stepped: Whether a step has run or been traced, after which only variables can carry a change.
         totals: The variables in which steps are measured, while they are.
-        saved_paths: From a config, until the variables are known. See `selections`.
+        saved_listing: From a config, until the variables are known. See `selections`.
         added: Gives the variables that a subclass of the optimizer has added.
     """
 
@@ -41,7 +42,7 @@ class Stepper(Node):
         self.platform, self.runtime = platform, platform.runtime
         self.arguments, self.state = Arguments(settings, platform, name), State(platform, name)
         self.has_stepped = self.is_inner = self._model_refuses_xla = False
-        self.saved_paths: list[str] = []
+        self.saved_listing = selections.Listing()
         self.added: Callable[[], list[Any]] = list
         self._model: Callable[[], Any] = lambda: None
         self._retired: set[Hashable] = set()
@@ -107,10 +108,13 @@ class Stepper(Node):
 
     def known_variables(self, more: Iterable[Any] = ()) -> list[Any]:
         """The model's variables, frozen ones too, or else all that this optimizer has met."""
-        in_model = self.model.weights if self.model is not None and self.model.built else []
+        in_model = self.platform.weights_of(self.model) if self._has_built_model() else []
         chosen = [v for selector in self.selectors() if isinstance(selector, Chosen) for v in selector.variables()]
         found = [*in_model, *(item.variable for item in self.unretired()), *more, *chosen]
         return list({self.runtime.key(v): v for v in found if hasattr(v, "assign")}.values())
+
+    def _has_built_model(self) -> bool:
+        return self.model is not None and bool(self.model.built)
 
     def unretired(self) -> list[Item]:
         return [item for key, item in self.state.items.items() if key not in self._retired]
@@ -139,17 +143,25 @@ class Stepper(Node):
         if new is old or (isinstance(new, float | int | str | tuple) and type(new) is type(old) and new == old):
             return None
         settings.warn_about(name, self.platform.saves_configs)
+        # Callbacks set these at every batch, so this must not look at each variable.
+        keeps_plans = name in self.settings.varying() and _is_same_kind(name, self.settings.values()[name], new)
         if self.has_stepped and self.arguments.can_adjust(name, new):
-            self._check_state(settings, name, value, may_spare=True)
+            if not keeps_plans and name != RATE and not self._is_option(name):
+                self._check_state(settings, name, value, may_spare=True)
             return self.arguments.adjust(name, new)
         if self.has_stepped:
             raise AttributeError(
                 f"{name} cannot be changed after the first step to {value!r}, because a traced step would not follow. "
                 "Rates, decays and momentum coefficients can be set to a number. For the rest, make a new optimizer."
             )
+        if keeps_plans:
+            return self.arguments.configure(settings, name)
         self._check_state(settings, name, value)
         self.arguments.configure(settings, name)
         return self.replan()
+
+    def _is_option(self, name: str) -> bool:
+        return name not in kinds(type(self.settings.rule))
 
     def inner_arguments(self) -> frozenset[str]:
         """The further attributes that `get` and `set` pass on."""
@@ -190,21 +202,34 @@ class Stepper(Node):
             path.chosen_by = frozenset(selector for selector, keys in members.items() if key in keys)
         return paths
 
+    def _resolve_config(self, new: Sequence[Any]) -> None:
+        """Gives a config's selectors their meaning, now that there are variables."""
+        listing, self.saved_listing = self.saved_listing, selections.Listing()
+        listing = listing._replace(in_model_order=listing.in_model_order or self.platform.weights_keep_order)
+        automatic = self.platform.automatic_names(self.model) if self._has_built_model() else None
+        self._resolve(selections.resolver(listing, self.known_variables(new), automatic))
+
+    def listing(self, known: Sequence[Any]) -> selections.Listing:
+        """The paths that a config's selections refer to."""
+        if self.saved_listing.paths:
+            return self.saved_listing
+        must_say_so = self._has_built_model() and not self.platform.weights_keep_order
+        return selections.Listing(tuple(map(path_of, known)), must_say_so)
+
     def _resolve(self, resolver: Callable[[Any], Any]) -> None:
         self.arguments.settings = self.settings.with_selectors(resolver)
 
     def config(self) -> dict[str, Any]:
         """The present arguments, and what their selections need in order to survive."""
-        known = self.known_variables() if self.selectors() and not self.saved_paths else []
+        known = self.known_variables() if self.selectors() and not self.saved_listing.paths else []
 
         def saved(value: Any) -> Any:
             is_list = isinstance(value, tuple)
             return [saved(part) for part in value] if is_list else selections.saved(value, known, self.runtime.key)
 
         config = {name: saved(self.arguments.present(name)) for name in self.settings.values()}
-        extras = {selections.UNDECAYED: saved(self.settings.undecayed)}
-        extras[selections.PATHS] = self.saved_paths or list(map(path_of, known))
-        return config | {name: value for name, value in extras.items() if value}
+        undecayed = {selections.UNDECAYED: saved(self.settings.undecayed)} if self.settings.undecayed else {}
+        return config | undecayed | self.listing(known).config()
 
     def config_of(self, signature: inspect.Signature) -> dict[str, Any]:
         """`config`, without the options that a class with this signature does not take."""
@@ -220,9 +245,8 @@ class Stepper(Node):
                 raise TypeError(
                     f"Only floating-point variables can be trained, but {path_of(variable)} is {ops.dtype(variable)}."
                 )
-        if new and self.saved_paths:
-            self._resolve(selections.resolver(self.saved_paths, self.known_variables(new)))
-            self.saved_paths = []
+        if new and self.saved_listing.paths:
+            self._resolve_config(new)
         if self.has_stepped and 0 < len(new) == len(given) and not self.is_inner:
             message = (
                 f"This {self.kind} has trained none of these variables, so it seems to be reused for another model."
@@ -306,7 +330,7 @@ class Stepper(Node):
     def converted(self, variable: Any, arrays: dict[str, Any]) -> dict[str, Any]:
         """A variable's saved arrays in the form that they are stored in here, whatever `state_dtype` they had."""
         slots = storage.decode(storage.plan_of(arrays), arrays)
-        plan = self.state.items[self.runtime.key(variable)].recipe.stored
+        plan = self.state.items[self.runtime.key(variable)].recipe.stored + sum_plan(self.settings, variable)
         is_whole = all(np.shape(slots.get(name, 0)) == ops.shape(variable) for stored in plan for name in stored.names)
         return storage.encode(plan, slots, None) if is_whole else {}
 
@@ -330,12 +354,30 @@ class Stepper(Node):
         if not self.has_stepped:
             self._check_selectors()
         gradients, variables = map(list, zip(*present.values(), strict=True))
-        result = self._step(gradients, variables, aggregate, decayed)
+        self._warn_if_not_lazy(gradients)
+        result = self._step(list(map(self.runtime.standard, gradients)), variables, aggregate, decayed)
         self.has_stepped = True
         return result
 
     def _step(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
         raise NotImplementedError
+
+    def _warn_if_not_lazy(self, gradients: list[Any]) -> None:
+        if self.runtime.has_sparse_steps or not any(map(self.runtime.is_sparse, gradients)):
+            return
+        if any(node.settings.options.lazy_update for node in self.ours()):
+            message = "lazy_update needs the TensorFlow backend. Here a sparse gradient updates every row."
+            self.warn_once("lazy", message)
+
+    def reading_ahead(self, gradients: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+        """A scope for this optimizer's step, and those of its inner ones."""
+        if not self.runtime.wants_deciders() or not (self.inners or deciders.are_needed(self.settings, self.state)):
+            return contextlib.nullcontext()
+        nodes = self.ours()
+        found = [deciders.of(node.arguments, node.state, node.iterations) for node in nodes]
+        skips = any(node.settings.options.skip_nonfinite for node in nodes)
+        counts = [node.iterations for node in self.tree()]
+        return self.runtime.reading_ahead(deciders.joined(found, counts, gradients if skips else ()))
 
     def _check_selectors(self) -> None:
         in_model = [v for v in self.model.weights if hasattr(v, "assign")] if self.model is not None else []
@@ -392,3 +434,8 @@ class Stepper(Node):
         for node in self.ours():
             if node.has("for_training") and (items := node.trained(variables)) and not self.runtime.is_graph():
                 node.run(task, items)
+
+
+def _is_same_kind(name: str, old: Any, new: Any) -> bool:
+    """Whether two values of an argument need the same state and code. A zero may spare those, unless it is a rate."""
+    return isinstance(old, float) and isinstance(new, float) and (name == RATE or bool(old) == bool(new))

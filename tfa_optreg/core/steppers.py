@@ -1,19 +1,19 @@
 """The steppers for a rule, and for a wrapper around another optimizer."""
 
+import contextlib
 import dataclasses
 import inspect
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from tfa_optreg import ops
 from tfa_optreg.core.arguments import RATE
-from tfa_optreg.core.runtime import path_of
+from tfa_optreg.core.node import Inner
+from tfa_optreg.core.runtime import Pick, path_of
 from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.rules.arguments import Chosen, Patterns, cached, clean
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper
-from tfa_optreg.step import metrics, step, tasks
-from tfa_optreg.step.engine import sound_alarm
+from tfa_optreg.step import step, tasks
 from tfa_optreg.step.tasks import Item
 from tfa_optreg.step.values import current, is_function
 
@@ -36,7 +36,12 @@ class RuleStepper(Stepper):
         if not self.has_stepped and not options.stochastic_rounding:
             self._warn_of_rounding(variables)
         counter = self.iterations
-        return self.on_steps(stepping, lambda local, pick: local.apply(pick(counter)))
+        with self.reading_ahead(list(given.values())):
+            return self.on_steps(stepping, lambda local, pick: local.apply(pick(counter)))
+
+    def rounding_stream(self, variable: Any) -> Any:
+        item = self.state.items.get(self.runtime.key(variable))
+        return item.slots.get(tasks.STREAM) if item is not None and item.recipe.rounds else None
 
     def _warn_of_rounding(self, variables: list[Any]) -> None:
         if narrow := [variable for variable in variables if ops.dtype(variable) in ("float16", "bfloat16")]:
@@ -69,22 +74,9 @@ class RuleStepper(Stepper):
             self.arguments.settings = dataclasses.replace(self.settings, undecayed=undecayed)
             self.replan()
 
-    def measure(self, is_on: bool) -> None:
-        if not is_on:
-            self.totals = {}
-        elif not self.totals:
-            with self.runtime.creating(beside=next((item.variable for item in self.unretired()), None)):
-                self.totals = {
-                    name: self.platform.new_variable(self.name, f"total_{name}", 0.0, (), "float32")
-                    for name in metrics.TOTALS
-                }
-
-    def check_skips(self) -> None:
-        if step.SKIPS_IN_A_ROW in self.state.shared:
-            run = self.runtime.numpy(self.state.shared[step.SKIPS_IN_A_ROW])
-            for has_happened, message, is_error in step.skip_alarms(self.settings.options, run):
-                if has_happened:
-                    sound_alarm(message, is_error)
+    def skips_in_a_row(self) -> int:
+        counter = self.state.shared.get(step.SKIPS_IN_A_ROW)
+        return 0 if counter is None else int(self.runtime.numpy(counter))
 
     def has_averages(self) -> bool:
         return self.settings.options.use_ema or self.has("for_evaluation")
@@ -104,6 +96,17 @@ class RuleStepper(Stepper):
 
 class Driver(Stepper):
     """Hands its gradients to other optimizers."""
+
+    def _step_inner(
+        self, inner: Inner, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any
+    ) -> Any:
+        node = inner.node
+        with self.runtime.counting(node.iterations) if node.counts_every_call else contextlib.nullcontext():
+            return inner.apply(gradients, variables, aggregate, decayed)
+
+    def rounding_stream(self, variable: Any) -> Any:
+        streams = [inner.node.rounding_stream(variable) for inner in self.inners]
+        return next((stream for stream in streams if stream is not None), None)
 
     def has_averages(self) -> bool:
         return self.has("for_evaluation") or any(inner.node.has_averages() for inner in self.inners)
@@ -174,21 +177,37 @@ class WrapperStepper(Driver):
     def set(self, name: str, value: Any) -> Any:
         return super().set(name, value) if self._is_own(name) else setattr(self.inners[0].optimizer, name, value)
 
+    def on_steps(self, items: Collection[Item], action: Callable[[step.Step, Pick], None]) -> Any:
+        return super().on_steps(list(map(self._rounding_as_inside, items)), action)
+
+    def _rounding_as_inside(self, item: Item) -> Item:
+        """A weight that the inner optimizer rounds at random is rounded so here too."""
+        stream = self.rounding_stream(item.variable)
+        if stream is None:
+            return item
+        recipe = dataclasses.replace(item.recipe, rounds=True)
+        return item._replace(recipe=recipe, slots=item.slots | {tasks.STREAM: stream})
+
     def _step(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
+        with self.reading_ahead(gradients):
+            return self._step_and_follow(gradients, variables, aggregate, decayed)
+
+    def _step_and_follow(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
         inner, runtime, own_average = self.inners[0], self.runtime, self.average_op
         items = [item for item in map(self.state.items.__getitem__, map(runtime.key, variables)) if not item.is_scale]
-        before = runtime.engine().read(self.iterations)
+        before = runtime.engine().scalar(self.iterations)
 
         def average(item: Item) -> Any:
-            return own_average and own_average(item.variable, item.slots["average"], {"iterations": before})
+            earlier = runtime.engine().read(before)
+            return own_average and own_average(item.variable, item.slots["average"], {"iterations": earlier})
 
         def follow(local: step.Step, _: Any) -> None:
-            local.follow(before, local.engine.read(self.iterations), average if own_average else None)
+            local.follow(before, local.engine.scalar(self.iterations), average if own_average else None)
 
         with runtime.after(before):
             seeded = self.on_steps(items, lambda local, _: local.seed(local.items, before))
         with runtime.after(seeded):
-            stepped = inner.apply(gradients, variables, aggregate, decayed)
+            stepped = self._step_inner(inner, gradients, variables, aggregate, decayed)
         with runtime.after(stepped):
             return self.on_steps(items, follow) if items else stepped
 
@@ -200,25 +219,3 @@ def _parameters(cls: Any) -> frozenset[str]:
 
 def rule_steppers(root: Stepper) -> list[RuleStepper]:
     return [node for node in root.tree() if isinstance(node, RuleStepper)]
-
-
-def read_metrics(nodes: Sequence[RuleStepper]) -> dict[str, float]:
-    """The means over the steps since the last reading. Groups count as parts of one vector."""
-    if not nodes or not all(node.totals for node in nodes):
-        raise RuntimeError("Nothing is being measured. Call track_metrics() before the step is traced.")
-    totals = [{name: float(node.runtime.numpy(total)) for name, total in node.totals.items()} for node in nodes]
-    for node in nodes:
-        for total in node.totals.values():
-            node.runtime.fill(total, 0.0)
-    stepped = [found for found in totals if found["steps"]]
-
-    def norm(name: str) -> float:
-        return math.hypot(*(found[name] / found["steps"] for found in stepped)) if stepped else math.nan
-
-    return {
-        "gradient_norm": norm("gradient_norm"),
-        "clipped_fraction": max((found["clipped"] / found["steps"] for found in stepped), default=math.nan),
-        "update_ratio": norm("update_norm") / (norm("weight_norm") or math.nan),
-        "effective_learning_rate": stepped[0]["rate"] if stepped else math.nan,
-        "skipped_steps": sum(int(node.runtime.numpy(node.get("skipped_steps"))) for node in nodes),
-    }

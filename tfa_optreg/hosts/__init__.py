@@ -73,13 +73,17 @@ def in_v1_graph() -> bool:
     return tf is not None and not tf.compat.v1.executing_eagerly_outside_functions()
 
 
-def imported_keras() -> list[KerasHost]:
-    """The Keras hosts whose library is already imported."""
+def imported_keras_names() -> list[str]:
     names: list[str] = []
     for library in map(sys.modules.get, ("keras", "tf_keras")):
         if hasattr(library, "__version__"):
             names += ["keras3"] if is_keras3(library) else ["keras2", "legacy"] * (library is keras2_library())
-    return list(map(keras, names))
+    return names
+
+
+def imported_keras() -> list[KerasHost]:
+    """The Keras hosts whose library is already imported."""
+    return list(map(keras, imported_keras_names()))
 
 
 def imported() -> list[Host]:
@@ -95,8 +99,16 @@ def name_of_class(cls: type) -> str | None:
     return getattr(of_class(cls), "name", None)
 
 
+def of_library(library: Any) -> KerasHost:
+    """The first host of a Keras, which has two if it is Keras 2."""
+    return keras("keras3" if is_keras3(library) else "keras2")
+
+
+def find_of_model(model: Any) -> KerasHost | None:
+    return next((host for host in imported_keras() if isinstance(model, host.library.Model)), None)
+
+
 def of_model(model: Any) -> KerasHost:
-    for host in imported_keras():
-        if isinstance(model, host.library.Model):
-            return host
-    raise TypeError(f"model must be a Keras model. Received: {model!r}")
+    if (host := find_of_model(model)) is None:
+        raise TypeError(f"model must be a Keras model. Received: {model!r}")
+    return host

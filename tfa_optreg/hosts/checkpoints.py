@@ -9,17 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.saved_model import save_context
 
 from tfa_optreg import hosts, ops
 from tfa_optreg.core import format1, saved
 from tfa_optreg.core.node import Role
 from tfa_optreg.core.runtime import path_of
 from tfa_optreg.core.saved import Value
+from tfa_optreg.hosts import private
 from tfa_optreg.hosts.facade import Parts
 from tfa_optreg.hosts.tensorflow_runtime import plain
 
-Trackable = tf.__internal__.tracking.Trackable
+Trackable = private.find(tf, "__internal__.tracking.Trackable")
 
 _STATE = "tfa_optreg_state"
 # What the base classes track, and what this module saves in other ways.
@@ -27,8 +27,31 @@ _BASE_CHILDREN = {"_variables", "_iterations", "iterations", "_trainable_variabl
 _BASE_CHILDREN |= {"_hooks", "_sharded_variable_builders"}
 
 
+def _is_exporting() -> bool:
+    """Whether a SavedModel is being written."""
+    return bool(private.find(tf, "python.saved_model.save_context.in_save_context")())
+
+
 def _is_native() -> bool:
-    return hosts.in_v1_graph() or save_context.in_save_context()
+    return hosts.in_v1_graph() or _is_exporting()
+
+
+def _require_protocol() -> None:
+    """Raises unless checkpoints still speak to objects by the names that this module answers to."""
+    probe = Trackable()
+    private.require(tf, probe, "_trackable_children", "_lookup_dependency", "_serialize_to_tensors")
+    private.require(tf, probe, "_maybe_initialize_trackable", "_handle_deferred_dependencies")
+    probe._maybe_initialize_trackable()
+    private.require(tf, probe, "_deferred_dependencies", "_self_unconditional_dependency_names", "_update_uid")
+
+
+@functools.cache
+def _report_broken_protocol() -> None:
+    """A checkpoint that has other names for these never calls us, and would leave the state out without a word."""
+    try:
+        _require_protocol()
+    except private.MissingName as problem:
+        private.report(problem)
 
 
 class _Writer(Trackable):  # type: ignore[misc, valid-type]
@@ -151,6 +174,10 @@ class Checkpointed:
     _parts: Parts
     _is_started: Callable[[], bool]
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _report_broken_protocol()
+
     def __dir__(self) -> list[str]:
         """A checkpoint saves the slots of whatever lists `get_slot_names`."""
         return [name for name in super().__dir__() if name != "get_slot_names" or self._has_native_slots()]
@@ -162,13 +189,14 @@ class Checkpointed:
         return vars(self)[name] if name in vars(self) else vars(self).setdefault(name, make())
 
     def _subclass_children(self) -> dict[str, Any]:
+        _require_protocol()
         self._maybe_initialize_trackable()  # type: ignore[attr-defined]
         tracked = self._self_unconditional_dependency_names  # type: ignore[attr-defined]
         return {name: child for name, child in tracked.items() if name not in _BASE_CHILDREN}
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         # A SavedModel asks for the children once, and for the slots again when it writes their values.
-        vars(self)["_self_is_native"] = _is_native()
+        vars(self).update(_self_is_native=_is_native(), _self_is_exported=_is_exporting())
         own = self._native_children() if _is_native() else {_STATE: self._writer()}
         return self._subclass_children() | own
 
@@ -184,7 +212,7 @@ class Checkpointed:
         slots = {id(entry.variable) for entry in stepper.entries() if entry.role is Role.SLOT}
         listed = [stepper.iterations, *(slot for _, slot in stepper.state.created if id(slot) in slots)]
         inners = dict(zip(format1.edges(stepper), (inner.optimizer for inner in stepper.inners), strict=True))
-        return children | inners | {"_variables": tf.__internal__.tracking.wrap(listed)}
+        return children | inners | {"_variables": private.find(tf, "__internal__.tracking.wrap")(listed)}
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         natively = self._is_started() and hosts.in_v1_graph()
@@ -224,6 +252,19 @@ class Checkpointed:
         )
 
 
+class _StoredName(str):
+    """The name of one of a variable's arrays as it is stored, by which TensorFlow will ask for it to save it."""
+
+
+class _ExportedName(_StoredName):
+    """The same for a SavedModel."""
+
+
+def _loads_as_slot(variable: Any, slot: Any) -> bool:
+    """A SavedModel's loader gives a slot its variable's shape and type. Any other is saved as a plain child."""
+    return (ops.shape(slot), ops.dtype(slot)) == (ops.shape(variable), ops.dtype(plain(variable)))
+
+
 class CheckpointedByName(Checkpointed):
     """For legacy and v1, whose slots TensorFlow finds by variable and name."""
 
@@ -232,11 +273,23 @@ class CheckpointedByName(Checkpointed):
     _handle_deferred_dependencies: Any
 
     def _has_native_slots(self) -> bool:
-        return bool(vars(self).get("_self_is_native", _is_native()))
+        return bool(vars(self).get("_self_is_native", hosts.in_v1_graph()))
 
-    def _unless_hidden(self, variable: Any, slot: Any) -> Any:
-        """None to a SavedModel for a slot whose shape is its own: the loader would give it the variable's."""
-        return None if save_context.in_save_context() and ops.shape(slot) != ops.shape(variable) else slot
+    def _native_slot_names(self) -> list[str]:
+        is_exported = vars(self).get("_self_is_exported")
+        if is_exported and not _is_exporting():  # The SavedModel's last question. A user may ask next.
+            vars(self).update(_self_is_native=_is_native(), _self_is_exported=False)
+        names = self._parts.stepper.state.slot_names(as_stored=True)
+        return list(map(_ExportedName if is_exported else _StoredName, names))
+
+    def _slot(self, variable: Any, name: str) -> Any:
+        self._parts.loader.hurry()
+        slot = self._parts.stepper.state.slot(variable, name, as_stored=isinstance(name, _StoredName))
+        return None if isinstance(name, _ExportedName) and not _loads_as_slot(variable, slot) else slot
+
+    def _slot_names(self) -> list[str]:
+        self._parts.loader.hurry_if_located()
+        return self._native_slot_names() if self._has_native_slots() else self._parts.stepper.state.slot_names()
 
     def _native_children(self) -> dict[str, Any]:
         stepper, children = self._parts.stepper, {}
@@ -249,6 +302,8 @@ class CheckpointedByName(Checkpointed):
                 children[_hyper_name(entry.name)] = entry.variable
             elif hasattr(plain(entry.owner), "_sharded_container"):  # A checkpoint knows the whole, not its shards.
                 children[f"{path_of(entry.owner)}/{entry.name}"] = entry.variable
+            elif _is_exporting() and not _loads_as_slot(entry.owner, entry.variable):
+                children[f"_extra_{index}"] = entry.variable
         return children | dict(zip(format1.edges(stepper), (inner.optimizer for inner in stepper.inners), strict=True))
 
     def _restore_in_graph(self) -> None:
@@ -278,7 +333,7 @@ class CheckpointedByName(Checkpointed):
             raise ValueError(
                 f"The checkpoint has a slot {slot_name!r}, but this optimizer has {state.slot_names(True)}."
             )
-        slot = state.slot(variable, slot_name)
+        slot = state.slot(variable, slot_name, as_stored=True)
         if ops.shape(slot) or not slot_variable_position.value_shape():
             return slot
         return _mark_restored(slot_variable_position, slot)  # One of Addons' scalars in a whole variable.

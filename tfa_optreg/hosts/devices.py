@@ -5,11 +5,15 @@ import functools
 import warnings
 
 import tensorflow as tf
-from tensorflow.python.eager import context
+
+from tfa_optreg.hosts import private
 
 
 def xla_works(device: str) -> bool:
-    return problem(tf.DeviceSpec.from_string(device).device_type or "CPU") is None
+    device_type = tf.DeviceSpec.from_string(device).device_type
+    if device_type is None:  # A v1 graph places such a variable itself, on a GPU if there is one.
+        device_type = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+    return problem(device_type) is None
 
 
 @functools.cache
@@ -28,7 +32,8 @@ def problem(device_type: str) -> str | None:
 
 def _pluggable_devices() -> list[tf.config.PhysicalDevice]:
     """Those of tensorflow-metal, DirectML and the like, which call themselves GPUs."""
-    listed = getattr(context.context(), "_pluggable_devices", None)
+    context = private.optional(tf, "python.eager.context.context")
+    listed = context and getattr(context(), "_pluggable_devices", None)
     has_native_gpus = tf.test.is_built_with_cuda() or tf.test.is_built_with_rocm()
     return list(listed or ()) + ([] if has_native_gpus else tf.config.list_physical_devices("GPU"))
 
@@ -39,13 +44,28 @@ def _trial(device_type: str) -> None:
         return
 
     def compute() -> None:
-        with context.eager_mode(), tf.device(f"{device_type}:0"):
+        with private.find(tf, "python.eager.context.eager_mode")(), tf.device(f"{device_type}:0"):
             # Roots and powers need libdevice on a GPU.
             tf.function(lambda x: tf.sqrt(x) ** x, jit_compile=True, autograph=False)(tf.ones(4)).numpy()
 
     # Another thread is outside the caller's trace, graph and strategy.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         thread.submit(compute).result()
+
+
+def must_be_deterministic() -> bool:
+    """Whether the program has asked for that, which XLA does not promise. If that cannot be told, it may have."""
+    try:
+        return bool(private.find(tf, "python.framework.config.is_op_determinism_enabled")())
+    except private.MissingName as missing:
+        warnings.warn(f"Steps are not compiled. {missing}", stacklevel=2)
+        return True
+
+
+def barrier(first: tf.Tensor, second: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The same values. XLA finishes the first before it starts on anything that needs the second."""
+    ordered = private.optional(tf, "compiler.tf2xla.python.xla.optimization_barrier")
+    return (first, second) if ordered is None else tuple(ordered(first, second))
 
 
 @functools.cache

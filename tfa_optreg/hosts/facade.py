@@ -4,22 +4,26 @@ import copy
 import dataclasses
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from tfa_optreg import hosts
-from tfa_optreg.core import saved, summary
+from tfa_optreg.core import measuring, saved, summary, weight_lists
 from tfa_optreg.core.loader import Loader
 from tfa_optreg.core.node import Node, Role
 from tfa_optreg.core.saved import Value
 from tfa_optreg.core.stepper import Stepper
-from tfa_optreg.core.steppers import read_metrics, rule_steppers
-from tfa_optreg.hosts import serialization
-from tfa_optreg.hosts.host import Host
+from tfa_optreg.hosts import adapters, private, serialization
+from tfa_optreg.hosts.host import LOAD_STATE, Host, KerasHost
 from tfa_optreg.hosts.stock import Stock
+from tfa_optreg.rules.base import Rule
 from tfa_optreg.step import values
+
+# From an optimizer and its arguments to the arguments for a new one.
+Change: TypeAlias = Callable[[Any, dict[str, Any]], dict[str, Any]]
 
 
 @dataclasses.dataclass
@@ -46,7 +50,7 @@ class Facade:
 
     _host: ClassVar[Host]
     _construct: ClassVar[Callable[..., None]]  # The constructor, whatever a subclass makes of `__init__`.
-    _rule_class: ClassVar[type]
+    _rule_class: ClassVar[type[Rule]]
     _signature: ClassVar[inspect.Signature]
     _parts: Parts
 
@@ -57,10 +61,6 @@ class Facade:
     def _is_started(self) -> bool:
         return "_parts" in vars(self)
 
-    def _has_native_slots(self) -> bool:
-        """Whether TensorFlow is the one who asks for slots, in order to save them."""
-        return bool(getattr(super(), "_has_native_slots", bool)())
-
     def _synced(self) -> Stepper:
         self._host.sync(self._parts.stepper.model)
         return self._parts.stepper
@@ -69,8 +69,9 @@ class Facade:
         super().__init_subclass__(**kwargs)
         for method in vars(cls).keys() & _NEVER_CALLED:
             warnings.warn(
-                f"{cls.__name__}.{method} is never called, because tfa_optreg takes the whole step itself. "
-                "To change the maths, write a tfa_optreg.Rule.",
+                f"{cls.__name__}.{method} is never called, because tfa_optreg takes the whole step itself. All that it "
+                "does is lost: its maths, its clipping, or an accumulation of gradients such as TensorFlow Privacy's. "
+                "To change the maths, write a tfa_optreg.Rule. To accumulate, pass gradient_accumulation_steps.",
                 stacklevel=2,
             )
 
@@ -130,15 +131,15 @@ class Facade:
     def get_slot_names(self) -> list[str]:
         """The names of the slots made so far."""
         self._parts.loader.hurry_if_located()
-        return self._parts.stepper.state.slot_names(as_stored=self._has_native_slots())
+        return self._parts.stepper.state.slot_names()
 
     def get_weights(self) -> list[np.ndarray]:
         """The state, followed by two arrays that say whose it is."""
-        return list(self._parts.loader.arrays())
+        return weight_lists.sealed(list(self._parts.loader.arrays()))
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Loads what `get_weights` gave. If the variables are not known yet, the slots wait until they are."""
-        self._parts.loader.load_arrays(list(map(Value.of, weights)))
+        self._parts.loader.load_arrays(weight_lists.as_values(weights))
 
     def reset_state(self) -> None:
         """Sets the step count and all slots back to their start, in inner optimizers too. Arguments are kept."""
@@ -146,6 +147,7 @@ class Facade:
 
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
         """Ends training: with `use_ema` or a schedule-free rule, the variables take their averages."""
+        self._parts.loader.hurry()
         self._parts.stepper.finalize(list(var_list))
 
     # Seeing
@@ -153,6 +155,7 @@ class Facade:
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
         """Prints each variable's path, rule, multiplier, decay and state size."""
         stepper = self._synced()
+        self._parts.loader.hurry()
         self._parts.loader.build(self._parts.loader.model_variables())
         if not stepper.state.items:
             raise ValueError("The variables are not known yet. Compile a built model with this optimizer, or build it.")
@@ -160,14 +163,14 @@ class Facade:
 
     def track_metrics(self, is_on: bool = True) -> None:
         """Measures every step that is traced from now on. See `read_metrics`."""
-        if not (nodes := rule_steppers(self._synced())):
+        if not (nodes := measuring.measurable(self._synced())):
             raise TypeError(f"Only tfa_optreg's own rules can be measured, and this {type(self).__name__} holds none.")
         for node in nodes:
-            node.measure(is_on)
+            measuring.turn(node, is_on)
 
     def read_metrics(self) -> dict[str, float]:
         """What `callbacks.OptimizerMetrics` logs, over the steps since the last call."""
-        return read_metrics(rule_steppers(self._synced()))
+        return measuring.read(measuring.measurable(self._synced()))
 
     # Configs and copies
 
@@ -201,10 +204,11 @@ class Facade:
         return _unpickled, (blank, _own_attributes(self, blank.make()), self.get_weights())
 
 
-def node_of(optimizer: Any) -> Node:
+def node_of(optimizer: Any, variables: Sequence[Any] = ()) -> Node:
+    """An optimizer with all its loaded state in place. `variables` are those that it is taken to train."""
     if not isinstance(optimizer, Facade):
         return Stock(optimizer, hosts.keras(hosts.name_of_class(type(optimizer)) or ""))
-    optimizer._parts.loader.hurry()
+    optimizer._parts.loader.hurry(variables)
     return optimizer._parts.stepper
 
 
@@ -247,21 +251,23 @@ class _Blank:
         return optimizer
 
 
-def with_plain_rate(optimizer: Any) -> Any:
-    """A new optimizer with the same arguments, but a rate that can be set where there was a schedule."""
+def _unchanged(optimizer: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    return arguments
+
+
+def remade(optimizer: Any, change: Change) -> Any:
+    """A new optimizer without state. `change` gives the arguments for it, and for each one inside it."""
     if hasattr(optimizer, "inner_optimizer"):
-        return type(optimizer)(with_plain_rate(optimizer.inner_optimizer))
-    return _blank(optimizer, keep_objects=True, rate=1.0).make()
+        return type(optimizer)(remade(optimizer.inner_optimizer, change))
+    return _blank(optimizer, keep_objects=True, change=change).make()
 
 
-def _blank(optimizer: Any, keep_objects: bool, rate: float | None = None) -> _Blank:
+def _blank(optimizer: Any, keep_objects: bool, change: Change = _unchanged) -> _Blank:
     """With `keep_objects`, layers, variables and callables stay as they are, which a pickle cannot do."""
     cls, host = type(optimizer), hosts.name_of_class(type(optimizer)) or ""
     named = vars(cls).get("_registered_name", cls)  # A class that a function made cannot be pickled itself.
     if not isinstance(optimizer, Facade):
-        config = optimizer.get_config()
-        is_replaced = rate is not None and isinstance(config.get("learning_rate"), dict)
-        return _Blank(named, host, config | {"learning_rate": rate} if is_replaced else config)
+        return _Blank(named, host, change(optimizer, optimizer.get_config()))
 
     def plain(name: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -269,18 +275,15 @@ def _blank(optimizer: Any, keep_objects: bool, rate: float | None = None) -> _Bl
         if isinstance(value, list):
             return [plain(name, part) for part in value]
         if name == "optimizer":
-            return _blank(value, keep_objects, rate)
+            return _blank(value, keep_objects, change)
         is_given = any(value is given for given in stepper.settings.values().values())
-        if name == "learning_rate" and rate is not None and is_given and not isinstance(value, float):
-            return rate
         if values.is_function(value) and (keep_objects or values.takes_step(value)):
             return value
         return value if is_given and keep_objects else serialization.encode(optimizer._host, name, value)
 
     stepper = optimizer._parts.stepper
-    return _Blank(
-        named, host, plain("", {"name": stepper.name} | stepper.config_of(optimizer._signature) | optimizer._uncopied())
-    )
+    arguments = {"name": stepper.name} | stepper.config_of(optimizer._signature) | optimizer._uncopied()
+    return _Blank(named, host, change(optimizer, plain("", arguments)))
 
 
 def _own_attributes(optimizer: Facade, fresh: Facade) -> dict[str, Any]:
@@ -298,6 +301,8 @@ def _unpickled(blank: _Blank, attributes: dict[str, Any], arrays: list[np.ndarra
 class StoredFacade(Facade):
     """What the keras3 and keras2 facades share."""
 
+    _host: ClassVar[KerasHost]
+
     def _refuse_v1_graph(self) -> None:
         if hosts.in_v1_graph():
             raise RuntimeError(
@@ -307,11 +312,11 @@ class StoredFacade(Facade):
 
     def _adopt(self, stepper: Stepper) -> None:
         """Takes over the count that the API's constructor has made, and watches its list for a subclass's variables."""
-        own = vars(self)
+        host, this = self._host, weakref.ref(self)
+        made = host.tracked_variables(self)
         if stepper.has_own_count:
-            stepper.state.count = own["_iterations"]
-        listed, start = own["_variables"], len(own["_variables"])
-        stepper.added = lambda: list(listed)[start:]
+            stepper.state.count = made[0]
+        stepper.added = lambda: [] if this() is None else host.tracked_variables(this())[len(made) :]
         self._parts = Parts.of(stepper)
         stepper.make_head()
 
@@ -335,17 +340,20 @@ class StoredFacade(Facade):
         for count, value in enumerate(self._parts.loader.arrays(), 1):
             store[str(count - 1)] = value
         store["count"] = np.array(count)
+        adapters.save(self._host, self._parts.stepper.model, store)
 
     def load_own_variables(self, store: Any) -> None:
         keys = set(store.keys())
         if not keys:  # The file of a model that was never compiled.
             return
+        private.find(self._host.library, LOAD_STATE)  # Unless that is patched, the weights may not be loaded yet.
         count = int(np.asarray(store["count"])) if "count" in keys else len(keys)
         if missing := {str(index) for index in range(count)} - keys:
             raise saved.damaged(f"the arrays {sorted(missing)} are missing")
         arrays = [Value(np.shape(store[str(i)]), lambda i=i: np.asarray(store[str(i)])) for i in range(count)]  # type: ignore[misc]
         if "count" not in keys and self._is_stock_store(store):
             return self._parts.loader.load(saved.Saved.foreign(), with_weights=True)
+        adapters.restore(self._host, self._parts.stepper.model, store)
         self._parts.loader.load_arrays(arrays, with_weights=True)
 
     def _is_stock_store(self, store: Any) -> bool:

@@ -1,12 +1,15 @@
 """What differs between the APIs, as one typed object for each."""
 
 import contextlib
-import importlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tfa_optreg.core.node import Entry
 from tfa_optreg.core.runtime import Runtime
+from tfa_optreg.hosts import private
+
+IN_STATELESS_SCOPE = "backend.common.stateless_scope.in_stateless_scope"
+LOAD_STATE = "saving.saving_lib._load_state"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -15,6 +18,11 @@ def unconverted(function: Function) -> Function:
     """Keeps AutoGraph from rewriting a function and all that it calls, which would only cost time."""
     function.autograph_info__ = None  # type: ignore[attr-defined]
     return function
+
+
+def identifier(name: str) -> str:
+    """A packed slot's name in the characters that TensorFlow allows in a graph, and so in a SavedModel."""
+    return name.replace("@", "_").replace("+", "_")
 
 
 def classes_in(namespace: Any, base: type) -> dict[str, type]:
@@ -41,6 +49,7 @@ class Host:
     also_accepts: tuple[str, ...] = ()
     ema_copies_first = True
     saves_configs = False
+    weights_keep_order = True
     count_name = "iteration"
 
     def stock(self) -> dict[str, type]:
@@ -52,6 +61,12 @@ class Host:
 
     def layer_classes(self, model: Any) -> dict[Hashable, type]:
         return {}
+
+    def weights_of(self, model: Any) -> list[Any]:
+        return list(model.weights)
+
+    def automatic_names(self, model: Any) -> set[str]:
+        return set()
 
     def momentum_class(self) -> type:
         return self.stock()["SGD"]
@@ -88,12 +103,14 @@ class KerasHost(Host):
         library: `keras` or `tf_keras`.
         package: The first part of our classes' serialized names.
         opens_addons: Whether Addons' saved models become this host's classes.
+        stock_needs: The private attributes by which `stock_entries` reads a stock optimizer.
     """
 
     library: Any
     package = "tfa_optreg"
     h5_module = "saving.legacy.hdf5_format"
     opens_addons = saves_configs = True
+    stock_needs: tuple[str, ...] = ()
 
     def held_arguments(self, varying: Sequence[str]) -> list[str]:
         return [name for name in varying if name == "learning_rate"]
@@ -106,9 +123,9 @@ class KerasHost(Host):
         with self.runtime.creating():
             return self.new_variable(optimizer, name, value, (), dtype)
 
-    def private(self, module: str) -> Any:
-        """One of the library's own modules."""
-        return importlib.import_module(f"{self.library.__name__}.src.{module}")
+    def tracked_variables(self, optimizer: Any) -> list[Any]:
+        """Those that the API's base class keeps for an optimizer, whatever its subclass lists."""
+        return list(self.base.variables.fget(optimizer))  # type: ignore[attr-defined]
 
     def stock_namespace(self, config: dict[str, Any]) -> Any:
         """Where to find the class of a stock optimizer with this config."""
@@ -141,10 +158,13 @@ class KerasHost(Host):
         layers = [layer for layer in self.layers(model) if layer.built]
         return {self.runtime.key(v): type(layer) for layer in layers for v in layer.weights if hasattr(v, "assign")}
 
+    def steps_per_execution(self, model: Any) -> int:
+        steps = getattr(model, "steps_per_execution", None)
+        return 1 if steps is None else int(self.runtime.numpy(steps))
+
     @contextlib.contextmanager
     def one_step_at_a_time(self, model: Any) -> Iterator[None]:
-        steps = getattr(model, "steps_per_execution", 1)
-        steps = int(self.runtime.numpy(steps or 1))
+        steps = self.steps_per_execution(model)
         if steps > 1:
             model.steps_per_execution = 1
         try:
@@ -153,12 +173,10 @@ class KerasHost(Host):
             if steps > 1:
                 model.steps_per_execution = steps
 
-    def add_callback(self, callbacks: Any, callback: Any) -> None:
-        """Adds one that acts after each batch to a `CallbackList` that is about to begin."""
-        callback.set_model(callbacks.model)
-        callbacks.callbacks = [*callbacks.callbacks, callback]
-        callbacks._should_call_train_batch_hooks, callbacks._async_train = True, False
+    def automatic_names(self, model: Any) -> set[str]:
+        return {type(layer).__name__.replace("_", "").lower() for layer in self.layers(model)}
 
     def layers(self, model: Any) -> list[Any]:
         """All layers of a model, nested ones too."""
+        private.require(self.library, model, "_flatten_layers")
         return list(model._flatten_layers())

@@ -10,9 +10,10 @@ from tfa_optreg.core.node import Entry, Role
 from tfa_optreg.core.runtime import path_of
 from tfa_optreg.core.signatures import COMMON_OPTIONS, KERAS_OPTIONS
 from tfa_optreg.core.stepper import Stepper
+from tfa_optreg.hosts import private
 from tfa_optreg.hosts.checkpoints import Checkpointed
 from tfa_optreg.hosts.facade import StoredFacade
-from tfa_optreg.hosts.host import KerasHost, classes_in, unconverted
+from tfa_optreg.hosts.host import KerasHost, classes_in, identifier, unconverted
 from tfa_optreg.hosts.stock import listed_slots
 from tfa_optreg.hosts.tensorflow_runtime import TensorFlowRuntime, gradients_of, new_variable
 
@@ -39,20 +40,28 @@ class Keras2Library(KerasHost):
     """What keras2 and legacy share."""
 
     library, runtime = _library, TensorFlowRuntime()
+    weights_keep_order = False
 
     def stock_namespace(self, config: dict[str, Any]) -> Any:
         # Keras 2 marks the configs of its newer classes.
         return _library.optimizers.legacy if config.get("is_legacy_optimizer", True) else _library.optimizers
 
+    def weights_of(self, model: Any) -> list[Any]:
+        # A layer lists its trainable weights first. Inner layers come later here, and so have the last word.
+        layers = [layer for layer in self.layers(model) if layer.built]
+        places = {id(weight): place for place, layer in enumerate(layers) for weight in layer.weights}
+        return sorted(model.weights, key=lambda weight: places.get(id(weight), 0))
+
     def rename(self, variable: Any, path: str) -> None:
         for copy in getattr(variable, "values", [variable]):
-            copy._handle_name = f"{path}:0"
+            copy._handle_name = f"{identifier(path)}:0"
 
 
 class Keras2(Keras2Library):
     name, description, base = "keras2", "tf-keras or Keras 2", Base
     options = COMMON_OPTIONS + KERAS_OPTIONS
     also_accepts = ("legacy",)
+    stock_needs = ("_var_key", "_index_dict")
     ema_copies_first = opens_addons = False
 
     def stock(self) -> dict[str, type]:
@@ -79,6 +88,7 @@ class Keras2(Keras2Library):
             optimizer.build(variables)
 
     def stock_entries(self, optimizer: Any, variables: Sequence[Any]) -> list[Entry]:
+        private.require(_library, optimizer, "_learning_rate")
         slots = listed_slots(optimizer, list(optimizer.variables)[1:], variables, getattr(optimizer, "_index_dict", {}))
         rate = optimizer._learning_rate
         hyper = [Entry(Role.HYPER, "learning_rate", rate)] if isinstance(rate, tf.Variable) else []
@@ -105,14 +115,14 @@ class Optimizer(StoredFacade, Checkpointed, Base):  # type: ignore[misc, valid-t
     def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:
         self._refuse_v1_graph()
         Base.__init__(self, name, weight_decay=None, jit_compile=False)
-        if self._run_with_dtensor:
+        if getattr(self, "_run_with_dtensor", False):
             raise NotImplementedError("tfa_optreg does not support DTensor. Use another tf.distribute strategy.")
         self._adopt(make_stepper())
 
     @property
     def iterations(self) -> Any:
         """The number of updates so far."""
-        return self._parts.stepper.iterations if self._is_started() else self._iterations
+        return self._parts.stepper.iterations if self._is_started() else Base.iterations.fget(self)
 
     @iterations.setter
     def iterations(self, variable: Any) -> None:

@@ -6,18 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
-from keras.src.backend.common.stateless_scope import in_stateless_scope
-from keras.src.optimizers import ALL_OBJECTS_DICT
 
 from tfa_optreg import ops
 from tfa_optreg.core.node import Entry, Role
 from tfa_optreg.core.runtime import Runtime, path_of
 from tfa_optreg.core.signatures import COMMON_OPTIONS, KERAS3_OPTIONS
 from tfa_optreg.core.stepper import Stepper
+from tfa_optreg.hosts import private
 from tfa_optreg.hosts.facade import StoredFacade
-from tfa_optreg.hosts.host import KerasHost, classes_in, unconverted
+from tfa_optreg.hosts.host import IN_STATELESS_SCOPE, KerasHost, classes_in, identifier, unconverted
 from tfa_optreg.hosts.stock import listed_slots
-from tfa_optreg.step.engine import Engine
 
 Base = keras.optimizers.Optimizer
 
@@ -30,19 +28,13 @@ if keras.backend.backend() == "tensorflow":
     _mixins.append(Checkpointed)
     _runtime: Runtime = TensorFlowRuntime()
 elif keras.backend.backend() == "torch":
-    import torch
+    from tfa_optreg.hosts.torch_runtime import TorchRuntime, untraced
 
-    from tfa_optreg.step.torch_engine import TorchEngine
-
-    def _untraced(function: Any) -> Any:
-        """A step branches on its counts, so `torch.compile` does better to break its graph once, around all of it."""
-        return torch.compiler.disable(torch.no_grad()(function))
-
-    _as_step = _untraced
-    _runtime = Runtime(lambda: TorchEngine(keras.ops.convert_to_tensor, in_stateless_scope()))
+    _as_step, _runtime = untraced, TorchRuntime()
 else:
-    _runtime = Runtime(lambda: Engine(keras.ops.convert_to_tensor))
-    _runtime.is_stateless = True
+    from tfa_optreg.hosts.jax_runtime import JaxRuntime
+
+    _runtime = JaxRuntime()
 
 
 class _Filled(keras.initializers.Initializer):
@@ -59,12 +51,13 @@ class Keras3(KerasHost):
     name, description, library, base, runtime = "keras3", "Keras 3", keras, Base, _runtime
     h5_module = "legacy.saving.legacy_h5_format"
     options = COMMON_OPTIONS + KERAS3_OPTIONS
+    stock_needs = ("_var_key", "_trainable_variables_indices")
 
     def stock(self) -> dict[str, type]:
         return classes_in(keras.optimizers, Base)
 
     def names(self) -> dict[str, Any]:
-        return ALL_OBJECTS_DICT
+        return private.find(keras, "optimizers.ALL_OBJECTS_DICT")
 
     def new_variable(
         self, optimizer: str, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None
@@ -77,7 +70,7 @@ class Keras3(KerasHost):
             shape,
             dtype,
             trainable=False,
-            name=full_name if owner is None or shape == ops.shape(owner) else name,
+            name=identifier(full_name if owner is None or shape == ops.shape(owner) else name),
             **({"aggregation": "only_first_replica"} if owner is None else {}),
             **({"layout": layout} if layout is not None and _TAKES_LAYOUT else {}),
         )
@@ -92,16 +85,17 @@ class Keras3(KerasHost):
         return variable
 
     def rename(self, variable: Any, path: str) -> None:
-        setattr(variable, "_path" if hasattr(variable, "_path") else "path", path)
+        setattr(variable, "path" if "path" in vars(variable) else "_path", path)  # A plain attribute in early versions.
 
     def build_stock(self, optimizer: Any, variables: list[Any]) -> None:
         if not optimizer.built:
             optimizer.build(variables)
 
     def stock_entries(self, optimizer: Any, variables: Sequence[Any]) -> list[Entry]:
+        private.require(keras, optimizer, "_learning_rate")
         count, *rest = optimizer.variables
         rate = [Entry(Role.RATE, "learning_rate", rest.pop(0))] if rest and rest[0] is optimizer._learning_rate else []
-        slots = listed_slots(optimizer, rest, variables, optimizer._trainable_variables_indices)
+        slots = listed_slots(optimizer, rest, variables, optimizer._trainable_variables_indices if variables else {})
         return [Entry(Role.COUNT, "iterations", count), *rate, *slots]
 
     def apply(self, optimizer: Any, gradients: list[Any], variables: list[Any], aggregate: bool, **more: Any) -> Any:
@@ -113,7 +107,7 @@ class Keras3(KerasHost):
         return gradients_of(loss, variables, grad_loss, tape, optimizer.scale_loss)
 
     def sync(self, model: Any) -> None:
-        if self.runtime.is_stateless and model is not None and not in_stateless_scope():
+        if self.runtime.is_stateless and model is not None and not private.find(keras, IN_STATELESS_SCOPE)():
             model.jax_state_sync()
 
 
@@ -136,6 +130,7 @@ HOST = Keras3()
 
 class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
     _host = HOST
+    _is_asked_for_variables = False
 
     def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:
         self._refuse_v1_graph()
@@ -146,13 +141,12 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
     @property
     def iterations(self) -> Any:
         """The number of updates so far."""
-        return self._parts.stepper.iterations if self._is_started() else self._iterations
+        return self._parts.stepper.iterations if self._is_started() else HOST.tracked_variables(self)[0]
 
     @iterations.setter
     def iterations(self, variable: Any) -> None:
-        if self._is_started():
+        if self._is_started():  # Keras 3.3's constructor sets it by this name.
             raise AttributeError("iterations cannot be replaced. Use iterations.assign.")
-        self._iterations = variable  # Keras 3.3's constructor sets it by this name.
 
     @property
     def built(self) -> bool:
@@ -162,9 +156,12 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
     def _trainable_variables(self) -> list[Any]:
         return [item.variable for item in self._parts.stepper.unretired()] if self._is_started() else []
 
-    # Keras sets these as plain attributes, but here the state decides.
+    @_trainable_variables.setter
+    def _trainable_variables(self, _: Any) -> None:
+        self._is_asked_for_variables = True  # Keras's constructor sets this, as long as Keras uses it.
+
+    # Keras sets this as a plain attribute, but here the state decides.
     built = built.setter(lambda self, _: None)  # type: ignore[attr-defined]
-    _trainable_variables = _trainable_variables.setter(lambda self, _: None)  # type: ignore[attr-defined]
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -173,9 +170,20 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
 
     def _is_stock_store(self, store: Any) -> bool:
         """A stock optimizer's state can have our shapes in another order, but the file has its automatic name."""
+        if not isinstance(store, dict) and not hasattr(store, "attrs"):
+            private.require(keras, store, "_h5_entry_group")
         saved = getattr(getattr(store, "_h5_entry_group", store), "attrs", {}).get("name", self.name)
-        names = {keras.src.utils.naming.to_snake_case(name) for name in HOST.stock()} | {"SGD", "adamw"}
-        return bool(saved != self.name and re.sub(r"_\d+$", "", saved) in names)
+        spelled = re.sub(r"_\d+$", "", saved)
+        is_automatic = spelled.islower() or spelled == "SGD"
+        return bool(
+            saved != self.name and is_automatic and spelled.replace("_", "").lower() in map(str.lower, HOST.stock())
+        )
+
+    def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's method, which takes the variables from `_trainable_variables`."""
+        if not self._is_asked_for_variables:
+            raise private.MissingName(keras, "_trainable_variables")
+        return super().stateless_apply(*args, **kwargs)
 
     def build(self, variables: Iterable[Any]) -> None:
         """Makes the state for these variables."""

@@ -12,6 +12,7 @@ from tfa_optreg.core.node import Entry, Role
 from tfa_optreg.core.runtime import path_of
 from tfa_optreg.core.signatures import COMMON_OPTIONS
 from tfa_optreg.core.stepper import Stepper
+from tfa_optreg.hosts import private
 from tfa_optreg.hosts.checkpoints import CheckpointedByName
 from tfa_optreg.hosts.facade import Facade, Parts
 from tfa_optreg.hosts.host import classes_in, unconverted
@@ -20,12 +21,24 @@ from tfa_optreg.hosts.tensorflow_runtime import new_change, new_variable
 
 Base = Keras2Library.library.optimizers.legacy.Optimizer
 
+_BASE_METHODS = (
+    "_get_hyper",
+    "_set_hyper",
+    "_create_hypers",
+    "_distribution_strategy_scope",
+    "_compute_gradients",
+    "_aggregate_gradients",
+    "_transform_gradients",
+    "_transform_unaggregated_gradients",
+)
+
 
 class Legacy(Keras2Library):
     name, description, base = "legacy", "the legacy API of tf-keras or Keras 2", Base
     options = (*COMMON_OPTIONS, "gradient_aggregator", "gradient_transformers")
     package = "tfa_optreg.legacy"  # keras2's classes are in the same table.
     count_name = "iter"
+    stock_needs = ("_slots", "_hyper", "_create_hypers")
 
     def stock(self) -> dict[str, type]:
         return classes_in(self.library.optimizers.legacy, Base)
@@ -44,7 +57,7 @@ class Legacy(Keras2Library):
     ) -> Any:
         full_name = name if owner is None else f"{path_of(owner)}/{name}"
         variable = new_variable(full_name, initial, shape, dtype, is_shared=owner is None)
-        self.private("backend").track_variable(variable)  # So that Keras's own session initializes it.
+        private.find(self.library, "backend.track_variable")(variable)  # So that Keras's own session initializes it.
         return variable
 
     def new_argument(self, optimizer: str, name: str, value: float) -> Any:
@@ -55,16 +68,16 @@ class Legacy(Keras2Library):
         return new_change() if hosts.in_v1_graph() else super().new_change(optimizer, name)
 
     def build_stock(self, optimizer: Any, variables: list[Any]) -> None:
+        private.require(self.library, optimizer, "_create_all_weights")
         with tf.init_scope():
             optimizer._create_all_weights(variables)
 
     def stock_entries(self, optimizer: Any, variables: Sequence[Any]) -> list[Entry]:
+        key = private.find(self.library, "optimizers.legacy.optimizer_v2._var_key")
         known = {
             id(slot): (name, variable)
             for variable in variables
-            for name, slot in optimizer._slots.get(
-                self.private("optimizers.legacy.optimizer_v2")._var_key(variable), {}
-            ).items()
+            for name, slot in optimizer._slots.get(key(variable), {}).items()
         }
         slots = [weight for weight in optimizer.weights if weight is not optimizer.iterations]
         entries = [Entry(Role.COUNT, "iterations", optimizer.iterations)]
@@ -105,6 +118,8 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
     def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:
         self._hooks = {key: given[key] for key in HOST.options[-2:] if given.get(key) is not None}
         Base.__init__(self, name, given.get("gradient_aggregator"), given.get("gradient_transformers"))
+        private.require(HOST.library, self, "_name", "_weights", "_hyper")
+        private.require(HOST.library, Base, *_BASE_METHODS)
         self._default_aggregator = None if "gradient_aggregator" in self._hooks else self.gradient_aggregator
         stepper, added = make_stepper(), self._weights
         stepper.added = lambda: list(added)
@@ -137,7 +152,8 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
     def _create_all_weights(self, var_list: Iterable[Any]) -> None:
         with tf.init_scope():
             graph = tf.compat.v1.get_default_graph()
-            if self.iterations._graph_key != graph._graph_key and hosts.in_v1_graph():
+            own, present = (getattr(holder, "_graph_key", None) for holder in (self.iterations, graph))
+            if own != present and hosts.in_v1_graph():
                 raise RuntimeError(f"This {type(self).__name__} has its state in another graph. Make one for each.")
             self._create_hypers()
         with self._distribution_strategy_scope():
@@ -155,7 +171,11 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
 
     def get_slot(self, var: Any, slot_name: str) -> Any:
         """A variable's slot. Raises KeyError if there is none."""
-        return self._unless_hidden(var, super().get_slot(var, slot_name))
+        return self._slot(var, slot_name)
+
+    def get_slot_names(self) -> list[str]:
+        """The names of the slots made so far."""
+        return self._slot_names()
 
     def _overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Base, method)
@@ -184,7 +204,8 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
         if tf.executing_eagerly():
             return self.iterations
         # LossScaleOptimizer needs every replica to return one and the same op.
-        return tf.__internal__.distribute.interim.maybe_merge_call(_one_op, tf.distribute.get_strategy(), result)
+        merged = private.find(tf, "__internal__.distribute.interim.maybe_merge_call")
+        return merged(_one_op, tf.distribute.get_strategy(), result)
 
     _clipvalue = _clipnorm = _global_clipnorm = None  # The step clips, so `_transform_gradients` must not.
 

@@ -1,46 +1,40 @@
 """Every change that the package makes to Keras's and Estimator's own code, each where no hook exists.
 
-A patch does nothing for a model that holds none of our optimizers.
+None is made to Keras before one of our optimizers exists, and none does anything for a model that holds none of ours.
 """
 
+import contextlib
 import functools
-import inspect
-import itertools
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import wrapt
 
 from tfa_optreg import hosts
+from tfa_optreg.hosts import adapters, callers, holders, private
 from tfa_optreg.hosts.facade import Facade
-from tfa_optreg.hosts.host import KerasHost
+from tfa_optreg.hosts.holders import optimizers_in, ours
+from tfa_optreg.hosts.host import LOAD_STATE, KerasHost
 
 ESTIMATOR = "tensorflow_estimator.python.estimator.canned.optimizers"
 
+_SCALER = "mixed_precision.loss_scale_optimizer.LossScaleOptimizer"
+
 _loading = threading.local()
+_lock = threading.RLock()
 
 
-def optimizers_in(value: Any, depth: int = 2) -> Iterator[Any]:
-    """The optimizers that a model, a container or one of Keras's own wrappers holds."""
-    if isinstance(value, Facade):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for part in (value.values() if isinstance(value, dict) else value) if depth else ():
-            yield from optimizers_in(part, depth - 1)
-    elif hasattr(type(value), "apply_gradients"):
-        held = [getattr(value, "inner_optimizer", None), *getattr(value, "_inner_optimizers", ())]
-        yield from [found for part in held if part is not None for found in optimizers_in(part)] or [value]
+def _once(patch: Callable[..., None]) -> Callable[..., None]:
+    """Makes a patch at most once for the same arguments, also where threads race."""
+    cached = functools.cache(patch)
 
+    @functools.wraps(patch)
+    def locked(*args: Any) -> None:
+        with _lock:
+            cached(*args)
 
-def optimizers_of(model: Any) -> list[Any]:
-    found = [getattr(model, "optimizer", None), *vars(model).values()] if hasattr(model, "__dict__") else []
-    return list({id(optimizer): optimizer for value in found for optimizer in optimizers_in(value)}.values())
-
-
-def ours(optimizers: Any) -> list[Facade]:
-    return [optimizer for optimizer in optimizers if isinstance(optimizer, Facade)]
+    return locked
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -55,74 +49,53 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
-@functools.cache
 def install(host: KerasHost) -> None:
-    """Once for each library."""
-    model = host.library.Model
-    _wrap(model, "compile", functools.partial(_compile, host))
-    if hosts.is_keras3(host.library):
-        _wrap(model, "compile_from_config", _compile_from_config)
-    else:
-        _wrap(host.private("mixed_precision.loss_scale_optimizer").LossScaleOptimizer, "__dir__", _listed_around_ours)
-    _wrap(host.private("saving.saving_lib"), "_load_state", _load_state)
-    _wrap(host.base, "load_own_variables", _load_around_ours)
-    h5 = host.private(host.h5_module)
-    _wrap(h5, "save_optimizer_weights_to_hdf5_group", functools.partial(_save_h5, h5))
+    """Patches the host's library, if that has not been done."""
+    _install(hosts.of_library(host.library))
 
 
-def attach(model: Any) -> None:
-    """Tells each of a model's optimizers which model it is in."""
-    for optimizer in ours(optimizers_of(model)):
-        optimizer._parts.stepper.attach(model)
+@_once
+def _install(host: KerasHost) -> None:
+    _watch_attributes(host)
+    with contextlib.suppress(private.MissingName):  # A load raises it again.
+        _wrap(private.module_of(host.library, LOAD_STATE), "_load_state", functools.partial(_load_state, host))
+    for patch in (_patch_h5, _patch_wrappers):
+        try:
+            patch(host)
+        except private.MissingName as problem:
+            private.report(problem)
 
 
-def _compile(host: KerasHost, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """An optimizer is not told of `run_eagerly`, of `jit_compile`, or that layers have been frozen."""
-    result = original(model, *args, **kwargs)
-    optimizers = ours(optimizers_in(getattr(model, "optimizer", None)))
-    if not optimizers:
-        return result
-    refuses_xla = inspect.signature(original).bind(model, *args, **kwargs).arguments.get("jit_compile") is False
-    has_own_step = not type(model).train_step.__module__.startswith(f"{host.library.__name__}.")
-    names: set[str] = set()
+def _watch_attributes(host: KerasHost) -> None:
+    """Not `compile` itself: in `model.compile(Adam())`, Python has found that method before the optimizer exists."""
+    model_class = host.library.Model
+    original = vars(model_class).get("__setattr__")
+
+    def __setattr__(model: Any, name: str, value: Any) -> None:
+        if original is None:
+            super(model_class, model).__setattr__(name, value)
+        else:
+            original(model, name, value)
+        if name == "optimizer" or isinstance(value, Facade):
+            _introduce(host, model, name, ours(optimizers_in(value)))
+
+    model_class.__setattr__ = __setattr__
+
+
+def _introduce(host: KerasHost, model: Any, attribute: str, optimizers: list[Facade]) -> None:
+    """An optimizer is not told which model holds it, nor what that was compiled with."""
+    compiling = callers.running("compile", host.library.Model) if optimizers and attribute == "optimizer" else None
+    if compiling is not None and compiling["self"] is model:
+        # A saved model has `jit_compile=False` where the user left the choice to Keras. Our own config knows better.
+        is_loading = callers.running("compile_from_config", host.library.Model) is not None
+        holders.attach_as_compiled(host, model, refuses_xla=compiling.get("jit_compile") is False and not is_loading)
+        return
     for optimizer in optimizers:
-        stepper = optimizer._parts.stepper
-        optimizer._parts.loader.trains_model = (
-            len(optimizers) == 1 and not has_own_step and _holds_only(model, optimizer)
-        )
-        stepper.attach(model, retire=True)
-        stepper.refuse_xla(refuses_xla and not getattr(_loading, "config", False))
-        if stepper.runtime.is_stateless and stepper.state.items and optimizer._parts.loader.trains_model:
-            optimizer.build(model.trainable_variables)  # Later, inside the step, no state can be made.
-        _make_unique(optimizer, names)
-    return result
+        if optimizer._parts.stepper.model is None:
+            optimizer._parts.stepper.attach(model)
 
 
-def _holds_only(model: Any, optimizer: Facade) -> bool:
-    return getattr(model.optimizer, "inner_optimizer", model.optimizer) is optimizer
-
-
-def _make_unique(optimizer: Facade, taken: set[str]) -> None:
-    """Keras's state trees hold variables by path, so two optimizers of one model need two names."""
-    stepper = optimizer._parts.stepper
-    for held in ours([optimizer, *(inner.optimizer for node in stepper.tree() for inner in node.inners)]):
-        node = held._parts.stepper
-        if node.name in taken and node.platform.lists_rate():
-            node.rename(next(name for n in itertools.count(1) if (name := f"{node.name}_{n}") not in taken))
-            held.name = node.name
-        taken.add(node.name)
-
-
-def _compile_from_config(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """A saved model has `jit_compile=False` where the user left the choice to Keras. Our own config knows better."""
-    earlier, _loading.config = getattr(_loading, "config", False), True
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _loading.config = earlier
-
-
-def _load_state(original: Any, saveable: Any, *args: Any, **kwargs: Any) -> None:
+def _load_state(host: KerasHost, original: Any, saveable: Any, *args: Any, **kwargs: Any) -> None:
     """Loads our optimizers last, because the weights' values say whose state is whose."""
     later = getattr(_loading, "later", None)
     if later is not None:
@@ -132,21 +105,31 @@ def _load_state(original: Any, saveable: Any, *args: Any, **kwargs: Any) -> None
     _loading.later = later = []
     try:
         original(saveable, *args, **kwargs)
-        if later:
-            attach(saveable)
+        if not later:
+            return None
+        holders.attach(saveable)
         while later:
             later.pop(0)()
+        adapters.revive(host, saveable)
     finally:
         _loading.later = None
 
 
-def _load_around_ours(original: Any, optimizer: Any, store: Any) -> None:
+def _patch_wrappers(host: KerasHost) -> None:
+    if hosts.is_keras3(host.library):
+        _wrap(host.base, "load_own_variables", functools.partial(_load_around_ours, host))
+    else:
+        _wrap(private.find(host.library, _SCALER), "__dir__", _listed_around_ours)
+
+
+def _load_around_ours(host: KerasHost, original: Any, optimizer: Any, store: Any) -> None:
     """Keras's wrappers load their inner optimizers' state by position too. Ours load their own."""
-    if not ours(optimizers_in(optimizer)) or not hasattr(optimizer, "_trainable_variables_indices"):
+    inners = ours(optimizers_in(optimizer))
+    if not inners:
         return original(optimizer, store)
-    if not optimizer.built and (model := next(iter(ours(optimizers_in(optimizer))))._parts.stepper.model) is not None:
+    if not optimizer.built and (model := inners[0]._parts.stepper.model) is not None:
         optimizer.build(model.trainable_variables)
-    own = list(optimizer._variables)
+    own = host.tracked_variables(optimizer)
     values = [store[str(index)] for index in range(min(len(own), len(store.keys())))]
     if [tuple(value.shape) for value in values] == [tuple(variable.shape) for variable in own]:
         for variable, value in zip(own, values, strict=True):
@@ -156,33 +139,51 @@ def _load_around_ours(original: Any, optimizer: Any, store: Any) -> None:
 def _listed_around_ours(original: Any, scaler: Any) -> list[str]:
     """A checkpoint would save our slots a second time, through the legacy LossScaleOptimizer's `get_slot_names`."""
     inner = vars(scaler).get("_optimizer")
-    is_hidden = isinstance(inner, Facade) and not inner._has_native_slots()
+    is_hidden = isinstance(inner, Facade) and "get_slot_names" not in dir(inner)
     return [name for name in original(scaler) if not (is_hidden and name == "get_slot_names")]
 
 
-def _save_h5(module: Any, original: Any, file: Any, optimizer: Any) -> None:
+def _patch_h5(host: KerasHost) -> None:
+    saver = "save_optimizer_weights_to_hdf5_group"
+    _wrap(private.module_of(host.library, f"{host.h5_module}.{saver}"), saver, functools.partial(_save_h5, host))
+
+
+def _save_h5(host: KerasHost, original: Any, file: Any, optimizer: Any) -> None:
     """The `.h5` saver writes `variables`, which do not say whose state they are."""
     if not isinstance(optimizer, Facade):
         return original(file, optimizer)
+    save_attributes = private.find(host.library, f"{host.h5_module}.save_attributes_to_hdf5_group")
     group, names = file.create_group("optimizer_weights"), []
     for index, array in enumerate(optimizer._parts.loader.arrays()):
         group[str(index)] = array
         names.append(str(index).encode())
-    module.save_attributes_to_hdf5_group(group, "weight_names", names)
+    save_attributes(group, "weight_names", names)
 
 
-@functools.cache
+@_once
 def listen_to_fit(library: Any, listener: Callable[[str, Any, Callable[[], Any]], Any]) -> None:
     """Keras tells an optimizer nothing of `fit`. `listener(event, callbacks, proceed)` runs around the callbacks."""
 
     def around(event: str, original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
         return listener(event, callbacks, functools.partial(original, callbacks, *args, **kwargs))
 
-    for event in ("on_train_begin", "on_epoch_end", "on_train_end"):
+    for event in ("on_train_begin", "on_train_batch_end", "on_epoch_end", "on_train_end"):
         _wrap(library.callbacks.CallbackList, event, functools.partial(around, event))
 
 
-@functools.cache
+@_once
+def follow_train_on_batch(library: Any, follower: Callable[[Any], None]) -> None:
+    """`train_on_batch` takes no callbacks. `follower(model)` runs after it."""
+
+    def around(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(model, *args, **kwargs)
+        follower(model)
+        return result
+
+    _wrap(library.Model, "train_on_batch", around)
+
+
+@_once
 def guard_evaluation(library: Any, guard: Callable[[Any], Any]) -> None:
     """Keras tells callbacks nothing of an exception. `guard(model)` is a context around the methods they run in."""
 
@@ -211,5 +212,8 @@ def convert_for_estimators(module: Any, as_legacy: Callable[[Any], Any]) -> None
 
 def stock_legacy_twin(optimizer: Any) -> Any:
     """The legacy equal of one of Keras 2's own optimizers, whose rate can be read only in eager mode."""
-    with sys.modules["tensorflow.python.eager.context"].eager_mode():
-        return hosts.keras("legacy").private("optimizers").convert_to_legacy_optimizer(optimizer)
+    import tensorflow as tf
+
+    convert = private.find(hosts.keras2_library(), "optimizers.convert_to_legacy_optimizer")
+    with private.find(tf, "python.eager.context.eager_mode")():
+        return convert(optimizer)

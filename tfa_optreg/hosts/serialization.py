@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from tfa_optreg import hosts
+from tfa_optreg.core.arguments import as_typed
 from tfa_optreg.hosts.host import Host
 from tfa_optreg.step.values import is_function, is_schedule, takes_step
 
@@ -27,7 +28,10 @@ def encode(host: Host, name: str, value: Any) -> Any:
         warnings.warn(f"{name} is a callable, so only its present value is saved.", stacklevel=2)
     if isinstance(value, float):
         return float(value)
-    return host.runtime.numpy(value).item() if hasattr(value, "dtype") else value
+    if not hasattr(value, "dtype"):
+        return value
+    number = host.runtime.numpy(value)
+    return as_typed(number) if number.dtype == "float32" else number.item()
 
 
 def decode_all(host: Host, config: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Any]:

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfa_optreg.core.node import Entry, Node, Role
+from tfa_optreg.hosts import private
 from tfa_optreg.hosts.host import KerasHost
+
+_AVERAGES = "_model_variables_moving_average"
 
 
 class Stock(Node):
@@ -15,6 +18,8 @@ class Stock(Node):
             getattr(optimizer, "name", None) or optimizer._name,
         )
         self._variables: dict[Any, Any] = {}
+        is_keras_own = type(optimizer).__module__.startswith(f"{host.library.__name__}.")
+        self.counts_every_call = is_keras_own and not getattr(optimizer, "gradient_accumulation_steps", None)
 
     @property
     def iterations(self) -> Any:
@@ -25,7 +30,12 @@ class Stock(Node):
         self._host.build_stock(self._optimizer, list(variables))
 
     def entries(self) -> list[Entry]:
-        return self._host.stock_entries(self._optimizer, list(self._variables.values()))
+        return self._entries_for(list(self._variables.values()))
+
+    def _entries_for(self, variables: Sequence[Any]) -> list[Entry]:
+        if variables:  # Some of these attributes come with the build.
+            private.require(self._host.library, self._optimizer, *self._host.stock_needs)
+        return self._host.stock_entries(self._optimizer, variables)
 
     def reset(self, entries: Sequence[Entry]) -> None:
         """Only a new optimizer of the same class knows what its state starts from."""
@@ -46,8 +56,9 @@ class Stock(Node):
 
     def assign_averages(self, variables: Sequence[Any]) -> None:
         if self.has_averages() and self.runtime.numpy(self.iterations):
-            for entry in self._host.stock_entries(self._optimizer, variables):
-                if entry.name == "_model_variables_moving_average" and entry.owner is not None:
+            private.require(self._host.library, self._optimizer, _AVERAGES)
+            for entry in self._entries_for(variables):
+                if entry.name == _AVERAGES and entry.owner is not None:
                     self.runtime.fill(entry.owner, entry.variable)
 
     def finalize(self, variables: Sequence[Any]) -> None:

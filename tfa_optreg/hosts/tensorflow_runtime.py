@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_utils, ps_values, values_util
-from tensorflow.python.framework import config
-from tensorflow.python.ops import control_flow_util
 
 from tfa_optreg import hosts, ops
 from tfa_optreg.core.runtime import Pick, Runtime
-from tfa_optreg.hosts import devices
+from tfa_optreg.hosts import devices, private
+from tfa_optreg.hosts.host import identifier
 from tfa_optreg.step.options import Options
 from tfa_optreg.step.tasks import working_dtype
 from tfa_optreg.step.tensorflow_engine import TensorFlowEngine
@@ -23,8 +21,20 @@ from tfa_optreg.step.tensorflow_engine import TensorFlowEngine
 def plain(variable: Any) -> Any:
     """The TensorFlow variable behind a Keras 3 variable or a mixed-precision one."""
     if hasattr(variable, "path"):
-        variable = variable.value if variable._value is None else variable._value
-    return variable._variable if hasattr(variable, "true_dtype") or hasattr(variable, "_cast_dtype") else variable
+        value = getattr(variable, "_value", None)
+        variable = variable.value if value is None else value
+    is_mixed = hasattr(variable, "true_dtype") or hasattr(variable, "_cast_dtype")
+    return getattr(variable, "_variable", variable) if is_mixed else variable
+
+
+def _container(variable: Any) -> Any:
+    """The distributed variable that this is one copy of, or else itself."""
+    return private.find(tf, "python.distribute.distribute_utils.value_container")(plain(variable))
+
+
+def _replica_id() -> int | None:
+    """None where one trace stands for all replicas, as on a TPU."""
+    return private.find(tf, "python.distribute.values_util.get_current_replica_id_as_int")()
 
 
 def is_reference(variable: Any) -> bool:
@@ -32,9 +42,18 @@ def is_reference(variable: Any) -> bool:
     return str(getattr(variable.dtype, "name", "")).endswith("_ref")
 
 
+def _server_wrappers() -> Any:
+    """The classes that wrap a parameter server's variables."""
+    has_servers = "ParameterServer" in type(tf.distribute.get_strategy()).__name__
+    find = private.find if has_servers else private.optional
+    found = [find(tf, f"python.distribute.ps_values.{name}") for name in ("AggregatingVariable", "CachingVariable")]
+    return tuple(filter(None, found))
+
+
 def _copies(variable: Any) -> tuple[Any, ...]:
     variable = plain(variable)
-    while isinstance(variable, ps_values.AggregatingVariable | ps_values.CachingVariable):
+    while isinstance(variable, _server_wrappers()):
+        private.require(tf, variable, "_v")
         variable = plain(variable._v)
     return tuple(map(plain, variable.values)) if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
 
@@ -56,22 +75,19 @@ class TensorFlowRuntime(Runtime):
     """Each replica sums gradients with the others, and then updates its own copy of every variable."""
 
     alarms_when_compiled = False
+    has_sparse_steps = True
     counter_dtype = "int64"  # TensorFlow keeps int32 variables on the host, out of a compiled GPU step's reach.
 
-    def __init__(self) -> None:
-        super().__init__(TensorFlowEngine)
-
     def engine(self, options: Options | None = None, compiles: bool = False, kernels: Any = None) -> TensorFlowEngine:
-        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-        inside_xla = graph is not None and control_flow_util.GraphOrParentsInXlaContext(graph)
-        compiles = compiles and not tf.config.functions_run_eagerly() and not config.is_op_determinism_enabled()
+        is_in_xla = private.find(tf, "python.ops.control_flow_util.GraphOrParentsInXlaContext")
+        inside_xla = not tf.executing_eagerly() and is_in_xla(tf.compat.v1.get_default_graph())
+        compiles = compiles and not tf.config.functions_run_eagerly() and not devices.must_be_deterministic()
         lazy = options is not None and options.lazy_update
-        return TensorFlowEngine(
-            devices.xla_works if compiles else None, inside_xla, lazy, devices.has_fused_kernels(), kernels
-        )
+        xla_works = devices.xla_works if compiles else None
+        return TensorFlowEngine(xla_works, inside_xla, lazy, devices.has_fused_kernels(), kernels, devices.barrier)
 
     def key(self, variable: Any) -> Hashable:
-        return id(distribute_utils.value_container(plain(variable)))
+        return id(_container(variable))
 
     def is_graph(self) -> bool:
         return hosts.in_v1_graph()
@@ -130,12 +146,31 @@ class TensorFlowRuntime(Runtime):
     def creating(self, beside: Any = None) -> Iterator[None]:
         with tf.init_scope(), contextlib.ExitStack() as scopes:
             if beside is not None:
-                beside = distribute_utils.value_container(plain(beside))
+                beside = _container(beside)
                 strategy = getattr(beside, "_distribute_strategy", None) or tf.distribute.get_strategy()
                 if strategy is not tf.distribute.get_strategy():
                     scopes.enter_context(strategy.scope())
                 scopes.enter_context(strategy.extended.colocate_vars_with(beside))
             yield
+
+    def filling(self, number: Any, shape: tuple[int, ...], dtype: str) -> contextlib.AbstractContextManager[Any]:
+        """Several workers broadcast each initial value, by an op that takes no narrow integers. A number needs none."""
+        has_workers = isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
+        if not has_workers or dtype not in ("int8", "uint8", "int16"):
+            return contextlib.nullcontext()
+
+        def create(next_creator: Callable[..., Any], **arguments: Any) -> Any:
+            return next_creator(**arguments | {"initial_value": functools.partial(_filled, number, shape, dtype)})
+
+        graph = tf.compat.v1.get_default_graph()
+        private.require(tf, graph, "_variable_creator_scope")
+        return graph._variable_creator_scope(create, priority=0)  # So low that it runs after the strategy's own.
+
+    def standard(self, gradient: Any) -> Any:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return gradient
+        values, rows = map(tf.convert_to_tensor, (gradient.values, gradient.indices))
+        return tf.IndexedSlices(values, rows, gradient.dense_shape)
 
     def combined(self, gradients: list[Any], scale: float | None, aggregate: bool) -> list[Any]:
         context = tf.distribute.get_replica_context()
@@ -147,7 +182,7 @@ class TensorFlowRuntime(Runtime):
         if not aggregate:
             return gradients
         # Where one trace stands for all replicas, as on a TPU, the sum would make a sparse gradient dense.
-        gathers = values_util.get_current_replica_id_as_int() is None
+        gathers = _replica_id() is None
         gathered = {
             index: tf.IndexedSlices(context.all_gather(g.values, 0), context.all_gather(g.indices, 0), g.dense_shape)
             for index, g in enumerate(gradients)
@@ -163,7 +198,7 @@ class TensorFlowRuntime(Runtime):
     def on_copies(self, variables: Sequence[Any], action: Callable[[Pick], None]) -> Any:
         count = max((len(_copies(variable)) for variable in variables), default=1)
         in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
-        replica = values_util.get_current_replica_id_as_int() if in_replica else None
+        replica = _replica_id() if in_replica else None
 
         def act() -> tf.Tensor:
             if in_replica and replica is None:  # One trace stands for all replicas, as on a TPU.
@@ -195,12 +230,16 @@ def gradients_of(
     return list(zip(tape.gradient(loss, variables, grad_loss), variables, strict=True))
 
 
+def _filled(number: float, shape: tuple[int, ...], dtype: str) -> tf.Tensor:
+    return tf.fill(shape, tf.constant(int(number) if "int" in dtype else number, dtype))
+
+
 def new_variable(name: str, initial: Any, shape: tuple[int, ...], dtype: str, is_shared: bool) -> tf.Variable:
     """A resource variable that starts from a number or from another variable's value."""
 
     def value() -> tf.Tensor:
         if isinstance(initial, int | float):
-            return tf.fill(shape, tf.constant(int(initial) if "int" in dtype else initial, dtype))
+            return _filled(initial, shape, dtype)
         source = _copies(initial)[0]
         if is_reference(source):
             return tf.cast(source.initial_value, dtype)
@@ -212,7 +251,7 @@ def new_variable(name: str, initial: Any, shape: tuple[int, ...], dtype: str, is
         return tf.cast(source.read_value(), dtype)
 
     aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA if is_shared else tf.VariableAggregation.NONE
-    return tf.Variable(value, trainable=False, name=name, dtype=dtype, shape=shape, aggregation=aggregation)
+    return tf.Variable(value, trainable=False, name=identifier(name), dtype=dtype, shape=shape, aggregation=aggregation)
 
 
 class _GraphChange:

@@ -11,6 +11,7 @@ from tfa_optreg.registry import kinds as optimizer_kinds
 from tfa_optreg.rules.arguments import Chosen, Patterns, kinds
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper
 from tfa_optreg.rules.base import Follower, Rule
+from tfa_optreg.rules.pieces import Decoupled
 from tfa_optreg.step.options import Options
 from tfa_optreg.training import fitting
 
@@ -40,6 +41,9 @@ def _make(rule: type[Rule], host_name: str) -> Any:
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         given = signatures.bind(rule, signature, args, kwargs)
+        if issubclass(rule, Decoupled):
+            signatures.doubt_lone_decay(rule.__name__, args, kwargs)
+        fitting.watch(host)
         self._start(given["name"], given, kind.prepare(self, rule, given))
 
     # A wrapper passes on whatever option its inner optimizer has.
@@ -57,7 +61,6 @@ def _make(rule: type[Rule], host_name: str) -> Any:
         "exclude_from_weight_decay": property(_Exclusions.of, _attribute("exclude_from_weight_decay").fset),
         **kind.members(rule),
     }
-    fitting.listen(host)
     return type(base)(rule.__name__, (base,), members)
 
 

@@ -69,7 +69,7 @@ class Kind:
 
 
 def _with_paths(stepper: Stepper, given: dict[str, Any]) -> Stepper:
-    stepper.saved_paths = list(map(str, given.get(selections.PATHS, ())))
+    stepper.saved_listing = selections.Listing.of(given)
     return stepper
 
 
@@ -140,8 +140,9 @@ class _Averaging:
 
     def assign_average_vars(self, var_list: Iterable[Any]) -> Any:
         """Overwrites the variables with their averages. Those that this optimizer does not train are left alone."""
-        self._parts.loader.hurry()
-        return self._parts.stepper.assign_averages(list(var_list))
+        variables = list(var_list)
+        self._parts.loader.hurry([variable for variable in variables if getattr(variable, "trainable", False)])
+        return self._parts.stepper.assign_averages(variables)
 
 
 class _Swapping:

@@ -1,15 +1,17 @@
 """Keeps the registry's names in Keras's and Estimator's own tables."""
 
+import contextlib
 import functools
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import wrapt
 
 from tfa_optreg import hosts, rules
 from tfa_optreg.addons import files
-from tfa_optreg.hosts import patches
+from tfa_optreg.hosts import patches, private
 from tfa_optreg.hosts.facade import Facade
 from tfa_optreg.hosts.host import KerasHost
 from tfa_optreg.hosts.serialization import StandIn
@@ -70,7 +72,7 @@ def _serializable(host: KerasHost, named: dict[str, Any]) -> dict[str, type]:
     utils, prefix = host.library.utils, f"{host.package}>"
     own = (*rules.BUILT_IN, *rules.AROUND_OTHERS)
     classes = {prefix + rule.__name__: optimizer_class(rule, host.name) for rule in own}
-    if host.names() is not None:
+    if host is hosts.of_library(host.library):
         classes |= {prefix + maths.__name__: schedule_class(maths, host.name) for maths in SCHEDULES}
     for entry in names.table.values():
         if isinstance(entry, RuleEntry) and entry.source not in own:
@@ -98,8 +100,25 @@ def _write(label: str, table: dict[str, Any], wanted: dict[str, Any]) -> None:
     table.update(_written[label])
 
 
+@contextlib.contextmanager
+def _harmless(what: str) -> Iterator[None]:
+    """Publishing runs inside other people's imports, so whatever goes wrong in it is only reported."""
+    try:
+        yield
+    except private.MissingName as problem:
+        _report_once(str(problem))
+    except Exception as error:
+        version = getattr(sys.modules.get("keras"), "__version__", "unknown")
+        _report_once(f"tfa_optreg cannot give its optimizers' names to {what}, with Keras {version}: {error!r}")
+
+
+_report_once = functools.cache(private.report)
+
+
 def _publish_to_keras(host: KerasHost) -> None:
-    objects, table = host.library.utils.get_custom_objects(), host.names()
+    objects, table = host.library.utils.get_custom_objects(), None
+    with _harmless(host.name):  # Saved models can load without this table.
+        table = host.names()
     named = {} if table is None else host.name_entries(_aliases(host.name), _insisting(host.name))
     classes = _serializable(host, named)
     for name in _written.get(host.name, {}).keys() - classes.keys():
@@ -111,16 +130,25 @@ def _publish_to_keras(host: KerasHost) -> None:
         _write(f"{host.name} Addons", objects, loaders)
     if table is not None:
         _write(f"{host.name} names", table, named)
-        patches.install(host)
 
 
 def _publish(_: Any = None) -> None:
     with names.table.lock:
-        for host in hosts.imported_keras():
-            _publish_to_keras(host)
+        imported = []
+        with _harmless("Keras"):
+            imported = hosts.imported_keras_names()
+        for name in imported:
+            with _harmless(name):
+                _publish_to_keras(hosts.keras(name))
         if hasattr(sys.modules.get(patches.ESTIMATOR), "get_optimizer_instance_v2"):
-            for name, table in patches.estimator_tables(sys.modules[patches.ESTIMATOR]).items():
-                _write(f"estimator {name}", table, _aliases(name))
+            with _harmless("Estimator"):
+                for name, table in patches.estimator_tables(sys.modules[patches.ESTIMATOR]).items():
+                    _write(f"estimator {name}", table, _aliases(name))
+
+
+def _patch_estimator(module: Any) -> None:
+    with _harmless("Estimator"):
+        patches.convert_for_estimators(module, _as_legacy)
 
 
 def _as_legacy(optimizer: Any) -> Any:
@@ -151,6 +179,4 @@ def start() -> None:
     names.listeners.append(_publish)
     for module in ("keras", "tf_keras", patches.ESTIMATOR):
         wrapt.register_post_import_hook(_publish, module)
-    wrapt.register_post_import_hook(
-        lambda module: patches.convert_for_estimators(module, _as_legacy), patches.ESTIMATOR
-    )
+    wrapt.register_post_import_hook(_patch_estimator, patches.ESTIMATOR)

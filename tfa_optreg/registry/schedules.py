@@ -25,7 +25,7 @@ SCHEDULES: tuple[Any, ...] = (
 
 @functools.cache
 def schedule_class(maths: Any, host: str) -> Any:
-    first = next(other.name for other in hosts.imported_keras() if other.library is hosts.keras(host).library)
+    first = hosts.of_library(hosts.keras(host).library).name
     if host != first:  # Hosts of one library share their schedules.
         return schedule_class(maths, first)
     module, signature = hosts.keras(host), signatures.signature(maths)

@@ -23,6 +23,8 @@ class Adadelta(AsInKeras):
     rho: Share = 0.95
     epsilon: Epsilon = 1e-7
 
+    _legacy_slot_names = (("accum_grad", "accumulated_grad"), ("accum_var", "accumulated_delta_var"))
+
     def slots(self) -> list[Slot]:
         return [Slot("accumulated_grad", kind="square"), Slot("accumulated_delta_var", kind="square")]
 

@@ -24,6 +24,8 @@ class Adamax(AsInKeras):
 
     _survives_overflow = True
 
+    _legacy_slot_names = (("v", "u"),)
+
     def slots(self) -> list[Slot]:
         return [Slot("m", kind="momentum"), Slot("u", kind="square")]
 

@@ -22,7 +22,7 @@ class Slot:
         axes: In place of `shape`, the weight's axes that it keeps. The others have size 1, so it broadcasts.
             A slot that keeps axis 0 follows the rows of a lazy step.
         precision: The least that `state_dtype` may store it in.
-        kind: Helps `state_dtype="int8"`. A "square" is never negative, and a "momentum" may lose its smallest values.
+        kind: Helps `state_dtype="int8"`. A "square" is never negative, and a "momentum" keeps small values coarsely.
     """
 
     name: str
@@ -80,10 +80,19 @@ class Rule(Arguments):
     # The arguments that `exclude_from_weight_decay` sets to 0.
     _decay_arguments: ClassVar[tuple[str, ...]] = ("weight_decay", "adam_weight_decay")
 
+    # The arguments by which a rule warms up or decays its own rate. Each does nothing at 0.
+    _rate_schedule_arguments: ClassVar[tuple[str, ...]] = ()
+
+    # The scalar slots that `update` branches on with `ops.cond`.
+    _branching_slots: ClassVar[tuple[str, ...]] = ()
+
     _options_without_effect: ClassVar[tuple[str, ...]] = ()
 
     # Pairs of a further attribute and the argument that it stands for.
     _attribute_names: ClassVar[tuple[tuple[str, str], ...]] = ()
+
+    # Pairs of what tf-keras's legacy class calls a slot, and what it is called here.
+    _legacy_slot_names: ClassVar[tuple[tuple[str, str], ...]] = ()
 
     # Pairs of an argument's old name, which still works, and its present one.
     _former_names: ClassVar[tuple[tuple[str, str], ...]] = ()

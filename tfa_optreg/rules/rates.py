@@ -62,9 +62,10 @@ class OneCycle(Arguments):
     final_div_factor: Positive = 1e4
 
     def rate(self, step: Array) -> Array:
-        initial, top = self.peak / self.div_factor, max(self.pct_start * self.total_steps - 1, 0)
-        rising = _between(initial, self.peak, _cosine(_progress(step, 0, top)))
-        fallen = _cosine(_progress(step, top, self.total_steps - 1 - top))
+        initial = self.peak / self.div_factor
+        top = self.pct_start * self.total_steps - 1  # Below 0 if the run starts past its peak.
+        rising = _between(initial, self.peak, _cosine(_progress(step, 0, max(top, 0))))
+        fallen = ops.where(step > top, _cosine(_progress(step, top, self.total_steps - 1 - top)), 0.0)
         return _between(rising, initial / self.final_div_factor, fallen)
 
 

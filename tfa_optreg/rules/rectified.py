@@ -24,6 +24,8 @@ class Rectified(AdamLike):
         warmup_proportion: float = 0.0
         min_lr: float = 0.0
 
+    _rate_schedule_arguments = ("total_steps",)
+
     def slots(self) -> list[Slot]:
         return moment_slots(self.amsgrad)
 

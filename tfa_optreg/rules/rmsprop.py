@@ -23,6 +23,8 @@ class RMSprop(AsInKeras):
     epsilon: Epsilon = 1e-7
     centered: bool = False
 
+    _legacy_slot_names = (("rms", "velocity"), ("mg", "average_gradient"))
+
     def slots(self) -> list[Slot]:
         # A centered variance is the difference of two numbers that may be nearly equal.
         slots = [Slot("velocity", kind="square", precision="float32" if self.centered else "int8")]

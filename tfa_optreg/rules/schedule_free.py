@@ -24,6 +24,7 @@ class ScheduleFree(Rule):
         weight_lr_power: float = 0.0
 
     supports_lazy = False
+    _rate_schedule_arguments = ("warmup_steps",)
 
     def interpolation(self) -> Array:
         """x's share in y."""

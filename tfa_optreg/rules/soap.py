@@ -7,8 +7,8 @@ from tfa_optreg.rules.arguments import (
     Count,
     Epsilon,
     Fraction,
-    Period,
     Rate,
+    Repeats,
 )
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import (
@@ -40,13 +40,14 @@ class SOAP(Rule):
     shampoo_beta: Fraction | None = None
     epsilon: Epsilon = 1e-8
     weight_decay: Rate = 0.01
-    precondition_frequency: Period = 10
+    precondition_frequency: Repeats = 10
     max_precondition_dim: Count = 10000
     precondition_1d: bool = False
     correct_bias: bool = True
 
     axes: ClassVar[tuple[tuple[int, int], ...]] = ()
     supports_lazy = False
+    _branching_slots = ("seen",)
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
         longest = self.max_precondition_dim if len(shape) > 1 or self.precondition_1d else 0
@@ -101,7 +102,8 @@ class SOAP(Rule):
             m = running_mean(state["m"], gradient, self.beta_1)
             v = running_mean(state["v"], ops.square(self.rotated(gradient, state)), self.beta_2)
             u = self.rotated(self.rotated(m, state) / (ops.sqrt(v) + self.epsilon), state, back=True)
-            correction = ops.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count) if self.correct_bias else 1.0
+            t = ops.zeros_like(step) + count
+            correction = ops.sqrt(1 - self.beta_2**t) / (1 - self.beta_1**t) if self.correct_bias else 1.0
             moved = (weight - self.learning_rate * correction * u) * (1 - self.learning_rate * self.weight_decay)
             slots = {**state, "m": m, "v": v}
             is_due = ops.equal(count % self.precondition_frequency, 0)

@@ -10,7 +10,8 @@ from typing import Any
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import State
-from tfa_optreg.step.tasks import Barrier, Item, Result, Task, perform
+from tfa_optreg.step import storage
+from tfa_optreg.step.tasks import Item, Result, Target, Task, perform
 
 
 def sound_alarm(message: str, is_error: bool) -> None:
@@ -20,18 +21,42 @@ def sound_alarm(message: str, is_error: bool) -> None:
 
 
 class Engine:
-    """Runs tasks one variable at a time, on dense gradients. A variable is anything with `assign`."""
+    """Runs tasks one variable at a time, on dense gradients. A variable is anything with `assign`.
 
-    def __init__(self, convert: Callable[..., Array]) -> None:
-        self._convert = convert
+    Args:
+        convert: Makes an array of a variable or a number.
+        raises_when_traced: Whether a traced step may call back to Python to raise. That slows every call to it.
+    """
+
+    def __init__(self, convert: Callable[..., Array], raises_when_traced: bool = False) -> None:
+        self._convert, self._raises_when_traced = convert, raises_when_traced
         self._condition: Array = None
-        self._barrier: Barrier | None = None
+
+    def target(self, item: Item) -> Target:
+        return Target()
 
     def read(self, value: Any, dtype: str | None = None) -> Array:
         """A variable's value, or a number, as an array."""
         if isinstance(value, int | float) or dtype is None:
             return self._convert(value, dtype)
         return ops.cast(self._convert(value), dtype)
+
+    def scalar(self, value: Any, dtype: str | None = None) -> Array:
+        """Like `read`, for a number that the step may branch on. An engine may know it without asking the device."""
+        return self.read(value, dtype)
+
+    def scalars(self, values: Sequence[Any]) -> Array:
+        """Several of `scalar`, as a vector."""
+        return self.stack(values)
+
+    def is_any_set(self, flags: Any) -> Array:
+        return ops.sum(self.read(flags)) > 0
+
+    def known_result(self, function: Any, iterations: Array) -> Array:
+        """What a schedule or callable gives after this many steps, or None unless that was read ahead."""
+
+    def known_finite(self, gradients: Sequence[Any]) -> Array:
+        """Whether all these gradients are finite, or None unless that was read ahead."""
 
     def assign(self, variable: Any, value: Array) -> None:
         variable.assign(value if self._condition is None else ops.where(self._condition, value, self.read(variable)))
@@ -62,10 +87,11 @@ class Engine:
     def alarm(self, condition: Array, message: str, is_error: bool) -> None:
         """Warns or raises, from inside a step, if `condition` holds."""
         sound = functools.partial(sound_alarm, message, is_error)
-        if ops._is_traced(condition):
+        if not ops._is_traced(condition):
+            if condition:
+                sound()
+        elif is_error and self._raises_when_traced:
             ops.cond(condition, lambda: import_module("jax").debug.callback(sound), lambda: None)
-        elif condition:
-            sound()
 
     def sample(self, variable: Any, stride: int) -> Array:
         """A copy of every `stride`th element."""
@@ -88,8 +114,9 @@ class Engine:
     def run_plainly(self, task: Task, item: Item, numbers: State) -> State:
         """Performs a task for one item, without compiling it."""
         weight = None if item.variable is None else self.read(item.variable)
-        slots = {name: self.read(slot) for name, slot in item.slots.items()}
-        result = perform(task, item.recipe, weight, item.gradient, slots, numbers, self._barrier)
+        branching = item.recipe.rule._branching_slots
+        slots = {name: self.scalar(slot) if name in branching else self.read(slot) for name, slot in item.slots.items()}
+        result = perform(task, item.recipe, weight, item.gradient, slots, numbers, self.target(item))
         self.store(item, result, {"": weight, **slots})
         return result.sums
 
@@ -117,14 +144,22 @@ class Engine:
     def squared_norm(self, x: Array) -> Array:
         return ops.sum(ops.square(x))
 
-    def accumulate(self, total: Any, seen: Any, gradient: Any) -> None:
-        """Adds a gradient to `total`, and sets `seen` to 1 for the rows that it has."""
+    def accumulate(self, total: Any, gradient: Any) -> None:
+        """Adds a gradient to a total that is stored as it is."""
         self.assign(total, self.read(total) + ops.cast(gradient, ops.dtype(total)))
+
+    def mark_rows(self, seen: Any, gradient: Any) -> None:
+        """Sets `seen` to 1 for the rows that the gradient has."""
         self.assign(seen, ops.zeros_like(self.read(seen)) + 1)
 
-    def accumulated(self, total: Any, seen: Any, latest: Any, count: int) -> Any:
-        """The mean of `count` accumulated gradients, of which `latest` is the last."""
-        return self.read(total) / count
+    def accumulated(self, item: Item, total: Any, seen: Any, count: int) -> Any:
+        """The mean of `count` accumulated gradients, of which the item's is the last."""
+        return self.unpacked(item, self.read(total)) / count
+
+    def unpacked(self, item: Item, total: Array) -> Array:
+        if ops.dtype(total) != "int16":
+            return total
+        return ops.cast(storage.from_half(total, self.target(item).word), item.dtype)
 
     def clear(self, total: Any, seen: Any, mean: Any) -> None:
         for variable in (total, seen):

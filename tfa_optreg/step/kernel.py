@@ -6,16 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python.xla import optimization_barrier
 
 from tfa_optreg import ops
 from tfa_optreg.rules.base import State
-from tfa_optreg.step.tasks import Item, Recipe, Task, perform
-
-
-def barrier(first: tf.Tensor, second: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The same values. XLA finishes the first before it starts on anything that needs the second."""
-    return tuple(optimization_barrier(first, second))
+from tfa_optreg.step.tasks import Barrier, Item, Recipe, Target, Task, perform
 
 
 def _spec(x: Any) -> tf.TensorSpec | None:
@@ -34,20 +28,21 @@ class Kernel:
     gradient: tf.TensorSpec | None
     slots: tuple[tuple[str, tf.TensorSpec], ...]
     dtype: str
+    barrier: Barrier | None
 
     @classmethod
-    def of(cls, task: Task, item: Item, numbers: Sequence[str]) -> "Kernel":
-        device = (item.gradient if item.variable is None else item.variable).device
+    def of(cls, task: Task, item: Item, numbers: Sequence[str], barrier: Barrier | None) -> "Kernel":
         slots = tuple((name, _spec(slot)) for name, slot in item.slots.items())
         return cls(
             task,
             item.recipe.shareable,
             tuple(numbers),
-            device,
+            item.device,
             _spec(item.variable),
             _spec(item.gradient),
             slots,
             item.dtype,
+            barrier,
         )
 
     def __call__(self, items: Sequence[Item], numbers: tf.Tensor, kept: dict[Any, Any]) -> State:
@@ -66,7 +61,7 @@ class Kernel:
             slots = {name: next(remaining) for name, _ in self.slots}
             state = {name: _read(slots[name], spec) for name, spec in self.slots}
             weight = _read(variable, self.weight) if self.weight else None
-            result = perform(self.task, self.recipe, weight, gradient, state, numbers, barrier)
+            result = perform(self.task, self.recipe, weight, gradient, state, numbers, Target(self.barrier))
             for handle, value in [(variable, result.weight), *((slots[n], v) for n, v in result.slots.items())]:
                 if value is not None:
                     tf.raw_ops.AssignVariableOp(resource=handle, value=value)

@@ -23,6 +23,28 @@ def _stride(item: Item) -> int:
     return next(step for step in range(stride, 2**62) if math.gcd(step, math.prod(shape[1:])) == 1)
 
 
+def gradient_measures(engine: Engine, items: Sequence[Item], options: Options) -> tuple[Array, Array]:
+    """The gradients' joint norm, and 1 if the options clip any of them."""
+    gradients = [ops.cast(engine.values(item.gradient), "float32") for item in items]
+    squares = engine.stack(list(map(engine.squared_norm, gradients)))
+    norm, excess = ops.sqrt(ops.sum(squares)), [engine.read(0.0, "float32")]
+    if options.global_clipnorm:
+        excess.append(norm - options.global_clipnorm)
+    if options.clipnorm:
+        excess.append(ops.sqrt(ops.max(squares)) - options.clipnorm)
+    if options.clipvalue:
+        excess += [ops.max(ops.abs(gradient)) - options.clipvalue for gradient in gradients]
+    return norm, ops.cast(ops.max(engine.stack(excess)) > 0, "float32")
+
+
+def add_gradients(engine: Engine, totals: dict[str, Any], items: Sequence[Item], options: Options) -> None:
+    """Measures gradients that other optimizers will step by. Only finite ones count, as others may be skipped."""
+    norm, clipped = gradient_measures(engine, items, options)
+    counts = ops.isfinite(norm)
+    for name, value in {"steps": ops.ones_like(norm), "gradient_norm": norm, "clipped": clipped}.items():
+        engine.increment(totals[name], ops.where(counts, value, 0.0))
+
+
 class Meter:
     """Made before a step's update, and finished after it."""
 
@@ -42,15 +64,8 @@ class Meter:
         return self._engine.squared_norm(ops.cast(x, "float32")) * stride
 
     def finish(self, options: Options, rate: Array) -> None:
-        engine, gradients = self._engine, [self._engine.values(item.gradient) for item in self._items]
-        squares = engine.stack(list(map(self._squared_norm, gradients)))
-        norm, excess = ops.sqrt(ops.sum(squares)), [engine.read(0.0, "float32")]
-        if options.global_clipnorm:
-            excess.append(norm - options.global_clipnorm)
-        if options.clipnorm:
-            excess.append(ops.sqrt(ops.max(squares)) - options.clipnorm)
-        if options.clipvalue:
-            excess += [ops.cast(ops.max(ops.abs(gradient)), "float32") - options.clipvalue for gradient in gradients]
+        engine = self._engine
+        norm, clipped = gradient_measures(engine, self._items, options)
         moves = [
             self._squared_norm(after - before, stride)
             if rows is None
@@ -63,7 +78,7 @@ class Meter:
         measured = {
             "steps": 1.0,
             "gradient_norm": norm,
-            "clipped": ops.cast(ops.max(engine.stack(excess)) > 0, "float32"),
+            "clipped": clipped,
             "update_norm": ops.sqrt(ops.sum(engine.stack(moves))),
             "weight_norm": ops.sqrt(ops.sum(engine.stack(sizes))),
         }

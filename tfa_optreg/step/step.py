@@ -10,20 +10,21 @@ from tfa_optreg.ops import Array
 from tfa_optreg.rules.arguments import seeds
 from tfa_optreg.rules.averages import KerasAverage
 from tfa_optreg.rules.base import Follower, Rule, Slot, State, defines
-from tfa_optreg.step import tasks
+from tfa_optreg.step import storage, tasks
 from tfa_optreg.step.engine import Engine
 from tfa_optreg.step.metrics import Meter
 from tfa_optreg.step.options import Options
-from tfa_optreg.step.tasks import COUNT, SHARED, Item, Recipe, Result, Task
+from tfa_optreg.step.tasks import ACCUMULATED, COUNT, SHARED, STREAM, Item, Recipe, Result, Task
 from tfa_optreg.step.values import current, decayed
 
 # The state that options add. These names are part of the saved format.
 EMA = "ema_average"
-ACCUMULATED = "accumulated_gradient"
 SEEN = "accumulated_rows"
 ACCUMULATED_STEPS = "accumulated_steps"
 SKIPPED_STEPS = "skipped_steps"
 SKIPS_IN_A_ROW = "skips_in_a_row"
+
+SKIPS_THAT_WARN = 10
 
 _NO_RULE = Recipe(Rule())
 
@@ -39,10 +40,11 @@ def counters(options: Options) -> list[str]:
     return [ACCUMULATED_STEPS] * options.accumulates + [SKIPPED_STEPS] * options.skip_nonfinite
 
 
-def skip_alarms(options: Options, run: Array) -> list[tuple[Array, str, bool]]:
-    """What to say, when, and whether as an error, after `run` skipped steps in a row."""
+def skip_alarms(options: Options, run: Array, unwatched: int = 1) -> list[tuple[Array, str, bool]]:
+    """When to say what, and whether as an error, after `run` skips in a row, `unwatched` of them unseen."""
     cause = "steps in a row were skipped: their gradients hold NaN or infinity. Check the data, loss and rate."
-    alarms = [(ops.equal(run, 10), f"10 {cause}", False)]
+    has_just_passed = (run >= SKIPS_THAT_WARN) & (run - unwatched < SKIPS_THAT_WARN)
+    alarms = [(has_just_passed, f"{SKIPS_THAT_WARN} {cause}", False)]
     if limit := options.max_consecutive_skips:
         alarms.append((run >= limit, f"max_consecutive_skips: {limit} {cause}", True))
     return alarms
@@ -50,8 +52,17 @@ def skip_alarms(options: Options, run: Array) -> list[tuple[Array, str, bool]]:
 
 def average_item(item: Item, rule: Rule) -> Item:
     """An item whose one slot is the average that `use_ema` keeps."""
-    count = {COUNT: item.slots[COUNT]} if COUNT in item.slots else {}
-    return Item(Recipe(rule), item.variable, {"average": item.option_slots[EMA], **count}, dtype=item.dtype)
+    recipe = Recipe(rule, rounds=item.recipe.rounds)
+    return Item(recipe, item.variable, {"average": item.option_slots[EMA], **_tallies(item)}, dtype=item.dtype)
+
+
+def _tallies(item: Item) -> dict[str, Any]:
+    return {name: item.slots[name] for name in (COUNT, STREAM) if name in item.slots}
+
+
+def _total_of(item: Item) -> Any:
+    """The variable in which an item's gradients accumulate, however it is stored."""
+    return next(slot for name, slot in item.option_slots.items() if name.startswith(ACCUMULATED))
 
 
 @dataclass(frozen=True)
@@ -83,14 +94,16 @@ class Step:
             )
             if not self.options.skip_nonfinite:
                 return proceed()
-            is_finite = self._is_finite(items)
+            is_finite = self.engine.known_finite([item.gradient for item in self.items if item.gradient is not None])
+            if is_finite is None:
+                is_finite = self.engine.scalar(self._is_finite(items))
             self.engine.when(is_finite, proceed)
             self._count_skip(self._one_if(~is_finite, self.shared[SKIPPED_STEPS]))
 
     def _count_skip(self, skipped: Array) -> None:
         self.engine.increment(self.shared[SKIPPED_STEPS], skipped)
         if SKIPS_IN_A_ROW in self.shared:
-            run = (self.engine.read(self.shared[SKIPS_IN_A_ROW]) + 1) * skipped
+            run = (self.engine.scalar(self.shared[SKIPS_IN_A_ROW]) + 1) * skipped
             self.engine.assign(self.shared[SKIPS_IN_A_ROW], run)
             for has_happened, message, is_error in skip_alarms(self.options, run):
                 self.engine.alarm(has_happened, message, is_error)
@@ -112,9 +125,10 @@ class Step:
                 for item in self.items:
                     action(item)
                 return
-            self._run(tasks.follow, self.items, self.numbers(after) | {"done": done})
+            numbers = self.numbers(after) | {"done": done}
+            self._run(tasks.follow, self.items, numbers)
             if not defines(self.rule, "for_evaluation"):
-                self._constrain(self.items)
+                self._constrain(self.items, numbers)
 
         self.engine.when(is_due, act)
 
@@ -146,66 +160,96 @@ class Step:
             numbers["learning_rate"] = decayed(numbers["learning_rate"], self.options.decay, done)
         shared = {SHARED + slot.name: self.engine.read(self.shared[slot.name]) for slot in self.rule.shared_slots()}
         clips = {name: limit for name in ("clipvalue", "clipnorm") if (limit := getattr(self.options, name))}
-        # A float32 holds 24 bits of a seed.
-        seed = next((getattr(self.rule, name) for name in seeds(type(self.rule))), self.options.seed) % (2**24 - 3)
         return {
             **tasks.fixed_numbers(self.rule),
             **numbers,
             **shared,
             **clips,
-            "seed": seed,
+            "seed": self._seed,
             "step": step,
             "done": done,
         }
 
+    @property
+    def _seed(self) -> int:
+        seed = next((getattr(self.rule, name) for name in seeds(type(self.rule))), self.options.seed)
+        return int(seed % (2**24 - 3))  # A float32 holds 24 bits of it.
+
     def _run(self, task: Task, items: Sequence[Item], numbers: dict[str, Any]) -> list[State]:
-        """Runs the items in groups of one multiplier."""
+        """Runs the items in groups that have the same numbers."""
         groups: dict[Any, list[Item]] = {}
         for item in items:
-            groups.setdefault(item.factor if isinstance(item.factor, float) else id(item.factor), []).append(item)
-        return [
-            part for group in groups.values() for part in self.engine.run(task, group, self._scaled(group[0], numbers))
-        ]
+            own = tuple((own.name, _identity(own.offset), own.slope) for own in item.own)
+            groups.setdefault((_identity(item.factor), own), []).append(item)
+        parts = []
+        for group in groups.values():
+            parts += self.engine.run(task, group, self._numbers_for(group[0], numbers))
+        return parts
 
-    def _scaled(self, item: Item, numbers: dict[str, Any]) -> dict[str, Any]:
-        if item.factor is None:
+    def _numbers_for(self, item: Item, numbers: dict[str, Any]) -> dict[str, Any]:
+        """The numbers with an item's multiplier, and with the arguments that its rule has set for it."""
+        if item.factor is None and not item.own:
             return numbers
-        done = ops.maximum(numbers["step"] - 1, 0)
-        return numbers | {"rate_factor": current(item.factor, done, self.engine, self._widest)}
+        numbers, done = dict(numbers), ops.maximum(numbers["step"] - 1, 0)
+        if item.factor is not None:
+            numbers["rate_factor"] = current(item.factor, done, self.engine, self._widest)
+        for own in item.own:
+            offset = current(own.offset, done, self.engine, self._widest)
+            if own.name == "learning_rate":
+                offset = decayed(offset, self.options.decay, done)
+            numbers[own.name] = offset + own.slope * numbers[own.name] if own.slope else offset
+        return numbers
 
     def _counts(self, items: Sequence[Item], otherwise: Array) -> Array:
         """Each variable's own count. In a v1 graph, where no variable can join later, they have none."""
-        return self.engine.stack([item.slots.get(COUNT, otherwise) for item in items])
+        return self.engine.scalars([item.slots.get(COUNT, otherwise) for item in items])
 
     def _one_if(self, condition: Array, counter: Any) -> Array:
         return ops.cast(condition, ops.dtype(counter))
 
     def _accumulate(self, items: list[Item], iterations: Any) -> None:
         steps = self.options.gradient_accumulation_steps or 1
-        stores = [(item.option_slots[ACCUMULATED], item.option_slots[SEEN]) for item in items]
-        for item, (total, seen) in zip(items, stores, strict=True):
-            if item.gradient is not None:
-                # A float8 layer's scale takes the cycle's highest value.
-                rise = ops.maximum(item.gradient - self.engine.read(total), 0.0) if item.is_scale else item.gradient
-                self.engine.accumulate(total, seen, rise)
+        earlier = self.engine.scalar(self.shared[ACCUMULATED_STEPS])
+        self._add_to_totals([item for item in items if item.gradient is not None], earlier)
 
         def update() -> None:
             means = []
-            for item, (total, seen) in zip(items, stores, strict=True):
+            for item in items:
+                total, seen = _total_of(item), item.option_slots[SEEN]
                 # A variable with no gradient now takes part if it had one earlier in the cycle.
-                condition = ops.sum(self.engine.read(seen)) > 0 if item.gradient is None else None
-                mean = self.engine.accumulated(total, seen, item.gradient, 1 if item.is_scale else steps)
+                condition = self.engine.is_any_set(seen) if item.gradient is None else None
+                mean = self.engine.accumulated(item, total, seen, 1 if item.is_scale else steps)
                 means.append(item._replace(gradient=mean, condition=condition))
             self._update(means, iterations)
-            for item, store in zip(means, stores, strict=True):
-                self.engine.clear(*store, item.gradient)
+            for item in means:
+                self.engine.clear(_total_of(item), item.option_slots[SEEN], item.gradient)
 
-        count = (self.engine.read(self.shared[ACCUMULATED_STEPS]) + 1) % steps
+        count = (earlier + 1) % steps
         self.engine.assign(self.shared[ACCUMULATED_STEPS], count)
         self.engine.when(ops.equal(count, 0), update)
 
+    def _add_to_totals(self, items: list[Item], earlier: Array) -> None:
+        """`earlier` counts the batches that this cycle has had."""
+        packed = []
+        for item in items:
+            total = _total_of(item)
+            self.engine.mark_rows(item.option_slots[SEEN], item.gradient)
+            if item.is_scale:  # A float8 layer's scale takes the cycle's highest value.
+                self.engine.accumulate(total, ops.maximum(item.gradient - self.engine.read(total), 0.0))
+            elif ACCUMULATED in item.option_slots:
+                self.engine.accumulate(total, item.gradient)
+            else:
+                (stored,) = storage.plan_of(item.option_slots)
+                recipe, slots = Recipe(Rule(), stored=(stored,)), {stored.name: total, **_tallies(item)}
+                packed.append(
+                    Item(recipe, item.variable, slots, item.gradient, by_row=frozenset([stored.name]), dtype=item.dtype)
+                )
+        if packed:
+            seed = (self._seed + 1 + earlier) % 2**24  # Each batch of a cycle needs noise of its own.
+            self.engine.run(tasks.accumulate, packed, {"seed": seed, "step": 0.0, "done": 0.0})
+
     def _update(self, items: list[Item], iterations: Any) -> None:
-        done = self.engine.read(iterations)
+        done = self.engine.scalar(iterations)
         given = [item for item in items if item.gradient is not None]
         moving = [item for item in given if not item.is_scale]
         self.seed(moving, done)
@@ -235,7 +279,8 @@ class Step:
         if self.options.use_ema:
             rule = KerasAverage(self.options.ema_momentum, self.options.ema_overwrite_frequency, self.ema_copies_first)
             averages = [average_item(item, rule) for item in items if not item.is_scale]
-            self.engine.run(tasks.follow, averages, tasks.fixed_numbers(rule) | {"step": done + 1, "done": done + 1})
+            counts = {"step": done + 1, "done": done + 1, "seed": self._seed}
+            self.engine.run(tasks.follow, averages, tasks.fixed_numbers(rule) | counts)
         self.engine.increment(iterations)
 
     def _update_shared(self, items: list[Item], numbers: dict[str, Any]) -> dict[str, Any]:
@@ -252,15 +297,14 @@ class Step:
         shared = {slot.name: arrays[SHARED + slot.name] for slot in self.rule.shared_slots()}
         return Recipe(self.rule).bind(arrays), shared, arrays
 
-    def _constrain(self, items: Sequence[Item], numbers: dict[str, Any] | None = None) -> None:
+    def _constrain(self, items: Sequence[Item], numbers: dict[str, Any]) -> None:
         for item in items:
             if item.constraint is None:
                 continue
-            if numbers is not None and defines(self.rule, "constrained"):
+            if defines(self.rule, "constrained") or item.recipe.rounds:
                 task = functools.partial(_constrained, item.constraint)
-                self.engine.run_plainly(
-                    task, item._replace(gradient=None), self.engine.arrays(self._scaled(item, numbers), item.dtype)
-                )
+                arrays = self.engine.arrays(self._numbers_for(item, numbers), item.dtype)
+                self.engine.run_plainly(task, item._replace(gradient=None), arrays)
             else:
                 self.engine.assign(item.variable, item.constraint(self.engine.read(item.variable)))
 
@@ -279,7 +323,7 @@ class Step:
 
     def _is_finite(self, items: list[Item]) -> Array:
         gradients = [
-            Item(_NO_RULE, None, gradient=item.gradient, dtype=item.dtype)
+            Item(_NO_RULE, None, gradient=item.gradient, dtype=item.dtype, beside=item.variable)
             for item in items
             if item.gradient is not None
         ]
@@ -293,6 +337,11 @@ class Step:
     @functools.cached_property
     def _widest(self) -> str:
         return tasks.widest(self.items)
+
+
+def _identity(value: Any) -> Any:
+    """A key for a number, or for a schedule or variable, which need not be hashable."""
+    return value if isinstance(value, float) else id(value)
 
 
 def _any(flags: Array) -> Array:

@@ -10,6 +10,9 @@ A stored array's name says how to read it, and zeros always read as zeros:
 A size is the top bits of a float32, counted from the least in its block. So neighbouring sizes differ by a share of
 their value, and a block that gets one huge value becomes coarser but loses nothing. A range packs where a block's
 sizes start and how many bits they drop.
+
+A momentum often passes through zero, so its small values must not make its large ones coarser. Its upper 64 sizes
+always lie an eighth of a power of two apart. The lower 63, below the "knee", spread out as far as the block needs.
 """
 
 import math
@@ -29,7 +32,10 @@ _BLOCK = 64
 _TOP_HALF = -(2**16)
 _LARGEST = 0x7D000000  # The bits of 1e37, which can be rounded up without overflow.
 _SMALLEST, _INFINITE = 0x00800000, 0x7F800000
-_MOMENTUM_SHIFT = 20  # Leaves 8 sizes between powers of two, and a range of 2^15.
+_MOMENTUM_SHIFT = 20  # Leaves 8 sizes between powers of two.
+_KNEE = 64
+_WIDEST_SPREAD = 3  # Below the knee one size is then left for each power of two, and a block spans 2^70.
+_SPREAD_PLACE = 20  # A range is `spread << 20 | start << 5 | shift`.
 
 
 class Stored(NamedTuple):
@@ -72,6 +78,11 @@ def plan(slots: Sequence[Slot], shape: tuple[int, ...], state_dtype: str | None)
     )
 
 
+def plan_for_sum(name: str, shape: tuple[int, ...], state_dtype: str | None) -> tuple[Stored, ...]:
+    """How to store a running sum of gradients, which 8 bits would make too coarse."""
+    return plan([Slot(name, precision="bfloat16")], shape, state_dtype)
+
+
 def plan_of(names: Iterable[str]) -> tuple[Stored, ...]:
     """Enough of a plan to read arrays with these names."""
     found = [(name, *name.rpartition("@")[::2]) for name in names]
@@ -87,35 +98,42 @@ def initial_numbers(stored: Stored, slots: Sequence[Slot]) -> dict[str, float]:
     return {name: array.flat[0].item() for name, array in encode((stored,), values, None).items()}
 
 
-def decode(plan: Sequence[Stored], arrays: State) -> State:
-    """The slots as float32. Arrays that are in no plan pass through."""
+def decode(plan: Sequence[Stored], arrays: State, word: str = "int32") -> State:
+    """The slots as float32. Arrays that are in no plan pass through. `word` is the type to do the work on bits in."""
     slots = dict(arrays)
     for stored in plan:
         array = slots.pop(stored.name)
         if stored.form == "pair":
-            bits = ops._view(array, "int32")
+            bits = ops._bits_of(ops.cast(array, "float32"), word)
             halves = (bits & _TOP_HALF, ops._shift(bits, 16))
-            slots |= {name: ops._view(half, "float32") for name, half in zip(stored.names, halves, strict=True)}
+            slots |= {name: ops._from_bits(half) for name, half in zip(stored.names, halves, strict=True)}
         elif stored.form == "bfloat16":
-            slots[stored.names[0]] = ops._view(ops._shift(ops.cast(array, "int32"), 16), "float32")
+            slots[stored.names[0]] = from_half(array, word)
         else:
-            slots[stored.names[0]] = _from_codes(array, slots.pop(stored.range_name))
+            slots[stored.names[0]] = _from_codes(stored, array, slots.pop(stored.range_name), word)
     return slots
+
+
+def from_half(array: Array, word: str) -> Array:
+    """The values of a bfloat16 slot that is stored alone."""
+    return ops._from_bits(ops._shift(ops.cast(array, word), 16))
 
 
 def encode(plan: Sequence[Stored], slots: State, key: Array, unchanged: State | None = None) -> State:
     """The stored arrays for the slots given, rounded at random by `key`, or to the nearest without one."""
     arrays, noises = dict(slots), _Noises(key)
+    word = "int32" if key is None else ops.dtype(key)
     for stored in plan:
         if not slots.keys() & stored.names:
             continue
         values = [ops.cast(arrays.pop(n) if n in slots else (unchanged or {})[n], "float32") for n in stored.names]
         if stored.form in ("int8", "uint8"):
-            arrays[stored.name], arrays[stored.range_name] = _to_codes(stored, values[0], noises.next(values[0]))
+            bits = ops._bits_of(values[0], word)
+            arrays[stored.name], arrays[stored.range_name] = _to_codes(stored, bits, noises.next(values[0]))
             continue
-        top, *bottom = (_rounded_bits(value, noises.next(value)) for value in values)
+        top, *bottom = (_rounded_bits(value, noises.next(value), word) for value in values)
         if bottom:
-            arrays[stored.name] = ops._view((top & _TOP_HALF) | ops._shift(bottom[0], -16), "float32")
+            arrays[stored.name] = ops._from_bits((top & _TOP_HALF) | ops._shift(bottom[0], -16))
         else:
             arrays[stored.name] = ops.cast(ops._shift_right(top, 16), "int16")
     return arrays
@@ -123,11 +141,11 @@ def encode(plan: Sequence[Stored], slots: State, key: Array, unchanged: State | 
 
 def rounded_weight(weight: Array, dtype: str, key: Array) -> Array:
     """A float32 weight as float16 or bfloat16, rounded up or down so that its mean is right."""
-    noise, bits = _Noises(key ^ 0x5BD1E995).next(weight), ops._view(weight, "int32")
+    noise, bits = _Noises(key ^ 0x5BD1E995).next(weight), ops._bits_of(weight, ops.dtype(key))
     if dtype == "bfloat16":
-        rounded = ops._view((bits + noise) & _TOP_HALF, "float32")
+        rounded = ops._from_bits((bits + noise) & _TOP_HALF)
     else:
-        normal = ops._view((bits + ops._shift(noise, -3)) & -(2**13), "float32")
+        normal = ops._from_bits((bits + ops._shift(noise, -3)) & -(2**13))
         subnormal = ops.floor(weight * 2.0**24 + ops.cast(noise, "float32") * 2.0**-16) * 2.0**-24
         rounded = ops.where(ops.abs(weight) < 2.0**-14, subnormal, normal)
     return ops.cast(ops.where(ops.isfinite(weight), rounded, weight), dtype)
@@ -150,9 +168,9 @@ class _Noises:
         return bits & 0xFFFF
 
 
-def _rounded_bits(value: Array, noise: Array) -> Array:
+def _rounded_bits(value: Array, noise: Array, word: str) -> Array:
     # An infinity beside another slot's bits would read as NaN.
-    return ops._view(ops.clip(value, -1e37, 1e37), "int32") + noise
+    return ops._bits_of(ops.clip(value, -1e37, 1e37), word) + noise
 
 
 def _block_size(shape: Sequence[int]) -> int:
@@ -174,30 +192,70 @@ def _highest(blocks: Array) -> Array:
     return ops.max(ops.maximum(blocks[..., :half], blocks[..., size - half :]), -1, keepdims=True)
 
 
-def _to_codes(stored: Stored, value: Array, noise: Array) -> tuple[Array, Array]:
-    levels, bits = 255 if stored.form == "uint8" else 127, _in_blocks(ops._view(value, "int32"))
-    size = bits & 0x7FFFFFFF
-    counts = (size >= _SMALLEST) & (size < _INFINITE)  # The rest is stored as 0, and does not widen the range.
-    size = ops.minimum(size, _LARGEST)
-    highest = _highest(ops.where(counts, size, 0))
+def _lowest(sizes: Array, counts: Array, highest: Array) -> Array:
+    """The least of each block's sizes that count."""
+    return ops.minimum(-_highest(-ops.where(counts, sizes, _LARGEST)), highest)
+
+
+def _to_codes(stored: Stored, bits: Array, noise: Array) -> tuple[Array, Array]:
+    """The codes and the ranges for float32s, which are given as their bits."""
+    blocks = _in_blocks(bits)
+    noise = ops.zeros_like(blocks) + noise if isinstance(noise, int) else _in_blocks(noise)
+    sizes = blocks & 0x7FFFFFFF
+    counts = (sizes >= _SMALLEST) & (sizes < _INFINITE)  # The rest is stored as 0, and does not widen the range.
+    sizes = ops.minimum(sizes, _LARGEST)
     if stored.is_momentum:
-        shift = ops.zeros_like(highest) + _MOMENTUM_SHIFT
-        start = ops.maximum(ops._shift_right(highest, shift) + 1 - levels, 0)
+        codes, ranges = _codes_with_knee(sizes, counts, noise)
     else:
-        lowest = ops.minimum(-_highest(-ops.where(counts, size, _LARGEST)), highest)
-        # The exponent of the least gap between sizes that lets them span the block.
-        gap = ops._view(ops.cast(highest - lowest, "float32") * (1 / (levels - 3)), "int32")
-        shift = ops.maximum(ops._shift(gap, -23) - 126, 16)
-        start = ops.maximum(ops._shift_right(lowest, shift) - 1, 0)
-    noise = ops._shift(ops.zeros_like(shift) + noise if isinstance(noise, int) else _in_blocks(noise), shift - 16)
-    codes = ops.where(counts, ops.maximum(ops._shift_right(size + noise, shift) - start, 0), 0)
-    codes = codes if stored.form == "uint8" else ops.where(bits < 0, -codes, codes)
-    ranges = ops.cast(start * 32 + shift, "float32")
-    return ops.reshape(ops.cast(codes, stored.form), (-1, *ops.shape(value)[1:])), ranges[:, :, 0]
+        codes, ranges = _even_codes(sizes, counts, noise, levels=255 if stored.form == "uint8" else 127)
+    codes = ops.where(counts, ops.maximum(codes, 0), 0)
+    if stored.form == "int8":
+        codes = ops.where(blocks < 0, -codes, codes)
+    codes = ops.reshape(ops.cast(codes, stored.form), (-1, *ops.shape(bits)[1:]))
+    return codes, ops.cast(ranges, "float32")[:, :, 0]
 
 
-def _from_codes(array: Array, ranges: Array) -> Array:
-    codes, ranges = _in_blocks(ops.cast(array, "int32")), ops.cast(ranges, "int32")[:, :, None]
-    size = ops._view(ops._shift(ops.abs(codes) + ops._shift(ranges, -5), ranges & 31), "float32")
+def _even_codes(sizes: Array, counts: Array, noise: Array, levels: int) -> tuple[Array, Array]:
+    highest = _highest(ops.where(counts, sizes, 0))
+    lowest = _lowest(sizes, counts, highest)
+    # The exponent of the least gap between sizes that lets them span the block.
+    gap = ops._bits_of(ops.cast(highest - lowest, "float32") * (1 / (levels - 3)), ops.dtype(sizes))
+    shift = ops.maximum(ops._shift(gap, -23) - 126, 16)
+    start = ops.maximum(ops._shift_right(lowest, shift) - 1, 0)
+    return _rounded_down(sizes, noise, shift) - start, start * 32 + shift
+
+
+def _codes_with_knee(sizes: Array, counts: Array, noise: Array) -> tuple[Array, Array]:
+    """Here a level is a size without its last `_MOMENTUM_SHIFT` bits."""
+    highest = _highest(ops.where(counts, sizes, 0))
+    knee = ops.maximum(ops._shift_right(highest, _MOMENTUM_SHIFT) + 1 - 127, 0) + _KNEE
+    lower_codes = _KNEE - 1
+    in_reach = ops._shift_right(sizes, _MOMENTUM_SHIFT) >= knee - (lower_codes << _WIDEST_SPREAD)
+    depth = knee - ops._shift_right(_lowest(sizes, counts & in_reach, highest), _MOMENTUM_SHIFT)
+    spread = ops.zeros_like(knee)
+    for tried in range(_WIDEST_SPREAD):
+        is_too_narrow = depth + (2**tried - 1) > lower_codes << tried
+        spread = spread + ops.cast(is_too_narrow, ops.dtype(knee))
+    # Rounding is right on average only if no gap crosses a power of two, so the knee rises to a multiple of the gap.
+    knee = -ops._shift(ops._shift_right(-knee, spread), spread)
+    over_knee = sizes - ops._shift(knee, _MOMENTUM_SHIFT)
+    shift = ops.where(over_knee < 0, spread, 0) + _MOMENTUM_SHIFT
+    ranges = ops._shift(spread, _SPREAD_PLACE) + (knee - _KNEE) * 32 + _MOMENTUM_SHIFT
+    return _KNEE + _rounded_down(over_knee, noise, shift), ranges
+
+
+def _rounded_down(sizes: Array, noise: Array, shift: Array) -> Array:
+    """Drops the last `shift` bits, after adding 16 bits of noise at the top of those."""
+    return ops._shift_right(sizes + ops._shift(noise, shift - 16), shift)
+
+
+def _from_codes(stored: Stored, array: Array, ranges: Array, word: str) -> Array:
+    codes, ranges = _in_blocks(ops.cast(array, word)), ops.cast(ranges[:, :, None], word)
+    levels = ops.abs(codes)
+    if stored.form == "int8":
+        under_knee = ops.maximum(_KNEE - levels, 0)
+        levels = levels + under_knee - ops._shift(under_knee, ops._shift_right(ranges, _SPREAD_PLACE))
+    start = ops._shift_right(ranges & (2**_SPREAD_PLACE - 1), 5)
+    size = ops._from_bits(ops._shift(levels + start, ranges & 31))
     value = ops.where(codes > 0, size, ops.where(codes < 0, -size, 0.0))
     return ops.reshape(value, (-1, *ops.shape(array)[1:]))

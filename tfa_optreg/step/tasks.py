@@ -18,6 +18,8 @@ SHARED = "shared/"
 COUNT = "own_steps"
 STREAM = "random_stream"
 
+ACCUMULATED = "accumulated_gradient"
+
 # Squares of larger gradients, summed, would overflow, and infinite state ends in NaN.
 LARGEST_GRADIENT = {"float32": 1e14, "float64": 1e140}
 
@@ -126,6 +128,26 @@ Task: TypeAlias = Callable[[Recipe, Array, Array, State, State], Result]
 Barrier: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 
+class Target(NamedTuple):
+    """What a task is run for.
+
+    Attributes:
+        barrier: Under XLA, what keeps one piece of work behind another.
+        word: The integer type in which to work on bits. The results are the same in either.
+    """
+
+    barrier: Barrier | None = None
+    word: str = "int32"
+
+
+class Own(NamedTuple):
+    """An argument that `Rule.for_variable` has set for one variable: `offset + slope * the optimizer's value`."""
+
+    name: str
+    offset: Any  # A number or a schedule.
+    slope: float
+
+
 class Item(NamedTuple):
     """A variable with its state and, if it has one in this step, its gradient."""
 
@@ -134,6 +156,7 @@ class Item(NamedTuple):
     slots: dict[str, Any] = {}  # noqa: RUF012
     gradient: Any = None
     factor: Any = None  # Its multiplier: a number or a schedule.
+    own: tuple[Own, ...] = ()
     by_row: frozenset[str] = frozenset()  # The slots that follow the variable's rows.
     unplaced: tuple[str, ...] = ()  # The slots that may or may not.
     copies: tuple[str, ...] = ()  # The slots that start as the weight.
@@ -143,6 +166,11 @@ class Item(NamedTuple):
     is_scale: bool = False  # A float8 layer's scale, whose "gradient" is its next value.
     path: str = ""
     dtype: str = "float32"  # What its arithmetic is done in.
+    beside: Any = None  # For an item without a variable, the one on whose device it belongs.
+
+    @property
+    def device(self) -> str:
+        return str((self.beside if self.variable is None else self.variable).device)
 
 
 def widest(items: Iterable[Item]) -> str:
@@ -156,7 +184,7 @@ def perform(
     gradient: Array,
     stored: State,
     numbers: State,
-    barrier: Barrier | None = None,
+    target: Target,
 ) -> Result:
     """Runs a task in the working precision. The result holds only what changed, as it is stored.
 
@@ -164,12 +192,13 @@ def perform(
     """
     dtype, count, key = ops.dtype(numbers["step"]), stored.get(COUNT), None
     wide_weight, gradient = (None if x is None else ops.cast(x, dtype) for x in (weight, gradient))
-    slots = storage.decode(recipe.stored, {name: x for name, x in stored.items() if name not in (COUNT, STREAM)})
+    arrays = {name: array for name, array in stored.items() if name not in (COUNT, STREAM)}
+    slots = storage.decode(recipe.stored, arrays, target.word)
     slots = {name: ops.cast(value, dtype) for name, value in slots.items()} if recipe.stored else slots
     done = numbers["done"] if count is None else ops.cast(count, dtype)
     if STREAM in stored:
-        key = ops._mixed(ops.cast(stored[STREAM], "int32") + ops._mixed(ops.cast(numbers["seed"], "int32")))
-        key = ops._mixed(key + ops.cast(done if count is None else count, "int32"))
+        key = ops._mixed(ops.cast(stored[STREAM], target.word) + ops._mixed(ops.cast(numbers["seed"], target.word)))
+        key = ops._mixed(key + ops.cast(done if count is None else count, target.word))
     shared = {name.removeprefix(SHARED): value for name, value in numbers.items() if name.startswith(SHARED)}
     result = task(recipe, wide_weight, gradient, {**shared, **slots}, {**numbers, "done": done, "key": key})
 
@@ -186,8 +215,9 @@ def perform(
     else:
         moved = ops.cast(result.weight, ops.dtype(weight))
     if recipe.stored:
-        if barrier is not None and moved is not None:
-            moved, key = barrier(moved, key)  # Or XLA copies the stored slots, lest it overwrite them too early.
+        if target.barrier is not None and moved is not None:
+            # Or XLA copies the stored slots, lest it overwrite them too early.
+            moved, key = target.barrier(moved, key)
         changed = storage.encode(recipe.stored, changed, ops._mixed(key), slots)
     if result.counts and count is not None:
         changed[COUNT] = count + 1
@@ -230,6 +260,10 @@ def follow(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers
 def measure(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
     gradient = recipe.clipped(gradient, numbers)
     return Result(sums=recipe.bind(numbers).measure(weight, gradient, state, numbers["done"] + 1))
+
+
+def accumulate(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
+    return Result(slots={ACCUMULATED: state[ACCUMULATED] + gradient})
 
 
 def zero_if_finite(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:

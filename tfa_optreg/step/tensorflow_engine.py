@@ -16,8 +16,8 @@ from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import State
 from tfa_optreg.step import fused, sparse, tasks, tensorflow_fused
 from tfa_optreg.step.engine import Engine, sound_alarm
-from tfa_optreg.step.kernel import Kernel, barrier
-from tfa_optreg.step.tasks import COUNT, Item, Task
+from tfa_optreg.step.kernel import Kernel
+from tfa_optreg.step.tasks import COUNT, Barrier, Item, Target, Task
 
 # Small variables of one shape share a compiled call, which spares calls but takes longer to compile.
 # A large one goes alone, so that it stays in the cache from one pass to the next.
@@ -36,6 +36,7 @@ class TensorFlowEngine(Engine):
         lazy: Whether a sparse gradient updates only its own rows.
         may_fuse: Whether TensorFlow's own kernels may stand in for rules.
         kernels: Where an optimizer keeps its compiled kernels, so that no cache can drop them while it lives.
+        barrier: Gives two tensors back. XLA finishes the first before it starts on anything that needs the second.
     """
 
     def __init__(
@@ -45,11 +46,18 @@ class TensorFlowEngine(Engine):
         lazy: bool = False,
         may_fuse: bool = False,
         kernels: dict[Any, Any] | None = None,
+        barrier: Barrier | None = None,
     ) -> None:
         super().__init__(tf.convert_to_tensor)
         self._xla_works, self._inside_xla, self._lazy, self._may_fuse = xla_works, inside_xla, lazy, may_fuse
         self._kernels = {} if kernels is None else kernels
-        self._barrier = barrier if inside_xla else None
+        self._barrier = barrier
+
+    def target(self, item: Item) -> Target:
+        if self._inside_xla:
+            return Target(self._barrier)
+        # Beside a GPU, TensorFlow does int32 arithmetic on the host, and would copy whole slots there and back.
+        return Target(word="int32" if _is_on_cpu(item) else "int64")
 
     def assign(self, variable: Any, value: Array) -> None:
         variable.assign(value, read_value=False)
@@ -105,7 +113,9 @@ class TensorFlowEngine(Engine):
         return tf.IndexedSlices(super().scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
 
     def _is_by_row(self, task: Task, item: Item) -> bool:
-        return self._lazy or (task is tasks.update and item.recipe.rule.ignores_zero_gradients())
+        if self._lazy or task is tasks.accumulate:
+            return True
+        return task is tasks.update and item.recipe.rule.ignores_zero_gradients()
 
     @contextlib.contextmanager
     def checked(self, items: Sequence[Item]) -> Iterator[list[Item]]:
@@ -135,18 +145,18 @@ class TensorFlowEngine(Engine):
                 item = item._replace(gradient=item.gradient.values)
                 sums.append(self.run_plainly(task, item, numbers))
                 continue
-            with _beside(item.variable):
+            with _beside(item):
                 if isinstance(item.gradient, tf.IndexedSlices):
                     if self._is_by_row(task, item):
                         sums.append(self._run_on_rows(task, item, numbers))
                         continue
                     item = item._replace(gradient=sparse.densify(item.gradient, item.variable))
             if (entry := self._fused(task, item, numbers)) is not None and entry.tensorflow:
-                fusing[entry, item.recipe.decays, item.variable.device].append(item)
+                fusing[entry, item.recipe.decays, item.device].append(item)
             else:
                 dense.append(item)
         for (entry, _, _), group in fusing.items():
-            with _beside(group[0].variable):
+            with _beside(group[0]):
                 self._run_fused(entry, group, numbers)
         return sums + self._run_dense(task, dense, numbers)
 
@@ -155,10 +165,10 @@ class TensorFlowEngine(Engine):
         earlier: list[Any] = []
         for item in items:
             if self._compiles(item):
-                groups[Kernel.of(task, item, list(numbers))].append(item)
+                groups[Kernel.of(task, item, list(numbers), self._barrier)].append(item)
                 continue
             # Slots in few bits are unpacked for one variable at a time, or they would all be float32 at once.
-            with _beside(item.variable), tf.control_dependencies(earlier if item.recipe.stored else []):
+            with _beside(item), tf.control_dependencies(earlier if item.recipe.stored else []):
                 sums.append(self.run_plainly(task, item, numbers))
             if item.recipe.stored and not self._inside_xla:
                 earlier = [slot.is_initialized() for slot in (item.variable, *item.slots.values())]
@@ -166,7 +176,7 @@ class TensorFlowEngine(Engine):
         for kernel, group in groups.items():
             weights = math.prod(ops.shape(kernel.weight or kernel.gradient))
             size = min(_MOST_WEIGHTS_IN_A_CALL // max(weights, 1) or 1, _MOST_VARIABLES_IN_A_CALL)
-            with _beside(group[0].variable):
+            with _beside(group[0]):
                 sums += [kernel(group[i : i + size], packed, self._kernels) for i in range(0, len(group), size)]
         return sums
 
@@ -178,9 +188,8 @@ class TensorFlowEngine(Engine):
                 "Compile the model, or the tf.function, with jit_compile=False.",
                 stacklevel=2,
             )
-        device = (item.gradient if item.variable is None else item.variable).device
-        compiles = self._xla_works is not None and rule.compiles() and self._xla_works(device)
-        if self._inside_xla or not rule._multiplies_in_bfloat16() or "CPU" not in device:
+        compiles = self._xla_works is not None and rule.compiles() and self._xla_works(item.device)
+        if self._inside_xla or not rule._multiplies_in_bfloat16() or "CPU" not in item.device:
             return compiles
         # XLA multiplies in float32. oneDNN is faster with bfloat16 instructions, and can be far slower without.
         if not compiles and not _cpu_has_bfloat16():
@@ -218,7 +227,7 @@ class TensorFlowEngine(Engine):
 
         def run_rule() -> None:
             if isinstance(items[0].gradient, tf.IndexedSlices):
-                sparse.run_on_rows(tasks.update, items[0], numbers, inside_xla=False)
+                sparse.run_on_rows(tasks.update, items[0], numbers, False, self.target(items[0]).word)
             else:
                 self._run_dense(tasks.update, items, numbers)
 
@@ -236,7 +245,7 @@ class TensorFlowEngine(Engine):
             numbers = {name: value for name, value in numbers.items() if name != "weight_decay"}
         entry = self._fused(task, item, numbers)
         if entry is None or not entry.takes_rows:
-            return sparse.run_on_rows(task, item, numbers, self._inside_xla)
+            return sparse.run_on_rows(task, item, numbers, self._inside_xla, self.target(item).word)
         gradient = tf.IndexedSlices(item.gradient.values, sparse.after_forward_pass(item.gradient))
         self._run_fused(entry, [item._replace(gradient=gradient)], numbers)
         sparse.allow_plain_reads(item.variable)
@@ -248,27 +257,30 @@ class TensorFlowEngine(Engine):
     def squared_norm(self, x: Array) -> Array:
         return 2 * tf.nn.l2_loss(x)  # One pass, where XLA on a CPU first writes the squares out.
 
-    def accumulate(self, total: Any, seen: Any, gradient: Any) -> None:
+    def accumulate(self, total: Any, gradient: Any) -> None:
         if not isinstance(gradient, tf.IndexedSlices):
-            return super().accumulate(total, seen, gradient)
+            return super().accumulate(total, gradient)
         tf.raw_ops.ResourceScatterAdd(resource=total.handle, indices=gradient.indices, updates=gradient.values)
-        if not seen.shape.rank:
-            return self.assign(seen, tf.ones_like(seen))
+
+    def mark_rows(self, seen: Any, gradient: Any) -> None:
+        if not isinstance(gradient, tf.IndexedSlices) or not seen.shape.rank:
+            return super().mark_rows(seen, gradient)
         sparse.write_rows(seen, gradient.indices, tf.ones_like(gradient.indices, seen.dtype))
 
-    def accumulated(self, total: Any, seen: Any, latest: Any, count: int) -> Any:
+    def accumulated(self, item: Item, total: Any, seen: Any, count: int) -> Any:
         # Without a latest gradient to go by, a table is told from a dense variable by its flags alone.
-        if not seen.shape.rank or not (latest is None or isinstance(latest, tf.IndexedSlices)):
-            return super().accumulated(total, seen, latest, count)
+        if not seen.shape.rank or not (item.gradient is None or isinstance(item.gradient, tf.IndexedSlices)):
+            return super().accumulated(item, total, seen, count)
         if self._inside_xla:
-            return tf.IndexedSlices(total / count, tf.where(seen > 0, tf.range(tf.size(seen)), sparse.PADDING))
+            rows = tf.where(seen > 0, tf.range(tf.size(seen)), sparse.PADDING)
+            return tf.IndexedSlices(super().accumulated(item, total, seen, count), rows)
         rows = tf.cast(tf.where(seen > 0)[:, 0], tf.int32)
-        return tf.IndexedSlices(sparse.gather(total, rows) / count, rows)
+        return tf.IndexedSlices(self.unpacked(item, sparse.gather(total, rows)) / count, rows)
 
     def clear(self, total: Any, seen: Any, mean: Any) -> None:
         if not isinstance(mean, tf.IndexedSlices):
             return super().clear(total, seen, mean)
-        sparse.write_rows(total, mean.indices, tf.zeros_like(mean.values))
+        sparse.write_rows(total, mean.indices, tf.zeros_like(mean.values, total.dtype))
         self.assign(seen, tf.zeros_like(seen))
 
 
@@ -288,6 +300,11 @@ def _check_shape(item: Item, shape: tf.TensorShape, expected: Any) -> None:
         raise ValueError(f"{item.path} has shape {item.variable.shape}, but its gradient has {shape}.")
 
 
-def _beside(variable: Any) -> Any:
+def _is_on_cpu(item: Item) -> bool:
+    """A v1 graph's variable may have no device yet. It then goes to a GPU if there is one."""
+    return "CPU" in item.device.upper() if item.device else not tf.config.get_visible_devices("GPU")
+
+
+def _beside(item: Item) -> Any:
     """Places work on a variable's device, so that a parameter server's state stays where it is."""
-    return tf.device(variable.device) if variable is not None and variable.device else contextlib.nullcontext()
+    return tf.device(item.device) if item.device else contextlib.nullcontext()

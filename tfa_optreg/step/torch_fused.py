@@ -40,7 +40,7 @@ def lamb(rule: Any, step: int, weights: Tensors, gradients: Tensors, slots: Mapp
     """Adam's kernel at a rate of -1 adds its direction to the decay. One variable at a time, to stay in the cache."""
     for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
         capped = gradient.clamp(-1e14, 1e14).add_(gradient, alpha=0)  # An infinity becomes NaN, as in the rule.
-        u, own = weight * rule.weight_decay, {name: [tensors[index]] for name, tensors in slots.items()}
+        u, own = weight * float(rule.weight_decay), {name: [tensors[index]] for name, tensors in slots.items()}
         _adam(rule, step, [u], [capped], own, lr=-1.0, eps=rule.epsilon)
         trust = ratio_or_one(torch.linalg.vector_norm(weight), torch.linalg.vector_norm(u)) if rule.adapts else None
         weight.sub_(u if trust is None else u.mul_(trust), alpha=rule.learning_rate)

@@ -41,12 +41,18 @@ def takes_step(function: Any) -> bool:
 
 def current(value: Any, iterations: Array, engine: Engine, dtype: str) -> Array:
     if isinstance(value, Adjustable):
-        change = engine.read(value.change, dtype)
+        change = engine.scalar(value.change, dtype)
         given = current(value.given, iterations, engine, dtype)
         return ops.where(ops.equal(change, 0.0), given, ops.maximum(change, 0.0))
     if is_function(value):
-        value = _scheduled(value, iterations) if takes_step(value) else value()
-    return engine.read(value, dtype)
+        known = engine.known_result(value, iterations)
+        value = result_of(value, iterations, engine) if known is None else known
+    return engine.scalar(value, dtype)
+
+
+def result_of(function: Any, iterations: Array, engine: Engine) -> Any:
+    """Calls a schedule or a callable."""
+    return _scheduled(function, engine.read(iterations)) if takes_step(function) else function()
 
 
 def _scheduled(schedule: Any, iterations: Array) -> Any:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfa_optreg import hosts
-from tfa_optreg.core.steppers import read_metrics, rule_steppers
-from tfa_optreg.hosts import patches
+from tfa_optreg.core import measuring
+from tfa_optreg.hosts import holders, patches, private
 from tfa_optreg.training import averages, fitting
 
 # The callbacks that are holding averaged weights in a model.
@@ -30,6 +30,7 @@ def classes(host: str) -> dict[str, type]:
         def __init__(self, update_weights: bool, filepath: Any, *args: Any, **kwargs: Any) -> None:
             if update_weights not in (True, False):
                 raise TypeError(f"The first argument is update_weights, True or False. Received: {update_weights!r}")
+            private.require(library, library.callbacks.ModelCheckpoint, "_save_model")
             super().__init__(filepath, *args, **kwargs)
             self.update_weights = update_weights
 
@@ -49,6 +50,7 @@ def classes(host: str) -> dict[str, type]:
         def __init__(self) -> None:
             super().__init__()
             self._scope = contextlib.ExitStack()
+            fitting.listen(library)
             patches.guard_evaluation(library, _restored_after_errors)
 
         def set_model(self, model: Any) -> None:
@@ -74,22 +76,22 @@ def classes(host: str) -> dict[str, type]:
         """
 
         def on_train_begin(self, logs: Any = None) -> None:
-            held = patches.ours(patches.optimizers_of(self.model))
-            self._measured = list(dict.fromkeys(node for o in held for node in rule_steppers(o._parts.stepper)))
+            held = holders.ours(holders.optimizers_of(self.model))
+            self._measured = list(dict.fromkeys(node for o in held for node in measuring.measurable(o._parts.stepper)))
             if not self._measured:
                 raise TypeError('OptimizerMetrics needs one of tfa_optreg\'s rules, such as "tfa_optreg>Adam".')
             self._turned_on = [node for node in self._measured if not node.totals]
             self._turn(True)
-            read_metrics(self._measured)
+            measuring.read(self._measured)
 
         def _turn(self, is_on: bool) -> None:
             for node in self._turned_on:
-                node.measure(is_on)
+                measuring.turn(node, is_on)
             if self._turned_on:
                 self.model.make_train_function(force=True)
 
         def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-            logs.update(read_metrics(self._measured))
+            logs.update(measuring.read(self._measured))
 
         def on_train_end(self, logs: Any = None) -> None:
             self._turn(False)

@@ -1,14 +1,17 @@
 """What happens around the callbacks of a `fit`, for a model that holds one of our optimizers."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from tfa_optreg import hosts
-from tfa_optreg.core.steppers import rule_steppers
-from tfa_optreg.hosts import patches
+from tfa_optreg.hosts import adapters, holders, patches
 from tfa_optreg.hosts.host import Host, KerasHost
 from tfa_optreg.step import tasks
-from tfa_optreg.training import averages
+from tfa_optreg.training import averages, skips
+
+# For the CallbackList of each `fit` whose skips are watched: the watch, and the steps in one call of the model.
+_watches: weakref.WeakKeyDictionary[Any, tuple[skips.SkipWatch, int]] = weakref.WeakKeyDictionary()
 
 
 class JudgesAverages:
@@ -19,13 +22,25 @@ class GoesFirst:
     """Marks a callback that adds to the logs, which the others should see."""
 
 
-def listen(host: Host) -> None:
+def watch(host: Host) -> None:
+    """Makes the patches that an optimizer of this host needs."""
     if isinstance(host, KerasHost):
-        patches.listen_to_fit(host.library, _listener)
+        patches.install(host)
+        patches.follow_train_on_batch(host.library, skips.check_once)
+        listen(host.library)
+
+
+def listen(library: Any) -> None:
+    patches.listen_to_fit(library, _listener)
 
 
 def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
-    optimizers = patches.ours(patches.optimizers_of(callbacks.model))
+    if event == "on_train_batch_end":
+        if callbacks in _watches:
+            skip_watch, steps = _watches[callbacks]
+            skip_watch.count(steps)
+        return proceed()
+    optimizers = holders.ours(holders.optimizers_of(callbacks.model))
     judges_averages = any(isinstance(callback, JudgesAverages) for callback in callbacks.callbacks)
     if not optimizers and not judges_averages:
         return proceed()
@@ -33,12 +48,13 @@ def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
     switching = [o for o in optimizers if any(node.has("for_training") for node in o._parts.stepper.ours())]
 
     if event == "on_train_begin":
-        patches.attach(callbacks.model)
+        holders.attach(callbacks.model)
         callbacks.callbacks.sort(key=lambda callback: not isinstance(callback, GoesFirst))
         proceed()  # First, as a callback may restore a backup.
-        _watch_skips(callbacks, optimizers)
+        if optimizers:
+            _prepare(callbacks)
         for optimizer in switching:
-            optimizer._parts.loader.hurry(callbacks.model)
+            optimizer._parts.loader.hurry(callbacks.model.trainable_variables)
             optimizer._synced().switch(tasks.to_training)
     elif event == "on_epoch_end":
         earlier = [stopper.best_weights for stopper in stoppers]
@@ -58,16 +74,11 @@ def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
     return None
 
 
-def _watch_skips(callbacks: Any, optimizers: list[Any]) -> None:
-    """A step that TensorFlow compiles with XLA can neither warn nor raise."""
-    nodes = [
-        node for o in optimizers for node in rule_steppers(o._parts.stepper) if node.settings.options.skip_nonfinite
-    ]
-    if nodes and callbacks.model.jit_compile and not nodes[0].runtime.alarms_when_compiled:
-        host = hosts.of_model(callbacks.model)
-
-        def check(*_: Any, **__: Any) -> None:
-            for node in nodes:
-                node.check_skips()
-
-        host.add_callback(callbacks, host.library.callbacks.LambdaCallback(on_train_batch_end=check))
+def _prepare(callbacks: Any) -> None:
+    model = callbacks.model
+    if (host := hosts.find_of_model(model)) is None:  # A loop of the user's own may give its callbacks any object.
+        return
+    host.sync(model)
+    adapters.revive(host, model)
+    if skip_watch := skips.SkipWatch.of(model):
+        _watches[callbacks] = (skip_watch, host.steps_per_execution(model))

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts.facade import with_plain_rate
 from tfa_optreg.hosts.host import KerasHost
 from tfa_optreg.rules.arguments import Period, Positive, clean
+from tfa_optreg.training import plain_rates
 
 _SMOOTHING = 0.8
 _DIVERGED = 4  # Times the fall so far, above the first loss.
@@ -21,7 +21,7 @@ _DIVERGED = 4  # Times the fall so far, above the first loss.
 class RangeTest:
     """Attributes:
     rates: The rate of each step that was taken.
-    losses: The loss of each step's batch, before that step.
+    losses: The loss of each step's batch, before that step. With accumulation, the mean over its batches.
     """
 
     rates: np.ndarray
@@ -66,7 +66,7 @@ def find_learning_rate(
     verbose: int = 1,
     **fit_arguments: Any,
 ) -> RangeTest:
-    """Trains a compiled model for `steps` batches at a rate that rises from `min_rate` to `max_rate`.
+    """Trains a compiled model for `steps` updates at a rate that rises from `min_rate` to `max_rate`.
 
     It stops early once the loss diverges. A fresh optimizer with the arguments of the model's does the training, and
     afterwards the weights are as they were. The data and further arguments, such as `batch_size`, go to `fit`.
@@ -80,6 +80,7 @@ def find_learning_rate(
     if not model.built:
         model.evaluate(x, y, steps=1, verbose=0)
     rates, losses = np.geomspace(low, high, steps), []  # type: ignore[var-annotated]
+    batches_in_a_step, batch_losses = plain_rates.batches_in_a_step(model.optimizer), []
     progress = host.library.utils.Progbar(steps, verbose=verbose, stateful_metrics=["loss", "rate"])
 
     class Sweep(host.library.callbacks.Callback):  # type: ignore[name-defined]
@@ -88,7 +89,11 @@ def find_learning_rate(
             self.model.optimizer.learning_rate = float(rates[len(losses)])
 
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-            losses.append(float(logs["loss"]))
+            batch_losses.append(float(logs["loss"]))
+            if len(batch_losses) < batches_in_a_step:
+                return
+            losses.append(float(np.mean(batch_losses)))
+            batch_losses.clear()
             smoothed = RangeTest(rates, np.array(losses)).smoothed
             rise, size = smoothed[-1] - smoothed.min(), max(abs(smoothed[:10].mean()), np.ptp(smoothed[:10]))
             is_over = (
@@ -99,7 +104,8 @@ def find_learning_rate(
 
     with _borrowed(model, host):
         callbacks = [*(fit_arguments.pop("callbacks", None) or ()), Sweep()]
-        model.fit(x, y, **fit_arguments | {"epochs": steps, "verbose": 0, "callbacks": callbacks})
+        epochs = steps * batches_in_a_step  # Enough, even if each has one batch.
+        model.fit(x, y, **fit_arguments | {"epochs": epochs, "verbose": 0, "callbacks": callbacks})
     return RangeTest(rates[: len(losses)], np.array(losses))
 
 
@@ -110,7 +116,7 @@ def _borrowed(model: Any, host: KerasHost) -> Iterator[None]:
     variables = [v for v in (*model.variables, *getattr(model, "metrics_variables", ())) if hasattr(v, "assign")]
     values = list(map(host.runtime.numpy, variables))
     with model.distribute_strategy.scope() if getattr(model, "distribute_strategy", None) else contextlib.nullcontext():
-        fresh = with_plain_rate(optimizer)
+        fresh = plain_rates.remade(optimizer)
     try:
         model.optimizer, model.train_function = fresh, None
         with host.one_step_at_a_time(model):

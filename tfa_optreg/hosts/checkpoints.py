@@ -282,12 +282,12 @@ class CheckpointedByName(Checkpointed):
         names = self._parts.stepper.state.slot_names(as_stored=True)
         return list(map(_ExportedName if is_exported else _StoredName, names))
 
-    def _slot(self, variable: Any, name: str) -> Any:
+    def _slot_of(self, variable: Any, name: str) -> Any:
         self._parts.loader.hurry()
         slot = self._parts.stepper.state.slot(variable, name, as_stored=isinstance(name, _StoredName))
         return None if isinstance(name, _ExportedName) and not _loads_as_slot(variable, slot) else slot
 
-    def _slot_names(self) -> list[str]:
+    def _names_of_slots(self) -> list[str]:
         self._parts.loader.hurry_if_located()
         return self._native_slot_names() if self._has_native_slots() else self._parts.stepper.state.slot_names()
 

@@ -171,11 +171,11 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
 
     def get_slot(self, var: Any, slot_name: str) -> Any:
         """A variable's slot. Raises KeyError if there is none."""
-        return self._slot(var, slot_name)
+        return self._slot_of(var, slot_name)
 
     def get_slot_names(self) -> list[str]:
         """The names of the slots made so far."""
-        return self._slot_names()
+        return self._names_of_slots()
 
     def _overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Base, method)

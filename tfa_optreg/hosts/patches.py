@@ -86,13 +86,16 @@ def _introduce(host: KerasHost, model: Any, attribute: str, optimizers: list[Fac
     """An optimizer is not told which model holds it, nor what that was compiled with."""
     compiling = callers.running("compile", host.library.Model) if optimizers and attribute == "optimizer" else None
     if compiling is not None and compiling["self"] is model:
-        # A saved model has `jit_compile=False` where the user left the choice to Keras. Our own config knows better.
-        is_loading = callers.running("compile_from_config", host.library.Model) is not None
-        holders.attach_as_compiled(host, model, refuses_xla=compiling.get("jit_compile") is False and not is_loading)
+        holders.attach_as_compiled(host, model, compiling.get("jit_compile") is False and not _is_keras3_loading(host))
         return
     for optimizer in optimizers:
         if optimizer._parts.stepper.model is None:
             optimizer._parts.stepper.attach(model)
+
+
+def _is_keras3_loading(host: KerasHost) -> bool:
+    """Its saved models have `jit_compile=False` where the user left the choice to Keras. Our config knows better."""
+    return hosts.is_keras3(host.library) and callers.running("compile_from_config", host.library.Model) is not None
 
 
 def _load_state(host: KerasHost, original: Any, saveable: Any, *args: Any, **kwargs: Any) -> None:

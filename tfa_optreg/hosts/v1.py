@@ -88,12 +88,12 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
     def get_slot(self, var: Any, name: str) -> Any:
         """A variable's slot, or None."""
         try:
-            return self._slot(var, name)
+            return self._slot_of(var, name)
         except KeyError:
             return None
 
     def get_slot_names(self) -> list[str]:
-        return sorted(self._slot_names())
+        return sorted(self._names_of_slots())
 
     def variables(self) -> list[Any]:
         """All state in the present graph."""

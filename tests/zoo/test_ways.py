@@ -1,0 +1,156 @@
+"""Each faster way of stepping against the plain rule."""
+
+import pytest
+
+from tests import support
+from tests.support import needs_tensorflow
+from tests.zoo import cases, exhibits, specimens, ways
+from tests.zoo.cases import Case, dealt, with_own_options, with_shared_pairs
+from tests.zoo.exhibits import BACKEND
+from tests.zoo.outcomes import assert_moved_alike, assert_same_state, outcome
+from tfa_optreg.step import fused
+
+needs_fused = pytest.mark.skipif(BACKEND == "jax", reason="JAX has no fused kernels")
+needs_jax = pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
+
+HAS_KERAS3 = "keras3" in support.HOSTS  # The older TensorFlow gets fewer cases.
+FUSED_RULES = [rule.__name__ for rule, entry in fused.TABLE.items() if ways.fused_function(entry)]
+STORED_FORMS = ["bfloat16", "int8"] if HAS_KERAS3 else ["int8"]
+BY_ROW_RULES = ["SGD", "Adagrad", "RowwiseAdagrad"]
+COMPILED_RULES = ["Adam", "LAMB", "SGD", "NovoGrad", "Adagrad", "RMSprop", "Adafactor", "AdaBelief", "SM3", "Nadam"]
+# The rule's own options for which its fused kernel would be wrong. Then only the result is checked.
+UNFUSED = {"cautious", "centered", "no_momentum", "paper", "small_start"}
+
+
+def listed(quick=(), slow=()):
+    """Decorates a test with its cases."""
+    parameters = [pytest.param(case, id=case.name) for case in quick]
+    parameters += [pytest.param(case, id=case.name, marks=pytest.mark.slow) for case in slow]
+    return pytest.mark.parametrize("case", parameters)
+
+
+def allowed_shares(plain):
+    """State in few bits is rounded at random, and a row draws other numbers at another place in a sparse gradient."""
+    state_dtype = plain.optimizer.get_config().get("state_dtype")
+    dense = {None: 1e-4, "bfloat16": 1e-3, "int8": 5e-3}[state_dtype]
+    by_row = {None: 1e-4, "bfloat16": 1e-2, "int8": 1e-1}[state_dtype]
+    return [by_row if specimens.is_sparse(gradient) else dense for gradient in plain.sample.passes[0]]
+
+
+def compared(case, way):
+    """Checks the way against the plain rule, and gives whether it ran."""
+    fast = outcome(case, way)
+    plain = outcome(case, ways.plainly, jit_compile=False)
+    assert_moved_alike(plain.sample, fast.weights, plain.weights, allowed_shares(plain))
+    if not plain.optimizer.get_config().get("state_dtype"):
+        assert_same_state(fast.optimizer, plain.optimizer)
+    return fast.has_run
+
+
+def fused_cases():
+    if not FUSED_RULES:
+        return []
+    if BACKEND == "torch":  # Its steps are cheap enough for every pair.
+        count, share = None, 2
+    else:
+        count, share = 40 if HAS_KERAS3 else 8, 1
+    plans = with_own_options(FUSED_RULES, seed=1) + with_shared_pairs(FUSED_RULES, seed=1, count=count)
+    # A lazy table alone might never reach a fused kernel.
+    return dealt(plans, seed=1, share=share, always=["LayerNormalization"])
+
+
+@needs_fused
+@listed(
+    quick=[
+        Case("Adam", ("cautious", "schedule"), ("SimpleRNN", "Embedding")),
+        Case("Adam", ("amsgrad", "lr_multipliers"), ("SimpleRNN", "Embedding")),
+        Case("LAMB", ("cautious", "exclusions"), ("Dense", "SimpleRNN")),
+        Case("AdamW", ("exclusions", "global_clipnorm"), ("Dense", "SimpleRNN")),
+    ],
+    slow=fused_cases(),
+)
+def test_fused_kernels(case):
+    has_run = compared(case, ways.by_fused_kernels)
+    is_kept_away = UNFUSED | ({"weight_decay"} if BACKEND == "tensorflow" else set())
+    assert has_run or is_kept_away & set(case.options)
+
+
+def other_hosts_cases():
+    plans = [("Adam", ("amsgrad", "exclusions")), ("NovoGrad", ("lazy", "lr_multipliers"))]
+    hosts = enumerate(support.KERAS_HOSTS[1:])
+    return [case for seed, host in hosts for case in dealt(plans, seed, share=1, always=["Dense"], host=host)]
+
+
+@listed(slow=other_hosts_cases())
+def test_fused_kernels_on_the_older_hosts(case):
+    assert compared(case, ways.by_fused_kernels)
+
+
+def by_row_cases():
+    # The sum of a cycle is dense unless the step is lazy.
+    options = [option for option in cases.SHARED_OPTIONS if option not in ("lazy", "not_lazy", "accumulation")]
+    plans = with_shared_pairs(BY_ROW_RULES, seed=4, count=12 if HAS_KERAS3 else 6, options=options)
+    found = dealt(plans, seed=4, share=1, among=["Dense", "tied", "stored_table"], always=["Embedding"])
+    return [case._replace(more=(("lazy_update", False),)) for case in found]
+
+
+@needs_tensorflow
+@listed(quick=[Case("SGD", ("weight_decay", "clipnorm"), ("Embedding",))], slow=by_row_cases())
+def test_the_shortcut_by_rows(case):
+    assert compared(case, ways.by_rows)
+
+
+def compiled_cases(seed, count, among=None):
+    """`count` pairs of shared options, and two with one of the rule's own."""
+    own = with_own_options(["Adam"], seed)
+    return dealt(own + with_shared_pairs(COMPILED_RULES, seed, count), seed, share=1, among=among, always=["Dense"])
+
+
+@needs_tensorflow
+@pytest.mark.xla
+@listed(
+    quick=[Case("Adam", ("cautious", "clipvalue"), ("Dense", "Embedding"))],
+    slow=compiled_cases(seed=5, count=6 if HAS_KERAS3 else 0),
+)
+def test_our_xla_kernels(case):
+    assert compared(case, ways.by_our_kernels)
+
+
+@needs_tensorflow
+@pytest.mark.xla
+@listed(
+    quick=[Case("Adam", ("lazy", "global_clipnorm"), ("Dense", "Embedding"))],
+    slow=compiled_cases(seed=6, count=6 if HAS_KERAS3 else 0),
+)
+def test_a_step_inside_xla(case):
+    assert compared(case, ways.inside_xla)
+
+
+@needs_jax
+@listed(
+    quick=[Case("Adam", ("cautious", "accumulation"), ("Dense",))],
+    slow=compiled_cases(seed=7, count=5, among=cases.FEW_SHAPES),
+)
+def test_jit_on_jax(case):
+    assert compared(case, ways.under_jit)
+
+
+THRESHOLDS = [
+    Case("Adam", ("int8",), ("smallest_stored", "shortest_row", "block")),
+    Case("SOAP", (), ("preconditioned",), more=(("max_precondition_dim", exhibits.LONGEST_PRECONDITIONED),)),
+    Case("Adam", ("late_decay",), ("fewest_to_fuse",)),
+    Case("Nadam", (), ("most_weights", "most_variables")),
+]
+
+
+@needs_tensorflow
+@pytest.mark.xla
+@listed(slow=THRESHOLDS if HAS_KERAS3 else THRESHOLDS[1:3])
+def test_both_sides_of_a_threshold_in_a_graph(case):
+    assert compared(case, ways.by_our_kernels)
+
+
+@needs_fused
+@listed(slow=[Case("Adam", (form,), THRESHOLDS[0].exhibits) for form in STORED_FORMS])
+def test_stored_variables_beside_fused_ones(case):
+    assert compared(case, ways.by_fused_kernels)

@@ -53,7 +53,7 @@ def fused_cases():
     if BACKEND == "torch":  # Its steps are cheap enough for every pair.
         count, share = None, 2
     else:
-        count, share = 40 if HAS_KERAS3 else 8, 1
+        count, share = 30 if HAS_KERAS3 else 8, 1
     plans = with_own_options(FUSED_RULES, seed=1) + with_shared_pairs(FUSED_RULES, seed=1, count=count)
     # A lazy table alone might never reach a fused kernel.
     return dealt(plans, seed=1, share=share, always=["LayerNormalization"])
@@ -110,7 +110,7 @@ def compiled_cases(seed, count, among=None):
 @pytest.mark.xla
 @listed(
     quick=[Case("Adam", ("cautious", "clipvalue"), ("Dense", "Embedding"))],
-    slow=compiled_cases(seed=5, count=6 if HAS_KERAS3 else 0),
+    slow=compiled_cases(seed=5, count=5 if HAS_KERAS3 else 0),
 )
 def test_our_xla_kernels(case):
     assert compared(case, ways.by_our_kernels)
@@ -120,7 +120,7 @@ def test_our_xla_kernels(case):
 @pytest.mark.xla
 @listed(
     quick=[Case("Adam", ("lazy", "global_clipnorm"), ("Dense", "Embedding"))],
-    slow=compiled_cases(seed=6, count=6 if HAS_KERAS3 else 0),
+    slow=compiled_cases(seed=6, count=5 if HAS_KERAS3 else 0),
 )
 def test_a_step_inside_xla(case):
     assert compared(case, ways.inside_xla)

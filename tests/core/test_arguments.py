@@ -1,6 +1,7 @@
 """Setting arguments, resetting and copying."""
 
 import copy
+import cProfile
 import pickle
 from dataclasses import dataclass
 
@@ -140,3 +141,60 @@ def test_a_variable_that_joins_late_starts_as_it_would_have_at_first(host, name)
     early, late, reference = support.variables(host, [[1.0, 2.0]] * 3)
     train(optimizer, [early])
     assert_close(train(optimizer, [early, late])[1:], train(alone, [reference]), 1e-6)
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+@pytest.mark.parametrize("name", ["learning_rate", "beta_1"])
+def test_setting_a_number_takes_as_many_calls_for_many_variables_as_for_few(name, has_stepped):
+    def calls(count):
+        optimizer = space(HOSTS[0]).Lookahead(space(HOSTS[0]).Adam())
+        weights = [support.variable(HOSTS[0], [1.0], f"w_{index}") for index in range(count)]
+        optimizer.build(weights)
+        if has_stepped:
+            support.step(optimizer, [[1.0]] * count, weights)
+        setattr(optimizer, name, 0.25)
+        with cProfile.Profile() as profile:
+            setattr(optimizer, name, 0.5)
+        assert support.values([getattr(optimizer, name)]) == [0.5]
+        return sum(row.callcount for row in profile.getstats() if "tfa_optreg" in str(row.code))
+
+    assert calls(12) == calls(2)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_config_holds_numbers_as_they_were_typed(host):
+    optimizer = space(host).LAMB(1e-4, beta_1=0.7)
+    support.step(optimizer, [[1.0]], [support.variable(host, [1.0])])
+    assert [optimizer.get_config()[name] for name in ("learning_rate", "beta_1")] == [1e-4, 0.7]
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGDW"])
+def test_a_lone_argument_that_looks_like_a_rate_warns(name, recwarn):
+    cls = getattr(space(HOSTS[0]), name)
+    cls(1e-5, 1e-3), cls(weight_decay=1e-5), cls(1e-5, learning_rate=1e-3)
+    assert not [warning for warning in recwarn if "first argument" in str(warning.message)]
+    with pytest.warns(UserWarning, match="Write learning_rate=3e-05"):
+        cls(3e-5)
+
+
+@support.needs_tensorflow
+@pytest.mark.parametrize("host", HOSTS)
+def test_slices_may_hold_numpy_values(host):
+    weight = support.variable(host, [[1.0], [2.0]])
+    gradient = support.tf.IndexedSlices(np.array([[0.5], [0.25]]), np.array([1, 1]))
+    space(host).SGD(1).apply_gradients([(gradient, weight)])
+    assert support.values([weight])[0].ravel().tolist() == [1, 1.25]
+
+
+@support.needs_tensorflow
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("RMSprop", {"momentum": 0.5, "centered": True}), ("Adadelta", {}), ("Adamax", {})]
+)
+def test_slots_answer_to_the_names_of_the_legacy_class(name, arguments):
+    optimizers = [getattr(source, name)(0.1, **arguments) for source in (support.stock("legacy"), space("legacy"))]
+    weights = support.variables("legacy", [[1.0], [1.0]])
+    for optimizer, weight in zip(optimizers, weights, strict=True):
+        support.step(optimizer, [[2.0]], [weight])
+    for slot in optimizers[0].get_slot_names():
+        theirs, ours = (each.get_slot(weight, slot) for each, weight in zip(optimizers, weights, strict=True))
+        support.assert_close([ours], [theirs])

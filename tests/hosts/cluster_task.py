@@ -1,5 +1,6 @@
 """One process of a test cluster: python -m tests.hosts.cluster_task FOLDER, with TF_CONFIG set."""
 
+import functools
 import json
 import os
 import sys
@@ -96,6 +97,19 @@ def custom_loop(strategy, make_optimizer, coordinator):
     return np.concatenate([weight.numpy().ravel() for weight in weights])
 
 
+def small_state(strategy):
+    """Workers broadcast initial values, by an op that takes none of the types of small state."""
+    gradient, results = np.random.RandomState(0).normal(size=(16, 64)).astype("float32"), []
+    for host, name in usable([("keras3", "Adam"), ("keras2", "Adagrad"), ("legacy", "Ftrl")]):
+        with strategy.scope():
+            weight, optimizer = tf.Variable(gradient), tfa.create_optimizer(name, host=host, state_dtype="int8")
+        pairs = [(gradient / strategy.num_replicas_in_sync, weight)]
+        step = tf.function(functools.partial(strategy.run, lambda o=optimizer, p=pairs: o.apply_gradients(p)))
+        step(), step()
+        results.append(weight.numpy())
+    return results
+
+
 def usable(cases):
     return [case for case in cases if case[0] != "keras3" or hosts.default() == "keras3"]
 
@@ -105,7 +119,7 @@ def main(folder):
     resolver, task = tf.distribute.cluster_resolver.TFConfigClusterResolver(), config["task"]
     if "ps" not in config["cluster"]:
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
-        results = [train(strategy, case) for case in usable(CASES)]
+        results = [train(strategy, case) for case in usable(CASES)] + small_state(strategy)
     elif task["type"] != "chief":
         tf.distribute.Server(resolver.cluster_spec(), task["type"], task["index"], "grpc").join()
     else:

@@ -29,6 +29,76 @@ def test_no_state_is_left_on_the_host_of_a_gpu():
     assert support.values([weight])[0] == pytest.approx(0.999)
 
 
+def host_side_ops(graph):
+    """The types of those ops on whole slots that, beside a GPU, would have an operand on the host."""
+    from tensorflow.python.framework import kernels
+
+    def fits(kernel, op):
+        return all(op.get_attr(c.name).as_datatype_enum in c.allowed_values.list.type for c in kernel.constraint)
+
+    found = set()
+    for op in graph.get_operations():
+        large = [out for out in op.outputs if (out.shape.rank or 0) > 1 and (out.shape.num_elements() or 512) >= 512]
+        if large and op.type not in ("Const", "Placeholder"):
+            registered = kernels.get_registered_kernels_for_op(op.type).kernel
+            on_gpu = [k for k in registered if k.device_type in ("GPU", "DEFAULT")]
+            outputs = {argument.name for argument in op.op_def.output_arg}
+            if not any(fits(kernel, op) and not outputs & set(kernel.host_memory_arg) for kernel in on_gpu):
+                found.add((op.type, large[0].dtype.name))
+    return found
+
+
+@needs_tensorflow
+@pytest.mark.skipif(support.ON_TENSORFLOW and not support.tf.test.is_built_with_cuda(), reason="needs CUDA's kernels")
+@pytest.mark.parametrize("form", ["bfloat16", "int8"])
+def test_uncompiled_small_state_stays_on_a_gpu_with_the_same_results(form, monkeypatch):
+    def trained(is_on_cpu):
+        monkeypatch.setattr("tfa_optreg.step.tensorflow_engine._is_on_cpu", lambda _: is_on_cpu)
+        start, gradient = np.random.RandomState(0).normal(size=(2, 16, 64)).astype("float32")
+        optimizer = make("Adam", MAIN, state_dtype=form, stochastic_rounding=True)
+        weight = support.variable(MAIN, start.astype("bfloat16"))
+        step = support.tf.function(lambda: support.step(optimizer, [gradient**9], [weight]), autograph=False)
+        step(), step()
+        return support.values([weight]) + support.state(optimizer), host_side_ops(step.get_concrete_function().graph)
+
+    (expected, as_on_cpu), (results, as_on_gpu) = trained(True), trained(False)
+    assert as_on_cpu and not as_on_gpu
+    support.assert_same(results, expected)
+
+
+@needs_tensorflow
+@pytest.mark.xla
+def test_the_test_for_finite_gradients_asks_the_variable_s_device(monkeypatch):
+    monkeypatch.setattr("tfa_optreg.hosts.devices.xla_works", lambda device: "CPU:1" not in device)
+    with support.tf.device("CPU:1"):
+        optimizer, weight = make("Signum", MAIN, lr=1, skip_nonfinite=True), support.variable(MAIN, [0.0])
+    support.tf.function(lambda: support.step(optimizer, [[1.0]], [weight]))()
+    assert compiled_kernels(optimizer) == 0 and support.values([weight])[0] == -1
+
+
+@needs_tensorflow
+def test_soap_s_split_has_no_pair_of_casts_that_xla_may_remove(monkeypatch):
+    monkeypatch.setattr(tfa.ops, "_rounds_products", lambda *_: True)
+    product = support.tf.function(lambda x: tfa.ops.tensordot(x, x, [1], [0]), jit_compile=True)
+    program = product.experimental_get_compiler_ir(support.tf.ones((4, 4)))("hlo")
+    assert "bf16" not in program and program.count(" dot(") == 3
+
+
+@pytest.mark.skipif(support.ON_TENSORFLOW, reason="needs JAX or PyTorch")
+def test_a_backend_s_own_sparse_gradient_is_taken_and_a_lazy_step_says_that_it_is_not():
+    dense = np.float32([[1, 1], [0, 0], [2, 2]])
+    if keras.backend.backend() == "jax":
+        gradient = pytest.importorskip("jax.experimental.sparse").BCOO.fromdense(dense, n_dense=1)
+    else:
+        gradient = support.tensor(dense).to_sparse(1)
+    inner = make("SGD", MAIN, lr=1, skip_nonfinite=True, lazy_update=True)
+    optimizer = space(MAIN).MultiOptimizer([(inner, ".*")], global_clipnorm=10)
+    weight = support.variable(MAIN, 0 * dense)
+    with pytest.warns(UserWarning, match="lazy_update needs the TensorFlow backend"):
+        support.step(optimizer, [gradient], [weight])
+    support.assert_close(support.values([weight]), [-dense])
+
+
 def compiled_kernels(optimizer):
     return len(optimizer._parts.stepper._kernels)
 

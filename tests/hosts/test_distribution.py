@@ -128,6 +128,7 @@ def test_a_cluster_equals_one_device(jobs, tmp_path):
                     tasks[f"{job}{index}"] = subprocess.Popen(command, cwd=support.ROOT, env=environment, stderr=log)
         cases = cluster_task.usable(cluster_task.SHARDED_CASES if jobs.get("ps") == 2 else cluster_task.CASES)
         expected = [cluster_task.train(tf.distribute.get_strategy(), case) for case in cases]
+        expected += [] if "ps" in jobs else cluster_task.small_state(tf.distribute.get_strategy())
         reporting = ["chief0"] if "chief" in jobs else list(tasks)
         for name in reporting:
             assert tasks[name].wait(timeout=240) == 0, (tmp_path / f"{name}.log").read_text()[-3000:]

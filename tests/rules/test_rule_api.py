@@ -1,5 +1,6 @@
 """What the guide promises to those who write rules, and the built-in rules on real layers."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -227,3 +228,32 @@ def test_muon_in_bfloat16_takes_nearly_the_same_steps():
         results += values([weight])
     # The iteration magnifies rounding: in NumPy, rounding each operation to bfloat16 changes its result by 3 to 10%.
     assert 1e-4 < np.linalg.norm(results[1] - results[0]) / np.linalg.norm(results[0]) < 0.15
+
+
+@pytest.mark.parametrize(("own", "moves"), [("set", [0.5, 0.5]), ("scaled", [0.25, 1]), ("schedule", [0, 1])])
+def test_an_argument_that_a_rule_gives_one_variable_counts(own, moves):
+    @dataclass(frozen=True)
+    class Own(tfa.Rule):
+        learning_rate: tfa.Rate = 1.0
+
+        def for_variable(self, path, shape):
+            rates = {"set": 0.5, "scaled": self.learning_rate / 4, "schedule": tfa.schedules.WarmUp(1.0, 1)}
+            return dataclasses.replace(self, learning_rate=rates[own]) if path.endswith("a") else self
+
+        def update(self, weight, gradient, state, step):
+            return weight - self.learning_rate * gradient, {}
+
+    optimizer, weights = tfa.create_optimizer(Own, host=HOSTS[0]), support.variables(HOSTS[0], [0.0, 0.0])
+    for rate in (1, 4):
+        optimizer.learning_rate = rate
+        support.step(optimizer, [-1.0, -1.0], weights)
+    assert support.values(weights) == [sum(moves), 5]
+
+
+@pytest.mark.parametrize(
+    ("pct_start", "rates"),
+    [(0.0, [0.9755284, 0.5000020, 4e-6]), (0.05, [0.9931807, 0.5412915, 4e-6]), (1.0, [0.04, 0.4366489, 1])],
+)
+def test_one_cycle_has_pytorch_s_numbers_at_the_edges(pct_start, rates):
+    schedule = tfa.schedules.OneCycle(1, 10, pct_start)
+    support.assert_close(support.values([schedule(step) for step in (0, 4, 9)]), rates)

@@ -170,3 +170,122 @@ def test_a_preconditioner_keeps_its_precision_where_it_has_the_weight_s_shape():
     optimizer.build([weight])
     shaped = [value.dtype.name for value in state(optimizer) if value.shape == (32, 32)]
     assert sorted(shaped) == ["float32"] * 4 + ["int8", "uint8"]
+
+
+@pytest.mark.parametrize("ratio", [1e5, 1e10, 1e18])
+def test_a_momentum_keeps_its_small_values_beside_a_large_one_which_stays_fine(ratio):
+    value = normal(0) / np.float32(ratio)
+    value[:, :2] = [1.3, -0.07]
+    draws = np.array([round_trip("int8", "momentum", value, key) for key in range(100)]) / value
+    is_usual = np.abs(normal(0)) > 0.1
+    assert 0.5 <= draws[:, is_usual].min() <= draws[:, is_usual].max() <= 2
+    assert draws[:, is_usual].mean() == pytest.approx(1, abs=2e-3)
+    assert np.abs(draws[:, :, :2] - 1).max() <= 1 / 8
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "Adam")) for name in RULES])
+def test_small_gradients_beside_large_ones_move_their_weights_as_with_float32_state(name):
+    gradient = 1e-3 * (1 + np.abs(normal(1, (16, 64))))
+    gradient[:, 0] = 100
+
+    def moved(**arguments):
+        optimizer, weight = make(name, MAIN, **arguments), variable(MAIN, np.zeros((16, 64), "float32"))
+        for _ in range(12):
+            step(optimizer, [gradient], [weight])
+        return np.abs(values([weight])[0][:, 1:]).mean()
+
+    assert moved(state_dtype="int8") == pytest.approx(moved(), rel=0.15)
+
+
+@pytest.mark.parametrize("writer", ["lookahead", "groups", "ema", "constraint"])
+def test_every_write_of_a_bfloat16_weight_is_rounded_at_random(writer):
+    def moved(dtype):
+        ema = {"use_ema": True, "ema_momentum": 0.7, "ema_overwrite_frequency": 3} if writer == "ema" else {}
+        optimizer = make("SGD", MAIN, lr=1e-4, stochastic_rounding=True, **ema)
+        if writer == "groups":
+            optimizer = support.space(MAIN).MultiOptimizer([(optimizer, ".*")])
+        if writer in ("lookahead", "groups"):
+            optimizer = support.space(MAIN).Lookahead(optimizer, 3)
+        weight = variable(MAIN, np.ones((128, 128), "float32").astype(dtype))
+        if writer == "constraint":
+            setattr(weight, "constraint" if MAIN == "keras3" else "_constraint", Growing())
+        for _ in range(9):
+            step(optimizer, [-np.ones((128, 128), "float32")], [weight])
+        return values([weight])[0].astype("float64").mean() - 1
+
+    assert moved("bfloat16") == pytest.approx(moved("float32"), rel=0.12)
+
+
+class Growing(support.keras.constraints.Constraint):
+    def __call__(self, weight):
+        return weight * 1.0003
+
+
+@every_form
+@pytest.mark.parametrize("is_sparse", [False, True][: 1 + support.ON_TENSORFLOW])
+def test_the_accumulator_has_16_bits_and_loses_no_small_gradient(form, is_sparse):
+    optimizer = make("SGD", MAIN, lr=8, state_dtype=form, gradient_accumulation_steps=8, lazy_update=is_sparse)
+    weight = variable(MAIN, np.zeros(SHAPE, "float32"))
+    for size in [1, *[1e-3] * 7] * 2:
+        gradient = np.full(SHAPE, size, "float32")
+        step(optimizer, [(gradient[1:], np.arange(1, SHAPE[0])) if is_sparse else gradient], [weight])
+    (result,) = values([weight])
+    assert result[1:].mean() == pytest.approx(-2.014, abs=1e-3) and result[0].any() != is_sparse
+    assert sum(value.nbytes for value in state(optimizer)) / np.prod(SHAPE) < 2.1
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(None, "int8"), ("bfloat16", None)])
+def test_a_half_filled_accumulator_loads_into_another_dtype(saved, loaded):
+    source, target = (
+        make("SGD", MAIN, lr=2, gradient_accumulation_steps=2, state_dtype=form) for form in (saved, loaded)
+    )
+    weight = variable(MAIN, normal(0))
+    step(source, [normal(1)], [weight])
+    target.set_weights(source.get_weights())
+    step(target, [normal(2)], [weight])
+    assert_close(values([weight]), [normal(0) - normal(1) - normal(2)], 0.05)
+
+
+@needs_tensorflow
+@every_form
+@pytest.mark.parametrize("host", ["legacy", "v1"])
+def test_small_state_trains_and_is_saved_in_a_v1_graph(form, host, tmp_path):
+    tf = support.tf
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        weights = [tf.Variable(normal(0)), tf.Variable([1.0])]
+        optimizer = make("Adam", host, state_dtype=form)
+        update = optimizer.apply_gradients([(weight * 1, weight) for weight in weights])
+        session.run(tf.compat.v1.global_variables_initializer())
+        session.run(update)
+        checkpoint = tf.train.Checkpoint(weights=weights, optimizer=optimizer)
+        path = checkpoint.save(f"{tmp_path}/c")
+        session.run(update)
+        checkpoint.restore(path).assert_consumed().run_restore_ops(session)
+        np.testing.assert_allclose(session.run(optimizer.get_slot(weights[0], "m")), 0.1 * normal(0), 0.13, 1e-3)
+
+
+@needs_tensorflow
+@pytest.mark.parametrize(
+    ("name", "form", "host"),
+    [
+        pytest.param(name, form, host, marks=[pytest.mark.slow] * (host != "legacy"))
+        for name, form in [("NovoGrad", "int8"), ("Adam", "bfloat16")]
+        for host in HOSTS
+    ],
+)
+def test_a_step_with_packed_or_scalar_slots_exports(name, form, host, tmp_path):
+    tf = support.tf
+    module = tf.Module()
+    module.weight, module.optimizer = tf.Variable(normal(0)), make(name, host, state_dtype=form)
+
+    @tf.function(input_signature=[tf.TensorSpec(SHAPE)], autograph=False)
+    def update(gradient):
+        step(module.optimizer, [gradient], [module.weight])
+        return module.weight + 0
+
+    module.update = update
+    update(normal(1))
+    tf.saved_model.save(module, str(tmp_path), signatures={"update": update.get_concrete_function()})
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert_close([loaded.update(normal(2))], [update(normal(2))])
+    assert module.optimizer.get_slot_names() == ["m", "v"]

@@ -184,3 +184,18 @@ def test_the_range_test_suggests_a_rate_and_leaves_everything_as_it_was(host):
     assert_same(model.get_weights() + model.optimizer.get_weights(), before)
     model.fit(x, x.sum(1), verbose=0)
     assert values([model.optimizer.iterations]) == [16]
+
+
+@pytest.mark.parametrize("limit", [None, 5])
+def test_groups_have_the_metrics_of_one_optimizer(limit):
+    def metrics(optimizer):
+        weights = support.variables(MAIN, [[1.0], [2.0]])
+        optimizer.track_metrics()
+        for gradients in ([[3.0], [0.1]], [[0.1], [8.0]]):
+            step(optimizer, gradients, weights)
+        found = optimizer.read_metrics()
+        return [found["gradient_norm"], found["clipped_fraction"]]
+
+    ours = space(MAIN)
+    groups = ours.MultiOptimizer([(ours.SGD(), "a$")], default=ours.SGD(), global_clipnorm=limit)
+    assert_close(metrics(groups), metrics(ours.SGD(global_clipnorm=limit)))

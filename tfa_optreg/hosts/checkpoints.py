@@ -189,12 +189,12 @@ class Checkpointed:
         return vars(self)[name] if name in vars(self) else vars(self).setdefault(name, make())
 
     def _subclass_children(self) -> dict[str, Any]:
-        _require_protocol()
         self._maybe_initialize_trackable()  # type: ignore[attr-defined]
         tracked = self._self_unconditional_dependency_names  # type: ignore[attr-defined]
         return {name: child for name, child in tracked.items() if name not in _BASE_CHILDREN}
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        _require_protocol()
         # A SavedModel asks for the children once, and for the slots again when it writes their values.
         vars(self).update(_self_is_native=_is_native(), _self_is_exported=_is_exporting())
         own = self._native_children() if _is_native() else {_STATE: self._writer()}
@@ -215,8 +215,10 @@ class Checkpointed:
         return children | inners | {"_variables": private.find(tf, "__internal__.tracking.wrap")(listed)}
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        natively = self._is_started() and hosts.in_v1_graph()
-        return (self._subclass_children() | (self._native_children() if natively else {})).get(name)
+        native = self._native_children() if self._is_started() and hosts.in_v1_graph() else {}
+        if name in native:
+            return native[name]
+        return None if name in _BASE_CHILDREN else super()._lookup_dependency(name)  # type: ignore[misc]
 
     @property
     def _deferred_dependencies(self) -> dict[str, list[Any]]:
@@ -260,11 +262,6 @@ class _ExportedName(_StoredName):
     """The same for a SavedModel."""
 
 
-def _loads_as_slot(variable: Any, slot: Any) -> bool:
-    """A SavedModel's loader gives a slot its variable's shape and type. Any other is saved as a plain child."""
-    return (ops.shape(slot), ops.dtype(slot)) == (ops.shape(variable), ops.dtype(plain(variable)))
-
-
 class CheckpointedByName(Checkpointed):
     """For legacy and v1, whose slots TensorFlow finds by variable and name."""
 
@@ -274,6 +271,11 @@ class CheckpointedByName(Checkpointed):
 
     def _has_native_slots(self) -> bool:
         return bool(vars(self).get("_self_is_native", hosts.in_v1_graph()))
+
+    def _loads_as_slot(self, variable: Any, slot: Any) -> bool:
+        """A SavedModel's loader calls `add_slot` for a variable's shape and type. Any other is saved as a child."""
+        is_alike = (ops.shape(slot), ops.dtype(slot)) == (ops.shape(variable), ops.dtype(plain(variable)))
+        return is_alike and hasattr(self, "add_slot")
 
     def _native_slot_names(self) -> list[str]:
         is_exported = vars(self).get("_self_is_exported")
@@ -285,7 +287,7 @@ class CheckpointedByName(Checkpointed):
     def _slot_of(self, variable: Any, name: str) -> Any:
         self._parts.loader.hurry()
         slot = self._parts.stepper.state.slot(variable, name, as_stored=isinstance(name, _StoredName))
-        return None if isinstance(name, _ExportedName) and not _loads_as_slot(variable, slot) else slot
+        return None if isinstance(name, _ExportedName) and not self._loads_as_slot(variable, slot) else slot
 
     def _names_of_slots(self) -> list[str]:
         self._parts.loader.hurry_if_located()
@@ -302,7 +304,7 @@ class CheckpointedByName(Checkpointed):
                 children[_hyper_name(entry.name)] = entry.variable
             elif hasattr(plain(entry.owner), "_sharded_container"):  # A checkpoint knows the whole, not its shards.
                 children[f"{path_of(entry.owner)}/{entry.name}"] = entry.variable
-            elif _is_exporting() and not _loads_as_slot(entry.owner, entry.variable):
+            elif _is_exporting() and not self._loads_as_slot(entry.owner, entry.variable):
                 children[f"_extra_{index}"] = entry.variable
         return children | dict(zip(format1.edges(stepper), (inner.optimizer for inner in stepper.inners), strict=True))
 

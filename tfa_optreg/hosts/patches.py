@@ -175,27 +175,14 @@ def listen_to_fit(library: Any, listener: Callable[[str, Any, Callable[[], Any]]
 
 
 @_once
-def follow_train_on_batch(library: Any, follower: Callable[[Any], None]) -> None:
-    """`train_on_batch` takes no callbacks. `follower(model)` runs after it."""
+def surround(library: Any, method: str, context: Callable[[Any], Any]) -> None:
+    """Runs a model's method inside `context(model)`, for what Keras tells no callback of."""
 
     def around(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(model, *args, **kwargs)
-        follower(model)
-        return result
-
-    _wrap(library.Model, "train_on_batch", around)
-
-
-@_once
-def guard_evaluation(library: Any, guard: Callable[[Any], Any]) -> None:
-    """Keras tells callbacks nothing of an exception. `guard(model)` is a context around the methods they run in."""
-
-    def around(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with guard(model):
+        with context(model):
             return original(model, *args, **kwargs)
 
-    for method in ("evaluate", "predict"):
-        _wrap(library.Model, method, around)
+    _wrap(library.Model, method, around)
 
 
 def estimator_tables(module: Any) -> dict[str, dict[str, Any]]:

@@ -52,7 +52,7 @@ class TorchEngine(Engine):
         if known is None:
             tensor = self.read(value, dtype)
             known = np.bool_(bool(tensor)) if tensor.dtype is torch.bool else fetch([tensor.reshape(())])[0]
-        return np.asarray(known, dtype)
+        return np.asarray(known, dtype)[()]
 
     def scalars(self, values: Sequence[Any]) -> Array:
         return self.stack(values) if self._readout is None else np.array(list(map(self.scalar, values)))

@@ -51,7 +51,8 @@ def classes(host: str) -> dict[str, type]:
             super().__init__()
             self._scope = contextlib.ExitStack()
             fitting.listen(library)
-            patches.guard_evaluation(library, _restored_after_errors)
+            for method in ("evaluate", "predict"):
+                patches.surround(library, method, _restored_after_errors)
 
         def set_model(self, model: Any) -> None:
             averages.require_averages(model)

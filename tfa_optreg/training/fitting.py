@@ -1,7 +1,8 @@
 """What happens around the callbacks of a `fit`, for a model that holds one of our optimizers."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfa_optreg import hosts
@@ -26,7 +27,7 @@ def watch(host: Host) -> None:
     """Makes the patches that an optimizer of this host needs."""
     if isinstance(host, KerasHost):
         patches.install(host)
-        patches.follow_train_on_batch(host.library, skips.check_once)
+        patches.surround(host.library, "train_on_batch", _single_step)
         listen(host.library)
 
 
@@ -80,5 +81,26 @@ def _prepare(callbacks: Any) -> None:
         return
     host.sync(model)
     adapters.revive(host, model)
+    _build_loss_scaler(model)
     if skip_watch := skips.SkipWatch.of(model):
         _watches[callbacks] = (skip_watch, host.steps_per_execution(model))
+
+
+@contextlib.contextmanager
+def _single_step(model: Any) -> Iterator[None]:
+    """What `fit` does around its steps, for `train_on_batch`."""
+    _build_loss_scaler(model)
+    yield
+    if skip_watch := skips.SkipWatch.of(model):
+        skip_watch.count(1)
+
+
+def _build_loss_scaler(model: Any) -> None:
+    """Early Keras 3 builds it while it traces the step. TensorFlow then loses an input of the sum over replicas."""
+    scaler, strategy = getattr(model, "optimizer", None), getattr(model, "distribute_strategy", None)
+    inners = holders.ours([getattr(scaler, "inner_optimizer", None)])
+    if not inners or getattr(scaler, "built", True) or strategy is None or strategy.num_replicas_in_sync == 1:
+        return
+    if variables := inners[0]._parts.loader.model_variables():
+        with strategy.scope():
+            model.optimizer.build(variables)

@@ -47,9 +47,3 @@ class SkipWatch:
 
 def _is_mute(node: RuleStepper) -> bool:
     return node.settings.options.skip_nonfinite and not node.runtime.alarms_when_compiled
-
-
-def check_once(model: Any) -> None:
-    """After a single step."""
-    if watch := SkipWatch.of(model):
-        watch.count(1)

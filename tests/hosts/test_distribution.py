@@ -147,3 +147,21 @@ def test_fit_bn_counts_the_data_of_every_replica(host, mirrored):
         model = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization()])
     tfa.optimizers.utils.fit_bn(model, data, data, 32, shuffle=False, verbose=0)
     assert_close(model.get_weights()[2:], [data.mean(0), data.reshape(4, 16, 2).var(1).mean(0)], 1e-4)
+
+
+@support.needs_keras3
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_a_step_may_make_variables_as_it_is_traced(is_scaled, mirrored):
+    with mirrored.scope():
+        layer = support.keras.layers.Dense(1, kernel_initializer="zeros", use_bias=False)
+        optimizer = space("keras3").SGD(1)
+        optimizer = support.keras.optimizers.LossScaleOptimizer(optimizer, 1) if is_scaled else optimizer
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = layer(tf.ones((1, 1)))
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+
+    run = tf.function(lambda: mirrored.run(step))
+    run(), run()
+    assert layer.get_weights()[0] == -4

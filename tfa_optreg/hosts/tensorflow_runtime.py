@@ -71,6 +71,34 @@ def _unscaled(gradient: Any, scale: float | None) -> Any:
     return gradient / scale if scale else gradient
 
 
+def _summed(context: tf.distribute.ReplicaContext, gradients: list[Any]) -> list[Any]:
+    """A function that makes variables has its first call wrapped in a `cond`, where collectives lose an input.
+
+    Early Keras 3 builds models and LossScaleOptimizers so. Among CPUs, that one call can do without a collective.
+    """
+    is_local = isinstance(context.strategy, tf.distribute.MirroredStrategy)
+    is_among_cpus = is_local and all("CPU" in device for device in context.strategy.extended.worker_devices)
+    if not (is_among_cpus and _is_making_variables()):
+        return list(context.all_reduce(tf.distribute.ReduceOp.SUM, gradients))
+
+    def on_one_device(_: tf.distribute.Strategy, values: list[Any]) -> Any:
+        pairs = [(value, value) for value in values]
+        return tf.distribute.ReductionToOneDevice().batch_reduce(tf.distribute.ReduceOp.SUM, pairs)
+
+    # Copies, because one tensor that all replicas share would count once.
+    return list(context.merge_call(on_one_device, (list(map(tf.identity, gradients)),)))
+
+
+def _is_making_variables() -> bool:
+    """Whether a function that is being traced has made a variable, which it then asks whether it has a value."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        if any(op.type == "VarIsInitializedOp" for op in graph.get_operations()):
+            return True
+        graph = graph.outer_graph
+    return False
+
+
 class TensorFlowRuntime(Runtime):
     """Each replica sums gradients with the others, and then updates its own copy of every variable."""
 
@@ -189,7 +217,7 @@ class TensorFlowRuntime(Runtime):
             if gathers and isinstance(g, tf.IndexedSlices)
         }
         rest = [gradient for index, gradient in enumerate(gradients) if index not in gathered]
-        summed = iter(context.all_reduce(tf.distribute.ReduceOp.SUM, rest) if rest else ())
+        summed = iter(_summed(context, rest) if rest else ())
         return [gathered[index] if index in gathered else next(summed) for index in range(len(gradients))]
 
     def copies(self, variable: Any) -> tuple[Any, ...]:

@@ -81,26 +81,13 @@ def _prepare(callbacks: Any) -> None:
         return
     host.sync(model)
     adapters.revive(host, model)
-    _build_loss_scaler(model)
     if skip_watch := skips.SkipWatch.of(model):
         _watches[callbacks] = (skip_watch, host.steps_per_execution(model))
 
 
 @contextlib.contextmanager
 def _single_step(model: Any) -> Iterator[None]:
-    """What `fit` does around its steps, for `train_on_batch`."""
-    _build_loss_scaler(model)
+    """Looks at the skips after `train_on_batch`, which takes no callbacks."""
     yield
     if skip_watch := skips.SkipWatch.of(model):
         skip_watch.count(1)
-
-
-def _build_loss_scaler(model: Any) -> None:
-    """Early Keras 3 builds it while it traces the step. TensorFlow then loses an input of the sum over replicas."""
-    scaler, strategy = getattr(model, "optimizer", None), getattr(model, "distribute_strategy", None)
-    inners = holders.ours([getattr(scaler, "inner_optimizer", None)])
-    if not inners or getattr(scaler, "built", True) or strategy is None or strategy.num_replicas_in_sync == 1:
-        return
-    if variables := inners[0]._parts.loader.model_variables():
-        with strategy.scope():
-            model.optimizer.build(variables)

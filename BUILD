@@ -26,6 +26,7 @@ py_library(
         ]) + [
             "LICENSE",
             "pyproject.toml",
+            "setup.cfg",
         ],
         legacy_create_init = False,
         main = "tests/__main__.py",
@@ -40,5 +41,6 @@ py_library(
         "rules": ["tests/rules"],
         "step": ["tests/step"],
         "training": ["tests/training"],
+        "zoo": ["tests/zoo"],
     }.items()
 ]

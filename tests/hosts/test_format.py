@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.fixtures import models, record_format_2, record_layouts
+from tests.fixtures import models, record_format_2, record_format_3, record_layouts
 from tests.fixtures import record_format_cases as cases
 from tests.hosts import test_saving
 from tests.support import KERAS_HOSTS, ON_TENSORFLOW, assert_close, needs_tensorflow, space
@@ -125,6 +125,14 @@ def test_a_file_of_format_2_resumes(host, case, route, folder):
     # A last bit that differs between versions can turn a rounding the other way.
     tolerance = 1e-5 if case == "groups" else 3e-4
     assert_close([models.flat(model)], [np.load(folder / "2/expected.npz")[f"{host}-{case}"]], tolerance)
+
+
+@support.needs_keras3
+def test_a_file_of_format_3_resumes(tmp_path):
+    shutil.unpack_archive(support.ROOT / "tests/fixtures/format-3.zip", tmp_path)
+    model = record_format_3.compiled()
+    model.load_weights(tmp_path / "model.weights.h5")
+    assert_close([record_format_3.train(model, [3])], [np.load(tmp_path / "expected.npy")])
 
 
 @needs_tensorflow

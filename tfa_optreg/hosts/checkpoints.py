@@ -1,7 +1,8 @@
 """`tf.train.Checkpoint` and SavedModel.
 
-In eager code an optimizer is one object that holds a list with a manifest, and it reads any format itself once a restore has bound
-the variables. In a v1 graph and a SavedModel, TensorFlow finds and restores each variable, in format 1's places.
+In eager code an optimizer is one object that holds a list with a manifest, and it reads any format itself once a
+restore has bound the variables. In a v1 graph and a SavedModel, TensorFlow finds and restores each variable, in
+format 1's places.
 """
 
 import functools
@@ -55,7 +56,7 @@ def _report_broken_protocol() -> None:
 
 
 class _Writer(Trackable):  # type: ignore[misc, valid-type]
-    """The list of `get_weights` as one object. It also claims an empty slot for each variable, so that the checkpoint links the two."""
+    """The list of `get_weights` as one object. An empty slot for each variable makes the checkpoint link the two."""
 
     def __init__(self, parts: Parts) -> None:
         self._parts, self._linked = parts, []  # type: ignore[var-annotated]

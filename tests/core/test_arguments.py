@@ -35,6 +35,7 @@ def test_a_traced_step_follows_new_numbers(host, by):
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
+@pytest.mark.long
 def test_a_decay_that_starts_as_none_or_is_a_variable_is_followed_in_fit(host):
     decay = support.variable(host, 0.0)
     models = [small_model(host, space(host).Adam(0.05, weight_decay=given)) for given in (None, decay, 0.0)]

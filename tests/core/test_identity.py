@@ -38,6 +38,20 @@ def test_a_choice_in_doubt_warns():
         selections.resolver(listing, variables, LAYERS)(selections.Unresolved((), (0,)))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_a_config_written_without_a_model_is_not_read_by_place(host):
+    keras, ours = library(host), space(host)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), keras.layers.Dense(4)])
+    backbone, head = model.layers
+    optimizer = ours.SGD(0.1, lr_multipliers=[(head, 1.0), (backbone, 0.0)])
+    model.compile(ours.SGD.from_config(optimizer.get_config()), "mse")
+    before = support.values([backbone.kernel, head.kernel])
+    model.train_on_batch(np.ones((2, 4)), np.zeros((2, 4)))
+    after = support.values([backbone.kernel, head.kernel])
+    assert list(map(np.array_equal, before, after)) == [True, False]
+
+
 def paired(saved, present, in_model=True):
     """Each side is a dict from path to a number. Zero stands for all zeros, and others for distinct values."""
     sides = [dict(enumerate(identity.names(list(side), [(4,)] * len(side)))) for side in (saved, present)]

@@ -16,6 +16,8 @@ CHANGES = {
     "weighted": lambda first, second: 0.3 * first + 0.7 * second,
     "halved sum": lambda first, second: (first + second) / 2,
     "halved": lambda first, _: first * 0.5 if np.ndim(first) else first,
+    "mean in its type": lambda first, second: np.mean([first, second], 0).astype(first.dtype),
+    "halved floats": lambda first, _: first * 0.5 if np.ndim(first) and first.dtype.kind == "f" else first,
     "json": lambda first, _: json.loads(json.dumps(first.tolist())),
 }
 
@@ -53,9 +55,11 @@ def test_packed_slots_survive_copying_and_zeroing_and_refuse_arithmetic(form):
 
     (optimizer, weight), (other, _) = stepped(0), stepped(1)
     arrays, before = optimizer.get_weights(), state(optimizer)
-    for change in ("mean", "halved"):
+    for change in ("mean", "halved", "mean in its type", "halved floats"):
         with pytest.raises(RuntimeError, match="cannot be averaged"):
             optimizer.set_weights(list(map(CHANGES[change], arrays, other.get_weights())))
+    optimizer.set_weights([np.zeros_like(array) if array.shape == SHAPE else array for array in arrays])
+    assert not values([optimizer.get_slot(weight, "m")])[0].any()
     for change in ("mean", "json"):
         optimizer.set_weights(list(map(CHANGES["zeros"], arrays, arrays)))
         assert not values([optimizer.get_slot(weight, "v")])[0].any()

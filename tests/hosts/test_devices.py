@@ -113,7 +113,7 @@ def test_xla_is_left_alone_where_it_would_fail(reason, monkeypatch, recwarn):
         raise support.tf.errors.InternalError(None, None, "libdevice not found")
 
     if reason == "determinism":
-        monkeypatch.setattr(devices, "must_be_deterministic", lambda: True)
+        monkeypatch.setattr(devices, "may_need_determinism", lambda: True)
     elif reason == "trial":
         monkeypatch.setattr(devices, "_trial", fail)
     else:

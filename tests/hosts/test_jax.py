@@ -39,6 +39,21 @@ def test_a_loop_of_one_s_own_has_a_callback_only_for_a_limit(limit):
     assert ("callback" in str(program)) == bool(limit)
 
 
+def test_one_s_own_jit_of_a_model_s_train_step_has_the_limit():
+    import jax
+
+    model = small_model("keras3", tfa.optimizers.Adam(skip_nonfinite=True, max_consecutive_skips=2))
+    model.train_on_batch(support.X, support.Y)
+    parts = (
+        model.trainable_variables,
+        model.non_trainable_variables,
+        model.optimizer.variables,
+        model.metrics_variables,
+    )
+    state = tuple([variable.value for variable in part] for part in parts)
+    assert "callback" in str(jax.make_jaxpr(model.train_step)(state, (support.X, support.Y)))
+
+
 WORKER = """
 import jax, sys
 jax.config.update("jax_cpu_collectives_implementation", "gloo")

@@ -250,6 +250,22 @@ def test_an_argument_that_a_rule_gives_one_variable_counts(own, moves):
     assert support.values(weights) == [sum(moves), 5]
 
 
+@pytest.mark.parametrize(("limit", "bound"), [(min, 1e-3), (max, 1e-5)])
+def test_a_cap_or_floor_on_one_variable_s_rate_warns_that_it_cannot_follow(limit, bound):
+    @dataclass(frozen=True)
+    class Bounded(tfa.Rule):
+        learning_rate: tfa.Rate = 1e-3
+
+        def for_variable(self, path, shape):
+            return dataclasses.replace(self, learning_rate=limit(self.learning_rate, bound))
+
+        def update(self, weight, gradient, state, step):
+            return weight - self.learning_rate * gradient, {}
+
+    with pytest.warns(UserWarning, match="stays at 0.001"):
+        tfa.create_optimizer(Bounded, host=HOSTS[0]).build(support.variables(HOSTS[0], [0.0]))
+
+
 @pytest.mark.parametrize(
     ("pct_start", "rates"),
     [(0.0, [0.9755284, 0.5000020, 4e-6]), (0.05, [0.9931807, 0.5412915, 4e-6]), (1.0, [0.04, 0.4366489, 1])],

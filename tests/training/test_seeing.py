@@ -100,6 +100,17 @@ def test_skipped_steps_in_a_row_warn_and_then_stop_a_fit(host, jit_compile):
         model.fit(X, Y * np.nan, batch_size=1, verbose=0)
 
 
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_statistics_that_a_skipped_batch_has_spoiled_warn_and_can_be_recomputed(host):
+    keras = support.library(host)
+    model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+    model.compile(space(host).SGD(skip_nonfinite=True), "mse")
+    with pytest.warns(UserWarning, match="moving_mean.*fit_bn"):
+        model.fit(X * np.nan, X[:, :1], verbose=0)
+    tfa.optimizers.utils.fit_bn(model, X, X[:, :1], verbose=0)
+    assert np.isfinite(support.as_numpy(model(X))).all()
+
+
 def test_a_good_step_ends_a_run_of_skips():
     optimizer, weight = space(MAIN).SGD(skip_nonfinite=True, max_consecutive_skips=2), support.variable(MAIN, [0.0])
     for gradient in (np.nan, 1.0, np.nan):

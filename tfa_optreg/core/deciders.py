@@ -26,7 +26,7 @@ def of(arguments: Arguments, state: State, count: Any) -> Deciders:
     for value in arguments.for_step().values():
         values += list(value) if isinstance(value, Adjustable) else [value]
     for item in state.items.values():
-        values += [item.factor, *(own.offset for own in item.own)]
+        values += [item.factor, *(argument.offset for argument in item.per_variable)]
         slots = item.slots | item.option_slots
         names = (tasks.COUNT, step.SEEN, *item.recipe.rule._branching_slots)
         variables += [slots[name] for name in names if name in slots]

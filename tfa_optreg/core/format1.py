@@ -20,7 +20,7 @@ from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.rules.arguments import matches
 from tfa_optreg.rules.base import Slot
 from tfa_optreg.rules.muon import Muon
-from tfa_optreg.step import step
+from tfa_optreg.step import step, storage
 
 # Where a checkpoint holds a wrapper's inner optimizer, under Addons' names.
 LOOKAHEAD_EDGE, AVERAGING_EDGE = "lh_base_optimizer", "awg_optimizer"
@@ -105,7 +105,7 @@ def from_list(root: Stepper, arrays: Sequence[Value]) -> Saved:
     head = {key: array for (key, shape), array in zip(_heads(root)[0], arrays, strict=False) if array.shape == shape}
     if len(arrays) == len(head) == len(_heads(root)[0]) and not arrays[0].read():  # Saved before the first step.
         return Saved(_without_zero_rates(head))
-    if len(arrays) > 2 and arrays[-2].shape == (0, SAMPLES):  # So too, with the fingerprints of no variable.
+    if len(arrays) > 2 and arrays[-2].shape == (0, SAMPLES):  # No fingerprints, so saved before any step.
         return Saved(_without_zero_rates(head))
     return Saved(_without_zero_rates(head), late=functools.partial(_laid_out, arrays), arrays=arrays)
 
@@ -143,7 +143,7 @@ def _laid_out(arrays: Sequence[Value], root: Stepper) -> Saved:
 
 def _without_manifest(root: Stepper, layout: Layout, arrays: Sequence[Value]) -> Saved:
     values = {key: array for (key, _), array in zip(layout, arrays, strict=False)}
-    if any(weight_lists.is_packed(key.name) and value.read().any() for key, value in values.items()):
+    if any(storage.is_packed(key.name) and value.read().any() for key, value in values.items()):
         raise weight_lists.computed_with_packed_slots()
     saved = _with_owners(root, values)
     saved.arrays = arrays

@@ -14,9 +14,15 @@ from tfa_optreg.core.runtime import path_of
 from tfa_optreg.core.saved import Key, Saved, Value
 from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.rules.base import Follower
+from tfa_optreg.step import storage
 from tfa_optreg.step.tasks import COUNT, STREAM
 
 _HEAD = (Role.COUNT, Role.RATE, Role.HYPER, Role.CHANGE)
+
+_IF_NOTHING_WAS_UNFROZEN = (
+    " If you unfroze nothing, check model.trainable_weights: Keras 3's load_model thaws attention layers and drops "
+    "their LoRA. To keep those, build the model, compile it, and call load_weights."
+)
 
 
 @dataclasses.dataclass
@@ -231,6 +237,8 @@ class Loader:
         if notes:
             kept = "step count and rate are" if is_fewer else "rate is" if lost else ""
             ending = f" The {kept} as configured." if kept else ""
+            if new and not is_foreign:
+                ending += _IF_NOTHING_WAS_UNFROZEN
             warnings.warn(f"Loading the state of {root.kind}: {'; '.join(notes)}.{ending}", stacklevel=2)
 
     def _build_located(self, state: Saved) -> None:
@@ -311,4 +319,4 @@ def _spare_slots(state: Saved, restored: list[tuple[list[tuple[int, Entry]], int
 
 
 def _slot_names(stored: Iterable[str]) -> set[str]:
-    return {part.partition("@")[0] for name in stored for part in name.split("+")}
+    return {slot for name in stored for slot in storage.slots_in(name)}

@@ -1,7 +1,7 @@
 """Finds what `Rule.for_variable` does to the arguments that may vary.
 
 It runs when a variable is built, but a schedule or a callback changes those arguments at any step. So it is shown
-two other values, which tell a value that it sets from one that it scales.
+other values too, which tell a value that it sets from one that it scales.
 """
 
 import math
@@ -10,46 +10,46 @@ from typing import Any
 
 from tfa_optreg.rules.arguments import varying
 from tfa_optreg.rules.base import Rule
-from tfa_optreg.step.tasks import Own
+from tfa_optreg.step.tasks import PerVariable
+
+# Far apart, so that a floor or a cap shows between them, and all valid as a rate or as a momentum.
+_LOW, _MIDDLE, _HIGH = 2.0**-40, 2.0**-10, 1 - 2.0**-14
 
 
-def find(rule: Rule, path: str, shape: tuple[int, ...]) -> tuple[Own, ...]:
+def find(rule: Rule, path: str, shape: tuple[int, ...]) -> tuple[PerVariable, ...]:
     """The arguments that differ for this variable."""
     if type(rule).for_variable.__module__.startswith("tfa_optreg."):  # None of ours changes them.
         return ()
     given = {name: getattr(rule, name) for name in varying(type(rule)) if getattr(rule, name) is not None}
-    high = {name: value / 2 if isinstance(value, float) and value else 0.5 for name, value in given.items()}
-    low = {name: value / 2 for name, value in high.items()}
-    actual, at_high, at_low = (
-        rule._with(**values, variable_shape=shape).for_variable(path, shape) for values in (given, high, low)
-    )
+
+    def answer_to(values: dict[str, Any]) -> Rule:
+        return rule._with(**values, variable_shape=shape).for_variable(path, shape)
+
+    actual = answer_to(given)
+    probed = {probe: answer_to(dict.fromkeys(given, probe)) for probe in (_LOW, _MIDDLE, _HIGH)}
     found = []
     for name, value in given.items():
         own = getattr(actual, name)
-        line = _line(name, (high[name], getattr(at_high, name)), (low[name], getattr(at_low, name)))
-        if line is None:  # A schedule or a variable of its own.
-            found.append(Own(name, own, 0.0))
-        elif not _passes_through(line, value, own):
+        points = {probe: getattr(answer, name) for probe, answer in probed.items()}
+        if isinstance(value, float):
+            points[value] = own
+        if not all(isinstance(answer, int | float) for answer in points.values()):  # A schedule of its own, or None.
+            found.append(PerVariable(name, own, 0.0))
+        elif (line := _line_through(name, points)) is None:
             warnings.warn(
                 f"{type(rule).__name__}.for_variable neither sets {name} nor scales it, so it stays at {own} "
                 "when the optimizer's changes. Pass a fact to `knowing`, and use that in `update`.",
                 stacklevel=2,
             )
-            found.append(Own(name, own, 0.0))
+            found.append(PerVariable(name, own, 0.0))
         elif (line.offset, line.slope) != (0, 1):
             found.append(line)
-    return tuple(own for own in found if own.offset is not None)
+    return tuple(argument for argument in found if argument.offset is not None)
 
 
-def _line(name: str, first: tuple[float, Any], second: tuple[float, Any]) -> Own | None:
-    (x_1, y_1), (x_2, y_2) = first, second
-    if not isinstance(y_1, int | float) or not isinstance(y_2, int | float):
-        return None
-    slope = (y_1 - y_2) / (x_1 - x_2)
-    return Own(name, float(y_1 - slope * x_1), slope)
-
-
-def _passes_through(line: Own, given: Any, own: Any) -> bool:
-    if not isinstance(given, float):  # Of a schedule, nothing more can be checked.
-        return True
-    return isinstance(own, int | float) and math.isclose(line.offset + line.slope * given, own, abs_tol=1e-15)
+def _line_through(name: str, points: dict[float, float]) -> PerVariable | None:
+    """None if the points are not on one line."""
+    slope = (points[_HIGH] - points[_LOW]) / (_HIGH - _LOW)
+    offset = float(points[_LOW] - slope * _LOW)
+    is_straight = all(math.isclose(offset + slope * x, y, abs_tol=1e-15) for x, y in points.items())
+    return PerVariable(name, offset, slope) if is_straight else None

@@ -20,17 +20,17 @@ CONFIG_KEYS = (PATHS, IN_MODEL_ORDER, UNDECAYED)
 
 
 class Listing(NamedTuple):
-    """The paths in a config, and whether it says that their order is that of a model's structure."""
+    """The paths in a config, and whether their order is that of a model's structure. Format 2 does not say."""
 
     paths: tuple[str, ...] = ()
-    in_model_order: bool = False
+    in_model_order: bool | None = None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Listing":
-        return cls(tuple(map(str, config.get(PATHS, ()))), bool(config.get(IN_MODEL_ORDER)))
+        return cls(tuple(map(str, config.get(PATHS, ()))), config.get(IN_MODEL_ORDER))
 
     def config(self) -> dict[str, Any]:
-        order = {IN_MODEL_ORDER: True} if self.in_model_order else {}
+        order = {} if self.in_model_order is None else {IN_MODEL_ORDER: self.in_model_order}
         return {PATHS: list(self.paths), **order} if self.paths else {}
 
 
@@ -78,16 +78,20 @@ def resolver(listing: Listing, variables: Sequence[Any], automatic: Collection[s
         automatic: The automatic names of the model's layers, or None without a model.
     """
     paths, present = listing.paths, list(map(path_of, variables))
-    by_place, by_number = (_pairs(paths, present, automatic, by_place) for by_place in (True, False))
+    by_place = _pairs(paths, present, automatic, by_place=True)
+    by_number = _pairs(paths, present, automatic, by_place=False)
     knows_model = automatic is not None
     pairs = by_place if knows_model and listing.in_model_order else by_number
-    is_in_doubt = knows_model and not listing.in_model_order
+    is_in_doubt = knows_model and listing.in_model_order is None
 
     def chosen(selector: Any, pairs: identity.Pairs) -> list[int]:
         if isinstance(selector, Unresolved):
             return sorted(index for index, place in pairs.items() if place in selector.places)
         earlier = [paths[pairs[index]] if index in pairs else path for index, path in enumerate(present)]
         return [index for index, path in enumerate(earlier) if re.search(selector, path)]
+
+    def chosen_as_written(pattern: str) -> list[int]:
+        return [index for index, path in enumerate(present) if re.search(pattern, path)]
 
     def resolve(selector: Any) -> Any:
         if not isinstance(selector, Unresolved | str):
@@ -99,7 +103,7 @@ def resolver(listing: Listing, variables: Sequence[Any], automatic: Collection[s
                 f"It is taken to mean {[present[index] for index in indices[:5]]}. Check optimizer.summary().",
                 stacklevel=2,
             )
-        if isinstance(selector, str) and indices == chosen(selector, {}):
+        if isinstance(selector, str) and indices == chosen_as_written(selector):
             return selector
         if isinstance(selector, Unresolved) and selector.places and not indices:
             lost = chosen_paths([selector], paths)
@@ -124,15 +128,18 @@ def _pairs(
         # A model's own name is in its variables' paths only if they were made during its call.
         return tuple(identity.numbered(part)[0] for part in path.split("/")[-2:])
 
-    def groups(paths: Sequence[str], taken: Collection[int], look: Callable[[str], Hashable]) -> Any:
+    def whole(path: str) -> Hashable:
+        return path
+
+    def groups(paths: Sequence[str], taken: Collection[int], likeness: Callable[[str], Hashable]) -> Any:
         indices = [index for index in range(len(paths)) if index not in taken]
         if not by_place:
             # A reload keeps the outer layers' names, and makes the inner ones anew. So the outer ones count first.
-            from_the_end = -1 if look is end_without_numbers else 1
+            from_the_end = -1 if likeness is end_without_numbers else 1
             indices.sort(key=lambda index: list(map(identity.numbered, paths[index].split("/")[::from_the_end])))
-        return identity.grouped((index, look(paths[index])) for index in indices)
+        return identity.grouped((index, likeness(paths[index])) for index in indices)
 
     pairs: identity.Pairs = {}
-    for look in (without_automatic_numbers, end_without_numbers, str):
-        pairs |= identity.pair_groups(groups(saved, set(pairs.values()), look), groups(present, pairs, look))
+    for likeness in (without_automatic_numbers, end_without_numbers, whole):
+        pairs |= identity.pair_groups(groups(saved, set(pairs.values()), likeness), groups(present, pairs, likeness))
     return pairs

@@ -150,7 +150,7 @@ class State:
             variable,
             slots,
             factor=settings.factor(path),
-            own=own_arguments.find(settings.rule, path, ops.shape(variable)),
+            per_variable=own_arguments.find(settings.rule, path, ops.shape(variable)),
             option_slots=option_slots,
             by_row=frozenset(layout.own.keys() - whole),
             unplaced=tuple(unplaced),
@@ -181,7 +181,7 @@ class State:
             self.items[key] = item._replace(
                 recipe=settings.recipe(path, item.variable),
                 factor=settings.factor(path),
-                own=own_arguments.find(settings.rule, path, ops.shape(item.variable)),
+                per_variable=own_arguments.find(settings.rule, path, ops.shape(item.variable)),
             )
 
     def put_first(self, keys: Iterable[Hashable]) -> None:

@@ -143,10 +143,10 @@ class Stepper(Node):
         if new is old or (isinstance(new, float | int | str | tuple) and type(new) is type(old) and new == old):
             return None
         settings.warn_about(name, self.platform.saves_configs)
-        # Callbacks set these at every batch, so this must not look at each variable.
+        # A callback may set a rate or a momentum at every batch, which must not cost a look at each variable.
         keeps_plans = name in self.settings.varying() and _is_same_kind(name, self.settings.values()[name], new)
         if self.has_stepped and self.arguments.can_adjust(name, new):
-            if not keeps_plans and name != RATE and not self._is_option(name):
+            if self._may_decide_slots(name) and not keeps_plans:
                 self._check_state(settings, name, value, may_spare=True)
             return self.arguments.adjust(name, new)
         if self.has_stepped:
@@ -160,8 +160,9 @@ class Stepper(Node):
         self.arguments.configure(settings, name)
         return self.replan()
 
-    def _is_option(self, name: str) -> bool:
-        return name not in kinds(type(self.settings.rule))
+    def _may_decide_slots(self, name: str) -> bool:
+        """Whether a rule's slots may depend on this argument, as on a momentum."""
+        return name != RATE and name in kinds(type(self.settings.rule))
 
     def inner_arguments(self) -> frozenset[str]:
         """The further attributes that `get` and `set` pass on."""
@@ -205,7 +206,8 @@ class Stepper(Node):
     def _resolve_config(self, new: Sequence[Any]) -> None:
         """Gives a config's selectors their meaning, now that there are variables."""
         listing, self.saved_listing = self.saved_listing, selections.Listing()
-        listing = listing._replace(in_model_order=listing.in_model_order or self.platform.weights_keep_order)
+        if listing.in_model_order is None and self.platform.weights_keep_order:
+            listing = listing._replace(in_model_order=True)
         automatic = self.platform.automatic_names(self.model) if self._has_built_model() else None
         self._resolve(selections.resolver(listing, self.known_variables(new), automatic))
 
@@ -213,8 +215,9 @@ class Stepper(Node):
         """The paths that a config's selections refer to."""
         if self.saved_listing.paths:
             return self.saved_listing
-        must_say_so = self._has_built_model() and not self.platform.weights_keep_order
-        return selections.Listing(tuple(map(path_of, known)), must_say_so)
+        in_model_order = self._has_built_model()
+        goes_without_saying = in_model_order and self.platform.weights_keep_order
+        return selections.Listing(tuple(map(path_of, known)), None if goes_without_saying else in_model_order)
 
     def _resolve(self, resolver: Callable[[Any], Any]) -> None:
         self.arguments.settings = self.settings.with_selectors(resolver)

@@ -10,26 +10,30 @@ import numpy as np
 
 from tfa_optreg.core import identity, saved
 from tfa_optreg.core.saved import Value
+from tfa_optreg.step import storage
 
-_CHECKSUM = "packed_checksum"
+_CHECKSUMS = "packed_checksums"
 
 
 def sealed(arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """The list with a checksum of its packed slots, if it has any. Arithmetic on those gives nonsense."""
+    """The list with a checksum of each packed slot. Arithmetic on those gives nonsense."""
     manifest = _manifest(arrays)
     if manifest is None or not (packed := _packed(manifest, arrays)):
         return arrays
-    return [*arrays[:-1], saved.as_array(manifest | {_CHECKSUM: _checksum(packed)})]
+    return [*arrays[:-1], saved.as_array(manifest | {_CHECKSUMS: list(map(_checksum, packed))})]
 
 
 def as_values(weights: Sequence[Any]) -> list[Value]:
     """The arrays, with the manifest as bytes again. A list whose manifest is lost loads by position."""
     arrays = list(map(np.asarray, weights))
     manifest = _manifest(arrays)
-    if manifest is None or arrays[-1].dtype == "uint8":
+    if manifest is None:
         return list(map(Value.of, arrays))
-    if _CHECKSUM in manifest and manifest[_CHECKSUM] != _checksum(_packed(manifest, arrays)):
-        raise computed_with_packed_slots()
+    for array, checksum in zip(_packed(manifest, arrays), manifest.get(_CHECKSUMS, ()), strict=False):
+        if array.any() and _checksum(array) != checksum:
+            raise computed_with_packed_slots()
+    if arrays[-1].dtype == "uint8":
+        return list(map(Value.of, arrays))
     # Nested lists do not keep the shape of an array without elements.
     shapes = [*(entry[4] for entry in manifest["entries"]), (0, identity.SAMPLES)]
     arrays[:-1] = [
@@ -46,10 +50,6 @@ def computed_with_packed_slots() -> RuntimeError:
     )
 
 
-def is_packed(name: str) -> bool:
-    return "@" in name or "+" in name
-
-
 def _manifest(arrays: Sequence[np.ndarray]) -> dict[str, Any] | None:
     """The manifest that the last array spells, whatever its type has become."""
     if not arrays or arrays[-1].ndim != 1 or not np.isfinite(arrays[-1]).all():
@@ -62,12 +62,10 @@ def _manifest(arrays: Sequence[np.ndarray]) -> dict[str, Any] | None:
 
 
 def _packed(manifest: dict[str, Any], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    return [array for entry, array in zip(manifest["entries"], arrays, strict=False) if is_packed(entry[2])]
+    names = [entry[2] for entry in manifest["entries"]]
+    return [array for name, array in zip(names, arrays, strict=False) if storage.is_packed(name)]
 
 
-def _checksum(arrays: list[np.ndarray]) -> str:
+def _checksum(array: np.ndarray) -> str:
     """Ten digits, so that the mean of several manifests is a manifest still."""
-    total = 0
-    for array in arrays:
-        total = zlib.crc32(array.astype("float32").tobytes(), total)
-    return f"{total:010d}"
+    return f"{zlib.crc32(array.astype('float32').tobytes()):010d}"

@@ -264,7 +264,12 @@ class _ExportedName(_StoredName):
 
 
 class CheckpointedByName(Checkpointed):
-    """For legacy and v1, whose slots TensorFlow finds by variable and name."""
+    """For legacy and v1, whose slots TensorFlow finds by variable and name.
+
+    A saver calls `_trackable_children`, then `get_slot_names`, then `get_slot` with each name. Users call the last two
+    as well, and want slots unpacked. So the first call notes that a saver is asking, and the names that it gets have
+    a class that tells `get_slot` so. A SavedModel repeats the last two calls once it has left its save context.
+    """
 
     _name: str
     _create_all_weights: Callable[[list[Any]], None]
@@ -278,9 +283,9 @@ class CheckpointedByName(Checkpointed):
         is_alike = (ops.shape(slot), ops.dtype(slot)) == (ops.shape(variable), ops.dtype(plain(variable)))
         return is_alike and hasattr(self, "add_slot")
 
-    def _native_slot_names(self) -> list[str]:
+    def _answer_saver_with_names(self) -> list[str]:
         is_exported = vars(self).get("_self_is_exported")
-        if is_exported and not _is_exporting():  # The SavedModel's last question. A user may ask next.
+        if is_exported and not _is_exporting():  # The repeated call, after which the save is over.
             vars(self).update(_self_is_native=_is_native(), _self_is_exported=False)
         names = self._parts.stepper.state.slot_names(as_stored=True)
         return list(map(_ExportedName if is_exported else _StoredName, names))
@@ -292,7 +297,7 @@ class CheckpointedByName(Checkpointed):
 
     def _names_of_slots(self) -> list[str]:
         self._parts.loader.hurry_if_located()
-        return self._native_slot_names() if self._has_native_slots() else self._parts.stepper.state.slot_names()
+        return self._answer_saver_with_names() if self._has_native_slots() else self._parts.stepper.state.slot_names()
 
     def _native_children(self) -> dict[str, Any]:
         stepper, children = self._parts.stepper, {}

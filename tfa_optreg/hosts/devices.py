@@ -53,7 +53,7 @@ def _trial(device_type: str) -> None:
         thread.submit(compute).result()
 
 
-def must_be_deterministic() -> bool:
+def may_need_determinism() -> bool:
     """Whether the program has asked for that, which XLA does not promise. If that cannot be told, it may have."""
     try:
         return bool(private.find(tf, "python.framework.config.is_op_determinism_enabled")())

@@ -20,11 +20,6 @@ def unconverted(function: Function) -> Function:
     return function
 
 
-def identifier(name: str) -> str:
-    """A packed slot's name in the characters that TensorFlow allows in a graph, and so in a SavedModel."""
-    return name.replace("@", "_").replace("+", "_")
-
-
 def classes_in(namespace: Any, base: type) -> dict[str, type]:
     members = vars(namespace).items()
     return {name: cls for name, cls in members if isinstance(cls, type) and issubclass(cls, base) and cls is not base}

@@ -12,6 +12,13 @@ from tfa_optreg.step.engine import Engine
 from tfa_optreg.step.options import Options
 
 
+def _is_in_keras_loop() -> bool:
+    def is_running(method: str) -> bool:
+        return callers.running(method, keras.Model) is not None
+
+    return is_running("train_step") and (is_running("fit") or is_running("train_on_batch"))
+
+
 class JaxRuntime(Runtime):
     alarms_when_compiled = False
     is_stateless = True
@@ -19,7 +26,7 @@ class JaxRuntime(Runtime):
     def engine(self, options: Options | None = None, compiles: bool = False, kernels: Any = None) -> Engine:
         # Keras's own loops look at the count of skips from outside. A user's loop can be stopped only from inside.
         has_limit = options is not None and bool(options.max_consecutive_skips)
-        raises = has_limit and callers.running("train_step", keras.Model) is None
+        raises = has_limit and not _is_in_keras_loop()
         return Engine(keras.ops.convert_to_tensor, raises_when_traced=raises)
 
     def numpy(self, value: Any) -> np.ndarray:

@@ -13,9 +13,10 @@ from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.hosts import private
 from tfa_optreg.hosts.checkpoints import Checkpointed
 from tfa_optreg.hosts.facade import StoredFacade
-from tfa_optreg.hosts.host import KerasHost, classes_in, identifier, unconverted
+from tfa_optreg.hosts.host import KerasHost, classes_in, unconverted
 from tfa_optreg.hosts.stock import listed_slots
 from tfa_optreg.hosts.tensorflow_runtime import TensorFlowRuntime, gradients_of, new_variable
+from tfa_optreg.step.storage import identifier
 
 _library = hosts.keras2_library()
 Base = _library.optimizers.Optimizer

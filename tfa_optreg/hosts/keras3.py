@@ -14,8 +14,9 @@ from tfa_optreg.core.signatures import COMMON_OPTIONS, KERAS3_OPTIONS
 from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.hosts import private
 from tfa_optreg.hosts.facade import StoredFacade
-from tfa_optreg.hosts.host import IN_STATELESS_SCOPE, KerasHost, classes_in, identifier, unconverted
+from tfa_optreg.hosts.host import IN_STATELESS_SCOPE, KerasHost, classes_in, unconverted
 from tfa_optreg.hosts.stock import listed_slots
+from tfa_optreg.step.storage import identifier
 
 Base = keras.optimizers.Optimizer
 
@@ -130,7 +131,7 @@ HOST = Keras3()
 
 class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
     _host = HOST
-    _is_asked_for_variables = False
+    _keras_uses_trainable_variables = False
 
     def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:
         self._refuse_v1_graph()
@@ -158,7 +159,7 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
 
     @_trainable_variables.setter
     def _trainable_variables(self, _: Any) -> None:
-        self._is_asked_for_variables = True  # Keras's constructor sets this, as long as Keras uses it.
+        self._keras_uses_trainable_variables = True  # Keras's constructor sets this, as long as Keras uses it.
 
     # Keras sets this as a plain attribute, but here the state decides.
     built = built.setter(lambda self, _: None)  # type: ignore[attr-defined]
@@ -181,7 +182,7 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
 
     def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's method, which takes the variables from `_trainable_variables`."""
-        if not self._is_asked_for_variables:
+        if not self._keras_uses_trainable_variables:
             raise private.MissingName(keras, "_trainable_variables")
         return super().stateless_apply(*args, **kwargs)
 

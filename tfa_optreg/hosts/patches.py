@@ -1,6 +1,6 @@
 """Every change that the package makes to Keras's and Estimator's own code, each where no hook exists.
 
-None is made to Keras before one of our optimizers exists, and none does anything for a model that holds none of ours.
+None is made to Keras before one of our optimizers or an `AveragedEvaluation` exists, and none acts without them.
 """
 
 import contextlib
@@ -67,7 +67,10 @@ def _install(host: KerasHost) -> None:
 
 
 def _watch_attributes(host: KerasHost) -> None:
-    """Not `compile` itself: in `model.compile(Adam())`, Python has found that method before the optimizer exists."""
+    """Notices when a model is given one of our optimizers.
+
+    A patch of `compile` would miss `model.compile(Adam())`, where Python finds that method before the optimizer exists.
+    """
     model_class = host.library.Model
     original = vars(model_class).get("__setattr__")
 
@@ -83,7 +86,7 @@ def _watch_attributes(host: KerasHost) -> None:
 
 
 def _introduce(host: KerasHost, model: Any, attribute: str, optimizers: list[Facade]) -> None:
-    """An optimizer is not told which model holds it, nor what that was compiled with."""
+    """Tells optimizers which model holds them, and what it is being compiled with."""
     compiling = callers.running("compile", host.library.Model) if optimizers and attribute == "optimizer" else None
     if compiling is not None and compiling["self"] is model:
         holders.attach_as_compiled(host, model, compiling.get("jit_compile") is False and not _is_keras3_loading(host))
@@ -94,7 +97,7 @@ def _introduce(host: KerasHost, model: Any, attribute: str, optimizers: list[Fac
 
 
 def _is_keras3_loading(host: KerasHost) -> bool:
-    """Its saved models have `jit_compile=False` where the user left the choice to Keras. Our config knows better."""
+    """Whether Keras 3 is compiling a loaded model. It then passes a `jit_compile=False` that may be its own choice."""
     return hosts.is_keras3(host.library) and callers.running("compile_from_config", host.library.Model) is not None
 
 
@@ -113,7 +116,8 @@ def _load_state(host: KerasHost, original: Any, saveable: Any, *args: Any, **kwa
         holders.attach(saveable)
         while later:
             later.pop(0)()
-        adapters.revive(host, saveable)
+        if isinstance(saveable, host.library.Model):  # A pickled optimizer is loaded here too.
+            adapters.revive(host, saveable)
     finally:
         _loading.later = None
 

@@ -1,6 +1,7 @@
-"""Every private name of Keras and TensorFlow that the package uses, and what is lost without it.
+"""The private names of Keras and TensorFlow that the package uses, and what is lost without each.
 
-Any release may rename one. So none is looked up before its feature is used, and a missing one fails only that feature.
+Any release may rename one. So none is looked up before one of our classes is, and a missing one fails only its feature.
+Estimator's are left out, because it has had its last release.
 """
 
 import functools
@@ -57,10 +58,8 @@ NEEDED: dict[str, tuple[str, ...]] = {
         "python.ops.control_flow_util.GraphOrParentsInXlaContext",
         "__internal__.tracking.Trackable",
     ),
-    "Compiling a step with XLA": (
-        "python.framework.config.is_op_determinism_enabled",
-        "python.eager.context.eager_mode",
-    ),
+    "Compiling a step with XLA": ("python.framework.config.is_op_determinism_enabled",),
+    "Compiling a step with XLA, or giving an Estimator a stock optimizer,": ("python.eager.context.eager_mode",),
     "Training under a strategy": ("python.distribute.values_util.get_current_replica_id_as_int",),
     "Training with parameter servers": (
         "python.distribute.ps_values.AggregatingVariable",
@@ -119,7 +118,7 @@ class MissingName(RuntimeError):
 
 
 def lookup(owner: object, name: str) -> Any:
-    """The attribute `name` or, if that is dotted, what it names in the library `owner`. `_MISSING` if there is none."""
+    """What a dotted name stands for in a library, or an object's attribute. `_MISSING` if there is none."""
     if not isinstance(owner, ModuleType):
         return getattr(owner, name, _MISSING)
     module, _, attribute = name.rpartition(".")

@@ -12,8 +12,8 @@ import tensorflow as tf
 from tfa_optreg import hosts, ops
 from tfa_optreg.core.runtime import Pick, Runtime
 from tfa_optreg.hosts import devices, private
-from tfa_optreg.hosts.host import identifier
 from tfa_optreg.step.options import Options
+from tfa_optreg.step.storage import identifier
 from tfa_optreg.step.tasks import working_dtype
 from tfa_optreg.step.tensorflow_engine import TensorFlowEngine
 
@@ -72,8 +72,9 @@ def _unscaled(gradient: Any, scale: float | None) -> Any:
 
 
 def _summed(context: tf.distribute.ReplicaContext, gradients: list[Any]) -> list[Any]:
-    """A function that makes variables has its first call wrapped in a `cond`, where collectives lose an input.
+    """Sums gradients over replicas.
 
+    A function that makes variables has its first call wrapped in a `cond`, where collectives lose an input.
     Early Keras 3 builds models and LossScaleOptimizers so. Among CPUs, that one call can do without a collective.
     """
     is_local = isinstance(context.strategy, tf.distribute.MirroredStrategy)
@@ -90,10 +91,10 @@ def _summed(context: tf.distribute.ReplicaContext, gradients: list[Any]) -> list
 
 
 def _is_making_variables() -> bool:
-    """Whether a function that is being traced has made a variable, which it then asks whether it has a value."""
+    """Whether a function that is being traced has made a variable. TensorFlow adds one op to it for each."""
     graph = tf.compat.v1.get_default_graph()
     while graph.building_function:
-        if any(op.type == "VarIsInitializedOp" for op in graph.get_operations()):
+        if any(op.name.rpartition("/")[2].startswith("VarIsInitializedOp") for op in graph.get_operations()):
             return True
         graph = graph.outer_graph
     return False
@@ -109,7 +110,7 @@ class TensorFlowRuntime(Runtime):
     def engine(self, options: Options | None = None, compiles: bool = False, kernels: Any = None) -> TensorFlowEngine:
         is_in_xla = private.find(tf, "python.ops.control_flow_util.GraphOrParentsInXlaContext")
         inside_xla = not tf.executing_eagerly() and is_in_xla(tf.compat.v1.get_default_graph())
-        compiles = compiles and not tf.config.functions_run_eagerly() and not devices.must_be_deterministic()
+        compiles = compiles and not tf.config.functions_run_eagerly() and not devices.may_need_determinism()
         lazy = options is not None and options.lazy_update
         xla_works = devices.xla_works if compiles else None
         return TensorFlowEngine(xla_works, inside_xla, lazy, devices.has_fused_kernels(), kernels, devices.barrier)

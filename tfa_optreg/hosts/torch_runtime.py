@@ -64,7 +64,7 @@ class TorchRuntime(Runtime):
             readout.remember(count, before + 1)
 
     def on_copies(self, variables: Sequence[Any], action: Callable[[Pick], None]) -> Any:
-        """Inside `torch.autocast`, a rule's matrix products would be taken in 16 bits."""
+        """Runs the action outside `torch.autocast`, which would take a rule's matrix products in 16 bits."""
         with contextlib.ExitStack() as scopes:
             for device_type in {tensor_of(variable).device.type for variable in variables}:
                 if torch.amp.is_autocast_available(device_type):

@@ -43,7 +43,7 @@ def _make(rule: type[Rule], host_name: str) -> Any:
         given = signatures.bind(rule, signature, args, kwargs)
         if issubclass(rule, Decoupled):
             signatures.doubt_lone_decay(rule.__name__, args, kwargs)
-        fitting.watch(host)
+        fitting.install_patches(host)
         self._start(given["name"], given, kind.prepare(self, rule, given))
 
     # A wrapper passes on whatever option its inner optimizer has.

@@ -11,7 +11,7 @@ from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import State
 from tfa_optreg.step import storage
-from tfa_optreg.step.tasks import Item, Result, Target, Task, perform
+from tfa_optreg.step.tasks import DeviceTraits, Item, Result, Task, perform
 
 
 def sound_alarm(message: str, is_error: bool) -> None:
@@ -32,8 +32,8 @@ class Engine:
         self._convert, self._raises_when_traced = convert, raises_when_traced
         self._condition: Array = None
 
-    def target(self, item: Item) -> Target:
-        return Target()
+    def traits(self, item: Item) -> DeviceTraits:
+        return DeviceTraits()
 
     def read(self, value: Any, dtype: str | None = None) -> Array:
         """A variable's value, or a number, as an array."""
@@ -116,7 +116,7 @@ class Engine:
         weight = None if item.variable is None else self.read(item.variable)
         branching = item.recipe.rule._branching_slots
         slots = {name: self.scalar(slot) if name in branching else self.read(slot) for name, slot in item.slots.items()}
-        result = perform(task, item.recipe, weight, item.gradient, slots, numbers, self.target(item))
+        result = perform(task, item.recipe, weight, item.gradient, slots, numbers, self.traits(item))
         self.store(item, result, {"": weight, **slots})
         return result.sums
 
@@ -159,7 +159,7 @@ class Engine:
     def unpacked(self, item: Item, total: Array) -> Array:
         if ops.dtype(total) != "int16":
             return total
-        return ops.cast(storage.from_half(total, self.target(item).word), item.dtype)
+        return ops.cast(storage.from_half(total, self.traits(item).word), item.dtype)
 
     def clear(self, total: Any, seen: Any, mean: Any) -> None:
         for variable in (total, seen):

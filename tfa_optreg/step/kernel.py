@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfa_optreg import ops
 from tfa_optreg.rules.base import State
-from tfa_optreg.step.tasks import Barrier, Item, Recipe, Target, Task, perform
+from tfa_optreg.step.tasks import Barrier, DeviceTraits, Item, Recipe, Task, perform
 
 
 def _spec(x: Any) -> tf.TensorSpec | None:
@@ -61,7 +61,7 @@ class Kernel:
             slots = {name: next(remaining) for name, _ in self.slots}
             state = {name: _read(slots[name], spec) for name, spec in self.slots}
             weight = _read(variable, self.weight) if self.weight else None
-            result = perform(self.task, self.recipe, weight, gradient, state, numbers, Target(self.barrier))
+            result = perform(self.task, self.recipe, weight, gradient, state, numbers, DeviceTraits(self.barrier))
             for handle, value in [(variable, result.weight), *((slots[n], v) for n, v in result.slots.items())]:
                 if value is not None:
                     tf.raw_ops.AssignVariableOp(resource=handle, value=value)

@@ -40,9 +40,9 @@ def gradient_measures(engine: Engine, items: Sequence[Item], options: Options) -
 def add_gradients(engine: Engine, totals: dict[str, Any], items: Sequence[Item], options: Options) -> None:
     """Measures gradients that other optimizers will step by. Only finite ones count, as others may be skipped."""
     norm, clipped = gradient_measures(engine, items, options)
-    counts = ops.isfinite(norm)
+    is_finite = ops.isfinite(norm)
     for name, value in {"steps": ops.ones_like(norm), "gradient_norm": norm, "clipped": clipped}.items():
-        engine.increment(totals[name], ops.where(counts, value, 0.0))
+        engine.increment(totals[name], ops.where(is_finite, value, 0.0))
 
 
 class Meter:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfa_optreg import ops
 from tfa_optreg.rules.base import State
-from tfa_optreg.step.tasks import Item, Target, Task, perform
+from tfa_optreg.step.tasks import DeviceTraits, Item, Task, perform
 
 # A row that XLA leaves out when it writes.
 PADDING = -1
@@ -84,7 +84,7 @@ def run_on_rows(task: Task, item: Item, numbers: State, inside_xla: bool, word: 
     slots = {name: read_rows(slot) if name in item.by_row else slot.read_value() for name, slot in item.slots.items()}
     with _padding_known(rows) if inside_xla else contextlib.nullcontext():
         gradient = _of_unknown_length(item.gradient.values) if inside_xla else item.gradient.values
-        result = perform(task, item.recipe, read_rows(item.variable), gradient, slots, numbers, Target(word=word))
+        result = perform(task, item.recipe, read_rows(item.variable), gradient, slots, numbers, DeviceTraits(word=word))
     for name, value in result.slots.items():
         if name in item.by_row:
             write_rows(item.slots[name], rows, value)

@@ -179,8 +179,8 @@ class Step:
         """Runs the items in groups that have the same numbers."""
         groups: dict[Any, list[Item]] = {}
         for item in items:
-            own = tuple((own.name, _identity(own.offset), own.slope) for own in item.own)
-            groups.setdefault((_identity(item.factor), own), []).append(item)
+            arguments = tuple((name, _identity(offset), slope) for name, offset, slope in item.per_variable)
+            groups.setdefault((_identity(item.factor), arguments), []).append(item)
         parts = []
         for group in groups.values():
             parts += self.engine.run(task, group, self._numbers_for(group[0], numbers))
@@ -188,16 +188,16 @@ class Step:
 
     def _numbers_for(self, item: Item, numbers: dict[str, Any]) -> dict[str, Any]:
         """The numbers with an item's multiplier, and with the arguments that its rule has set for it."""
-        if item.factor is None and not item.own:
+        if item.factor is None and not item.per_variable:
             return numbers
         numbers, done = dict(numbers), ops.maximum(numbers["step"] - 1, 0)
         if item.factor is not None:
             numbers["rate_factor"] = current(item.factor, done, self.engine, self._widest)
-        for own in item.own:
-            offset = current(own.offset, done, self.engine, self._widest)
-            if own.name == "learning_rate":
+        for name, given_offset, slope in item.per_variable:
+            offset = current(given_offset, done, self.engine, self._widest)
+            if name == "learning_rate":
                 offset = decayed(offset, self.options.decay, done)
-            numbers[own.name] = offset + own.slope * numbers[own.name] if own.slope else offset
+            numbers[name] = offset + slope * numbers[name] if slope else offset
         return numbers
 
     def _counts(self, items: Sequence[Item], otherwise: Array) -> Array:
@@ -245,7 +245,7 @@ class Step:
                     Item(recipe, item.variable, slots, item.gradient, by_row=frozenset([stored.name]), dtype=item.dtype)
                 )
         if packed:
-            seed = (self._seed + 1 + earlier) % 2**24  # Each batch of a cycle needs noise of its own.
+            seed = (self._seed + 1 + earlier) % 2**24  # Sets a cycle's batches apart, as own counts do cycles.
             self.engine.run(tasks.accumulate, packed, {"seed": seed, "step": 0.0, "done": 0.0})
 
     def _update(self, items: list[Item], iterations: Any) -> None:

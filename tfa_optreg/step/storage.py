@@ -8,11 +8,12 @@ A stored array's name says how to read it, and zeros always read as zeros:
     "v@uint8"     255 sizes, with "v@range"
 
 A size is the top bits of a float32, counted from the least in its block. So neighbouring sizes differ by a share of
-their value, and a block that gets one huge value becomes coarser but loses nothing. A range packs where a block's
-sizes start and how many bits they drop.
+their value, and a block that gets one huge value becomes coarser. A range packs where a block's sizes start, how
+many bits they drop, and a momentum's spread.
 
 A momentum often passes through zero, so its small values must not make its large ones coarser. Its upper 64 sizes
-always lie an eighth of a power of two apart. The lower 63, below the "knee", spread out as far as the block needs.
+always lie an eighth of a power of two apart. The lower 63, below the "knee", spread out as far as the block needs,
+down to 2^-70 of its largest value.
 """
 
 import math
@@ -90,6 +91,20 @@ def plan_of(names: Iterable[str]) -> tuple[Stored, ...]:
         *(Stored("pair", tuple(name.split("+"))) for name, _, _ in found if name.count("+") == 1),
         *(Stored(form, (slot,)) for _, slot, form in found if slot and form in ("bfloat16", "int8", "uint8")),
     )
+
+
+def is_packed(name: str) -> bool:
+    return "@" in name or "+" in name
+
+
+def slots_in(name: str) -> list[str]:
+    """The names of the slots that a stored array holds."""
+    return [part.partition("@")[0] for part in name.split("+")]
+
+
+def identifier(name: str) -> str:
+    """A stored array's name in the characters that TensorFlow allows in a graph, and so in a SavedModel."""
+    return name.replace("@", "_").replace("+", "_")
 
 
 def initial_numbers(stored: Stored, slots: Sequence[Slot]) -> dict[str, float]:
@@ -192,9 +207,9 @@ def _highest(blocks: Array) -> Array:
     return ops.max(ops.maximum(blocks[..., :half], blocks[..., size - half :]), -1, keepdims=True)
 
 
-def _lowest(sizes: Array, counts: Array, highest: Array) -> Array:
-    """The least of each block's sizes that count."""
-    return ops.minimum(-_highest(-ops.where(counts, sizes, _LARGEST)), highest)
+def _lowest(sizes: Array, is_normal: Array, highest: Array) -> Array:
+    """The least of each block's normal sizes."""
+    return ops.minimum(-_highest(-ops.where(is_normal, sizes, _LARGEST)), highest)
 
 
 def _to_codes(stored: Stored, bits: Array, noise: Array) -> tuple[Array, Array]:
@@ -202,22 +217,22 @@ def _to_codes(stored: Stored, bits: Array, noise: Array) -> tuple[Array, Array]:
     blocks = _in_blocks(bits)
     noise = ops.zeros_like(blocks) + noise if isinstance(noise, int) else _in_blocks(noise)
     sizes = blocks & 0x7FFFFFFF
-    counts = (sizes >= _SMALLEST) & (sizes < _INFINITE)  # The rest is stored as 0, and does not widen the range.
+    is_normal = (sizes >= _SMALLEST) & (sizes < _INFINITE)  # The rest is stored as 0, and does not widen the range.
     sizes = ops.minimum(sizes, _LARGEST)
     if stored.is_momentum:
-        codes, ranges = _codes_with_knee(sizes, counts, noise)
+        codes, ranges = _codes_with_knee(sizes, is_normal, noise)
     else:
-        codes, ranges = _even_codes(sizes, counts, noise, levels=255 if stored.form == "uint8" else 127)
-    codes = ops.where(counts, ops.maximum(codes, 0), 0)
+        codes, ranges = _even_codes(sizes, is_normal, noise, levels=255 if stored.form == "uint8" else 127)
+    codes = ops.where(is_normal, ops.maximum(codes, 0), 0)
     if stored.form == "int8":
         codes = ops.where(blocks < 0, -codes, codes)
     codes = ops.reshape(ops.cast(codes, stored.form), (-1, *ops.shape(bits)[1:]))
     return codes, ops.cast(ranges, "float32")[:, :, 0]
 
 
-def _even_codes(sizes: Array, counts: Array, noise: Array, levels: int) -> tuple[Array, Array]:
-    highest = _highest(ops.where(counts, sizes, 0))
-    lowest = _lowest(sizes, counts, highest)
+def _even_codes(sizes: Array, is_normal: Array, noise: Array, levels: int) -> tuple[Array, Array]:
+    highest = _highest(ops.where(is_normal, sizes, 0))
+    lowest = _lowest(sizes, is_normal, highest)
     # The exponent of the least gap between sizes that lets them span the block.
     gap = ops._bits_of(ops.cast(highest - lowest, "float32") * (1 / (levels - 3)), ops.dtype(sizes))
     shift = ops.maximum(ops._shift(gap, -23) - 126, 16)
@@ -225,13 +240,13 @@ def _even_codes(sizes: Array, counts: Array, noise: Array, levels: int) -> tuple
     return _rounded_down(sizes, noise, shift) - start, start * 32 + shift
 
 
-def _codes_with_knee(sizes: Array, counts: Array, noise: Array) -> tuple[Array, Array]:
+def _codes_with_knee(sizes: Array, is_normal: Array, noise: Array) -> tuple[Array, Array]:
     """Here a level is a size without its last `_MOMENTUM_SHIFT` bits."""
-    highest = _highest(ops.where(counts, sizes, 0))
+    highest = _highest(ops.where(is_normal, sizes, 0))
     knee = ops.maximum(ops._shift_right(highest, _MOMENTUM_SHIFT) + 1 - 127, 0) + _KNEE
     lower_codes = _KNEE - 1
     in_reach = ops._shift_right(sizes, _MOMENTUM_SHIFT) >= knee - (lower_codes << _WIDEST_SPREAD)
-    depth = knee - ops._shift_right(_lowest(sizes, counts & in_reach, highest), _MOMENTUM_SHIFT)
+    depth = knee - ops._shift_right(_lowest(sizes, is_normal & in_reach, highest), _MOMENTUM_SHIFT)
     spread = ops.zeros_like(knee)
     for tried in range(_WIDEST_SPREAD):
         is_too_narrow = depth + (2**tried - 1) > lower_codes << tried
@@ -252,7 +267,7 @@ def _rounded_down(sizes: Array, noise: Array, shift: Array) -> Array:
 def _from_codes(stored: Stored, array: Array, ranges: Array, word: str) -> Array:
     codes, ranges = _in_blocks(ops.cast(array, word)), ops.cast(ranges[:, :, None], word)
     levels = ops.abs(codes)
-    if stored.form == "int8":
+    if stored.form == "int8":  # Only a momentum has a spread, and one of 0 changes nothing here.
         under_knee = ops.maximum(_KNEE - levels, 0)
         levels = levels + under_knee - ops._shift(under_knee, ops._shift_right(ranges, _SPREAD_PLACE))
     start = ops._shift_right(ranges & (2**_SPREAD_PLACE - 1), 5)

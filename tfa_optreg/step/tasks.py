@@ -18,7 +18,7 @@ SHARED = "shared/"
 COUNT = "own_steps"
 STREAM = "random_stream"
 
-ACCUMULATED = "accumulated_gradient"
+ACCUMULATED = "accumulated_gradient"  # Like the two above, this name is part of the saved format.
 
 # Squares of larger gradients, summed, would overflow, and infinite state ends in NaN.
 LARGEST_GRADIENT = {"float32": 1e14, "float64": 1e140}
@@ -128,8 +128,8 @@ Task: TypeAlias = Callable[[Recipe, Array, Array, State, State], Result]
 Barrier: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 
-class Target(NamedTuple):
-    """What a task is run for.
+class DeviceTraits(NamedTuple):
+    """What a task must know of the device that it runs on.
 
     Attributes:
         barrier: Under XLA, what keeps one piece of work behind another.
@@ -140,7 +140,7 @@ class Target(NamedTuple):
     word: str = "int32"
 
 
-class Own(NamedTuple):
+class PerVariable(NamedTuple):
     """An argument that `Rule.for_variable` has set for one variable: `offset + slope * the optimizer's value`."""
 
     name: str
@@ -156,7 +156,7 @@ class Item(NamedTuple):
     slots: dict[str, Any] = {}  # noqa: RUF012
     gradient: Any = None
     factor: Any = None  # Its multiplier: a number or a schedule.
-    own: tuple[Own, ...] = ()
+    per_variable: tuple[PerVariable, ...] = ()
     by_row: frozenset[str] = frozenset()  # The slots that follow the variable's rows.
     unplaced: tuple[str, ...] = ()  # The slots that may or may not.
     copies: tuple[str, ...] = ()  # The slots that start as the weight.
@@ -184,7 +184,7 @@ def perform(
     gradient: Array,
     stored: State,
     numbers: State,
-    target: Target,
+    traits: DeviceTraits,
 ) -> Result:
     """Runs a task in the working precision. The result holds only what changed, as it is stored.
 
@@ -193,12 +193,12 @@ def perform(
     dtype, count, key = ops.dtype(numbers["step"]), stored.get(COUNT), None
     wide_weight, gradient = (None if x is None else ops.cast(x, dtype) for x in (weight, gradient))
     arrays = {name: array for name, array in stored.items() if name not in (COUNT, STREAM)}
-    slots = storage.decode(recipe.stored, arrays, target.word)
+    slots = storage.decode(recipe.stored, arrays, traits.word)
     slots = {name: ops.cast(value, dtype) for name, value in slots.items()} if recipe.stored else slots
     done = numbers["done"] if count is None else ops.cast(count, dtype)
     if STREAM in stored:
-        key = ops._mixed(ops.cast(stored[STREAM], target.word) + ops._mixed(ops.cast(numbers["seed"], target.word)))
-        key = ops._mixed(key + ops.cast(done if count is None else count, target.word))
+        key = ops._mixed(ops.cast(stored[STREAM], traits.word) + ops._mixed(ops.cast(numbers["seed"], traits.word)))
+        key = ops._mixed(key + ops.cast(done if count is None else count, traits.word))
     shared = {name.removeprefix(SHARED): value for name, value in numbers.items() if name.startswith(SHARED)}
     result = task(recipe, wide_weight, gradient, {**shared, **slots}, {**numbers, "done": done, "key": key})
 
@@ -215,9 +215,9 @@ def perform(
     else:
         moved = ops.cast(result.weight, ops.dtype(weight))
     if recipe.stored:
-        if target.barrier is not None and moved is not None:
+        if traits.barrier is not None and moved is not None:
             # Or XLA copies the stored slots, lest it overwrite them too early.
-            moved, key = target.barrier(moved, key)
+            moved, key = traits.barrier(moved, key)
         changed = storage.encode(recipe.stored, changed, ops._mixed(key), slots)
     if result.counts and count is not None:
         changed[COUNT] = count + 1

@@ -17,7 +17,7 @@ from tfa_optreg.rules.base import State
 from tfa_optreg.step import fused, sparse, tasks, tensorflow_fused
 from tfa_optreg.step.engine import Engine, sound_alarm
 from tfa_optreg.step.kernel import Kernel
-from tfa_optreg.step.tasks import COUNT, Barrier, Item, Target, Task
+from tfa_optreg.step.tasks import COUNT, Barrier, DeviceTraits, Item, Task
 
 # Small variables of one shape share a compiled call, which spares calls but takes longer to compile.
 # A large one goes alone, so that it stays in the cache from one pass to the next.
@@ -53,11 +53,11 @@ class TensorFlowEngine(Engine):
         self._kernels = {} if kernels is None else kernels
         self._barrier = barrier
 
-    def target(self, item: Item) -> Target:
+    def traits(self, item: Item) -> DeviceTraits:
         if self._inside_xla:
-            return Target(self._barrier)
+            return DeviceTraits(self._barrier)
         # Beside a GPU, TensorFlow does int32 arithmetic on the host, and would copy whole slots there and back.
-        return Target(word="int32" if _is_on_cpu(item) else "int64")
+        return DeviceTraits(word="int32" if _is_on_cpu(item) else "int64")
 
     def assign(self, variable: Any, value: Array) -> None:
         variable.assign(value, read_value=False)
@@ -171,7 +171,7 @@ class TensorFlowEngine(Engine):
             with _beside(item), tf.control_dependencies(earlier if item.recipe.stored else []):
                 sums.append(self.run_plainly(task, item, numbers))
             if item.recipe.stored and not self._inside_xla:
-                earlier = [slot.is_initialized() for slot in (item.variable, *item.slots.values())]
+                earlier = [slot.is_initialized(name="written") for slot in (item.variable, *item.slots.values())]
         packed = tf.stack(list(numbers.values())) if groups else None
         for kernel, group in groups.items():
             weights = math.prod(ops.shape(kernel.weight or kernel.gradient))
@@ -227,7 +227,7 @@ class TensorFlowEngine(Engine):
 
         def run_rule() -> None:
             if isinstance(items[0].gradient, tf.IndexedSlices):
-                sparse.run_on_rows(tasks.update, items[0], numbers, False, self.target(items[0]).word)
+                sparse.run_on_rows(tasks.update, items[0], numbers, False, self.traits(items[0]).word)
             else:
                 self._run_dense(tasks.update, items, numbers)
 
@@ -245,7 +245,7 @@ class TensorFlowEngine(Engine):
             numbers = {name: value for name, value in numbers.items() if name != "weight_decay"}
         entry = self._fused(task, item, numbers)
         if entry is None or not entry.takes_rows:
-            return sparse.run_on_rows(task, item, numbers, self._inside_xla, self.target(item).word)
+            return sparse.run_on_rows(task, item, numbers, self._inside_xla, self.traits(item).word)
         gradient = tf.IndexedSlices(item.gradient.values, sparse.after_forward_pass(item.gradient))
         self._run_fused(entry, [item._replace(gradient=gradient)], numbers)
         sparse.allow_plain_reads(item.variable)

@@ -34,6 +34,8 @@ def refit(model: Any, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> 
     try:
         for layer in layers:
             layer.momentum = 0.0  # The statistics are then those of the latest batch.
+        for variable, value in zip(statistics, values, strict=True):
+            variable.assign(np.ones_like(value))  # A momentum of 0 would not clear a NaN.
         _forward_only(library, model).fit(**arguments | {"epochs": 1, "initial_epoch": 0, "callbacks": callbacks})
         values = [(total / batches).astype(value.dtype) for total, value in zip(totals, values, strict=True)]
     finally:

@@ -12,7 +12,7 @@ from tfa_optreg.step import tasks
 from tfa_optreg.training import averages, skips
 
 # For the CallbackList of each `fit` whose skips are watched: the watch, and the steps in one call of the model.
-_watches: weakref.WeakKeyDictionary[Any, tuple[skips.SkipWatch, int]] = weakref.WeakKeyDictionary()
+_skip_watches: weakref.WeakKeyDictionary[Any, tuple[skips.SkipWatch, int]] = weakref.WeakKeyDictionary()
 
 
 class JudgesAverages:
@@ -23,7 +23,7 @@ class GoesFirst:
     """Marks a callback that adds to the logs, which the others should see."""
 
 
-def watch(host: Host) -> None:
+def install_patches(host: Host) -> None:
     """Makes the patches that an optimizer of this host needs."""
     if isinstance(host, KerasHost):
         patches.install(host)
@@ -37,8 +37,8 @@ def listen(library: Any) -> None:
 
 def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
     if event == "on_train_batch_end":
-        if callbacks in _watches:
-            skip_watch, steps = _watches[callbacks]
+        if callbacks in _skip_watches:
+            skip_watch, steps = _skip_watches[callbacks]
             skip_watch.count(steps)
         return proceed()
     optimizers = holders.ours(holders.optimizers_of(callbacks.model))
@@ -53,7 +53,7 @@ def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
         callbacks.callbacks.sort(key=lambda callback: not isinstance(callback, GoesFirst))
         proceed()  # First, as a callback may restore a backup.
         if optimizers:
-            _prepare(callbacks)
+            _revive_lora_and_watch_skips(callbacks)
         for optimizer in switching:
             optimizer._parts.loader.hurry(callbacks.model.trainable_variables)
             optimizer._synced().switch(tasks.to_training)
@@ -72,17 +72,19 @@ def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
             if stopper.best_weights is not None and (judges_averages or (switching and stopper.stopped_epoch)):
                 callbacks.model.set_weights(stopper.best_weights)
         proceed()
+        if hosts.find_of_model(callbacks.model) is not None:
+            skips.warn_of_spoiled_statistics(callbacks.model)
     return None
 
 
-def _prepare(callbacks: Any) -> None:
+def _revive_lora_and_watch_skips(callbacks: Any) -> None:
     model = callbacks.model
     if (host := hosts.find_of_model(model)) is None:  # A loop of the user's own may give its callbacks any object.
         return
     host.sync(model)
     adapters.revive(host, model)
     if skip_watch := skips.SkipWatch.of(model):
-        _watches[callbacks] = (skip_watch, host.steps_per_execution(model))
+        _skip_watches[callbacks] = (skip_watch, host.steps_per_execution(model))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from tfa_optreg.step import values
 _PROBED_STEPS = np.unique(np.geomspace(1, 1e6, 240).astype(int)) - 1
 
 
-def remade(optimizer: Any) -> Any:
+def with_peak_rates(optimizer: Any) -> Any:
     """A new optimizer like this one, with each schedule of a rate at its peak. So groups keep their proportions."""
     return facade.remade(optimizer, _without_schedules)
 

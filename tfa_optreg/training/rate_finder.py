@@ -116,7 +116,7 @@ def _borrowed(model: Any, host: KerasHost) -> Iterator[None]:
     variables = [v for v in (*model.variables, *getattr(model, "metrics_variables", ())) if hasattr(v, "assign")]
     values = list(map(host.runtime.numpy, variables))
     with model.distribute_strategy.scope() if getattr(model, "distribute_strategy", None) else contextlib.nullcontext():
-        fresh = plain_rates.remade(optimizer)
+        fresh = plain_rates.with_peak_rates(optimizer)
     try:
         model.optimizer, model.train_function = fresh, None
         with host.one_step_at_a_time(model):

@@ -1,8 +1,12 @@
-"""Warns of skipped steps, and stops at their limit, for a compiled step that can do neither itself."""
+"""The alarms about skipped steps that a step cannot sound itself."""
 
+import warnings
 from typing import Any
 
-from tfa_optreg import hosts
+import numpy as np
+
+from tfa_optreg import hosts, ops
+from tfa_optreg.core.runtime import path_of
 from tfa_optreg.core.steppers import RuleStepper, rule_steppers
 from tfa_optreg.hosts import holders
 from tfa_optreg.step.engine import sound_alarm
@@ -10,7 +14,10 @@ from tfa_optreg.step.step import SKIPS_THAT_WARN, skip_alarms
 
 
 class SkipWatch:
-    """Looks at the count only when an alarm could be due, because each look waits for the device."""
+    """Warns of a compiled step's skips, and stops at their limit.
+
+    It looks at the count only when an alarm could be due, because each look waits for the device.
+    """
 
     def __init__(self, model: Any, nodes: list[RuleStepper]) -> None:
         self._model, self._nodes = model, nodes
@@ -22,8 +29,7 @@ class SkipWatch:
         """None if the model's steps need no watching."""
         if not model.jit_compile:
             return None
-        steppers = [optimizer._parts.stepper for optimizer in holders.ours(holders.optimizers_of(model))]
-        nodes = [node for stepper in steppers for node in rule_steppers(stepper) if _is_mute(node)]
+        nodes = [node for node in _skipping(model) if not node.runtime.alarms_when_compiled]
         return cls(model, nodes) if nodes else None
 
     def count(self, steps: int) -> None:
@@ -45,5 +51,21 @@ class SkipWatch:
         self._unwatched, self._patience = 0, min(distances)
 
 
-def _is_mute(node: RuleStepper) -> bool:
-    return node.settings.options.skip_nonfinite and not node.runtime.alarms_when_compiled
+def warn_of_spoiled_statistics(model: Any) -> None:
+    """A forward pass writes batch norm's statistics before the optimizer can skip its batch."""
+    nodes = [node for node in _skipping(model) if not node.runtime.is_graph()]
+    if not any(node.runtime.numpy(node.get("skipped_steps")) for node in nodes):
+        return
+    read = nodes[0].runtime.numpy
+    floats = [weight for weight in model.non_trainable_weights if "float" in ops.dtype(weight)]
+    if spoiled := [path_of(weight) for weight in floats if not np.isfinite(read(weight)).all()]:
+        warnings.warn(
+            f"Steps were skipped, but their forward passes left NaN or infinity in {spoiled[:5]}, which spoils "
+            "predictions. tfa_optreg.optimizers.utils.fit_bn recomputes batch norm's statistics from clean data.",
+            stacklevel=2,
+        )
+
+
+def _skipping(model: Any) -> list[RuleStepper]:
+    steppers = [optimizer._parts.stepper for optimizer in holders.ours(holders.optimizers_of(model))]
+    return [node for stepper in steppers for node in rule_steppers(stepper) if node.settings.options.skip_nonfinite]

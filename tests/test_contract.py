@@ -303,6 +303,7 @@ def test_inside_xla_with_sparse_gradients(name, host):
 @needs_tensorflow
 @grid(compiles=True)
 @pytest.mark.xla
+@pytest.mark.long
 def test_two_replicas_equal_one(name, host, mirrored):
     tf, arguments = support.tf, {"global_clipnorm": 2.0, "weight_decay": 0.01}
     with mirrored.scope():

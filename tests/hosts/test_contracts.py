@@ -92,6 +92,7 @@ def test_float8_scales_take_the_cycle_s_maximum_and_nothing_else():
 
 
 @pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs Keras's own MultiOptimizer")
+@pytest.mark.long
 def test_keras_s_multi_optimizer_and_state_trees_hold_two_of_one_class(tmp_path):
     def build():
         groups = keras.optimizers.OptimizerMap(space("keras3").Adam(0.01), {".*head.*": space("keras3").Adam(0.1)})
@@ -116,6 +117,7 @@ def test_a_class_of_the_other_keras_says_which_to_use(model, optimizer):
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.long
 def test_custom_objects_reach_a_schedule_and_a_model_needs_no_input_layer(host, tmp_path):
     class Own(library(host).optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):

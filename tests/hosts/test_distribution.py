@@ -29,6 +29,7 @@ def wrapped(host, **arguments):
         pytest.param({"global_clipnorm": 0.3, "gradient_accumulation_steps": 3}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.long
 def test_mirrored_fit_equals_one_device(host, arguments, mirrored):
     if host == "legacy":
         arguments = {name: value for name, value in arguments.items() if name != "gradient_accumulation_steps"}

@@ -87,6 +87,7 @@ def test_every_rule_keeps_its_config_keys_and_slots(folder):
         and (host, case, route) != ("keras3", "extended_stock", ".h5")
     ],
 )
+@pytest.mark.long
 def test_a_released_case_resumes(host, case, route, folder):
     library, path = support.library(host), f"{folder}/cases/{host}-{case}{route}"
     if (host, case, route, library.__name__) == ("keras2", "muon", ".keras", "keras"):

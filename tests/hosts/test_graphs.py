@@ -78,6 +78,7 @@ def eager_run(optimizer):
     [("v1", name, resource) for name in ("NovoGrad", "MADGRAD") for resource in (True, False)]
     + [("v1", "Prodigy", True), ("legacy", "NovoGrad", True), ("legacy", "Ranger", True)],
 )
+@pytest.mark.long
 def test_a_graph_equals_eager_and_resumes_from_a_saver(host, name, resource, tmp_path):
     def optimizer():
         more = {"sync_period": 3} if name == "Ranger" else {}

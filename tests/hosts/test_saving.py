@@ -103,6 +103,7 @@ def outcome(model):
     ],
 )
 @pytest.mark.xla
+@pytest.mark.long
 def test_every_route_resumes_exactly_in_a_fresh_process(cases, tmp_path):
     expected = {}
     for host, kind in cases:
@@ -123,6 +124,7 @@ def test_every_route_resumes_exactly_in_a_fresh_process(cases, tmp_path):
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.long
 def test_a_model_saved_before_its_first_step_or_straight_after_loading(host, tmp_path):
     model = small_model(host, "MADGRAD")
     model.save(tmp_path / "fresh.keras")
@@ -206,3 +208,9 @@ def test_a_killed_job_ends_as_an_unbroken_one(host, tmp_path):
     resumed, batches = train_with_backup(host, f"{tmp_path}/killed", False)
     assert batches == 8
     assert_same(resumed, train_with_backup(host, f"{tmp_path}/unbroken", False)[0])
+
+
+@pytest.mark.skipif("keras3" not in KERAS_HOSTS, reason="needs Keras 3")
+def test_keras_s_own_wrapper_around_ours_pickles():
+    wrapper = library("keras3").optimizers.LossScaleOptimizer(space("keras3").Adam(0.25))
+    assert support.values([pickle.loads(pickle.dumps(wrapper)).inner_optimizer.learning_rate]) == [0.25]

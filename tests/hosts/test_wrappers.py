@@ -179,6 +179,7 @@ AVERAGING = {
 
 @every_host
 @pytest.mark.parametrize("kind", AVERAGING)
+@pytest.mark.long
 def test_validation_with_averages_leaves_training_alone(host, kind):
     model, plain = small_model(host, AVERAGING[kind](host)), small_model(host, AVERAGING[kind](host))
     validation = {"validation_data": (X, Y), "validation_batch_size": 32}
@@ -192,6 +193,7 @@ def test_validation_with_averages_leaves_training_alone(host, kind):
 
 
 @every_host
+@pytest.mark.long
 def test_an_exception_in_validation_restores_the_weights(host):
     class Failing(library(host).callbacks.Callback):
         def on_test_batch_end(self, batch, logs=None):
@@ -225,6 +227,7 @@ def test_a_schedule_free_fit_ends_on_the_evaluation_weights_and_continues(host, 
 
 @every_host
 @pytest.mark.parametrize("update", [False, True])
+@pytest.mark.long
 def test_average_model_checkpoint(host, update, tmp_path):
     model, saved = small_model(host, AVERAGING["wrapper"](host)), small_model(host)
     path = str(tmp_path / "m.weights.h5")
@@ -236,6 +239,7 @@ def test_average_model_checkpoint(host, update, tmp_path):
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.long
 def test_a_failed_checkpoint_leaves_the_trained_weights(host, tmp_path):
     model, plain = (small_model(host, AVERAGING["wrapper"](host)) for _ in range(2))
     (tmp_path / "file").touch()
@@ -265,6 +269,7 @@ def test_fit_bn_reaches_nested_layers(host):
 
 @every_host
 @pytest.mark.parametrize("ours", [False, True])
+@pytest.mark.long
 def test_decoupled_weight_decay_equals_adamw(host, ours, tmp_path):
     extended = space(host).extend_with_decoupled_weight_decay((space(host) if ours else stock(host)).Adam)
     schedule = library(host).optimizers.schedules.ExponentialDecay(0.1, 1, 0.9)

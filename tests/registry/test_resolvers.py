@@ -176,6 +176,7 @@ def test_import_order(imports, legacy):
     support.run_python(program, TF_USE_LEGACY_KERAS=legacy)
 
 
+@pytest.mark.long
 def test_importing_loads_no_framework_and_tf_keras_is_left_alone():
     support.run_python("""
         import sys, tfa_optreg

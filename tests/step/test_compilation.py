@@ -109,6 +109,7 @@ def test_a_deleted_optimizer_is_freed(host):
     assert [reference() for reference in references] == [None] * 3
 
 
+@pytest.mark.long
 def test_more_variables_of_one_shape_than_a_kernel_takes():
     results = []
     for jit_compile in (True, False):

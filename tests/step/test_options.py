@@ -98,6 +98,7 @@ def test_patterns_that_match_nothing_warn_and_bad_ones_raise(host):
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.long
 def test_the_exclusion_method_survives_a_reload(host, tmp_path):
     model = small_model(host, make("Adam", host, learning_rate=0.1, weight_decay=0.5))
     model.optimizer.exclude_from_weight_decay(var_list=model.layers[-1].weights, var_names=["hidden/bias"])
@@ -152,6 +153,7 @@ def test_float64_keeps_its_digits_and_float16_its_decay():
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 @pytest.mark.parametrize("policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["Novograd", "Lookahead"])
+@pytest.mark.long
 def test_mixed_precision_follows_float32(host, policy, name):
     keras = library(host)
 
@@ -179,6 +181,7 @@ def test_mixed_precision_follows_float32(host, policy, name):
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
+@pytest.mark.long
 def test_a_frozen_layer_can_join_later(host, tmp_path):
     model = small_model(host)
     before, model.layers[0].trainable = model.get_weights()[0], False

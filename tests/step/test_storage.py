@@ -121,6 +121,7 @@ def test_a_lazy_step_leaves_the_other_rows_bit_for_bit(form, jit_compile):
 
 @needs_tensorflow
 @pytest.mark.xla
+@pytest.mark.long
 def test_replicas_stay_identical(mirrored):
     with mirrored.scope():
         optimizer = make("Adam", MAIN, state_dtype="int8", stochastic_rounding=True)
@@ -249,6 +250,7 @@ def test_a_half_filled_accumulator_loads_into_another_dtype(saved, loaded):
 @needs_tensorflow
 @every_form
 @pytest.mark.parametrize("host", ["legacy", "v1"])
+@pytest.mark.long
 def test_small_state_trains_and_is_saved_in_a_v1_graph(form, host, tmp_path):
     tf = support.tf
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.fixtures import models, record_format_2, record_format_3, record_layouts
+from tests.fixtures import models, record_format_2, record_format_2_soap, record_format_3, record_layouts
 from tests.fixtures import record_format_cases as cases
 from tests.hosts import test_saving
 from tests.support import KERAS_HOSTS, ON_TENSORFLOW, assert_close, needs_tensorflow, space
@@ -20,6 +20,7 @@ def folder(tmp_path_factory):
     shutil.unpack_archive(support.ROOT / "tests/fixtures/format-1.zip", path)
     shutil.unpack_archive(support.ROOT / "tests/fixtures/format-1-cases.zip", path / "cases")
     shutil.unpack_archive(support.ROOT / "tests/fixtures/format-2.zip", path / "2")
+    shutil.unpack_archive(support.ROOT / "tests/fixtures/format-2-soap.zip", path / "soap")
     return path
 
 
@@ -128,6 +129,28 @@ def test_a_file_of_format_2_resumes(host, case, route, folder):
     assert_close([models.flat(model)], [np.load(folder / "2/expected.npz")[f"{host}-{case}"]], tolerance)
 
 
+@pytest.mark.parametrize(
+    ("host", "case", "route"),
+    [
+        pytest.param(host, case, route, marks=[pytest.mark.slow] * (route != ".h5" or host != KERAS_HOSTS[0]))
+        for host in KERAS_HOSTS
+        for case in record_format_2_soap.CASES
+        for route in record_format_2.routes(case, host)
+        if ON_TENSORFLOW or route != ".checkpoint"
+    ],
+)
+def test_soap_s_packed_momentum_of_format_2_loads_whole(host, case, route, folder):
+    library = support.library(host)
+    model, _ = load(record_format_2_soap.compiled(case, host, library), library, f"{folder}/soap/{host}-{case}{route}")
+    build = model.optimizer._create_all_weights if host == "legacy" else model.optimizer.build
+    build(model.trainable_variables)
+    m, v = (support.as_numpy(model.optimizer.get_slot(model.get_layer("middle").kernel, name)) for name in "mv")
+    saved_m, saved_v = np.load(folder / "soap/expected.npz")[f"{host}-{case}"]
+    np.testing.assert_array_equal(m, saved_m)
+    np.testing.assert_array_equal(v, saved_v)
+    assert m.any() and v.any()
+
+
 @support.needs_keras3
 def test_a_file_of_format_3_resumes(tmp_path):
     shutil.unpack_archive(support.ROOT / "tests/fixtures/format-3.zip", tmp_path)
@@ -159,4 +182,7 @@ def test_every_rule_has_a_record_of_its_format_and_keeps_to_it(name):
     recorded, present = json.loads(record_layouts.FILE.read_text())[name], record_layouts.layout(name)
     config = recorded.pop("config")
     assert config.keys() - {"loss_scale_factor"} <= present.pop("config").keys()  # That one is Keras 3's alone.
+    if name == "SOAP":  # Its record is of format 2, which packed the momentum too.
+        whole = [array for array in recorded["float32"] if not array.startswith("v ")]
+        recorded |= {"bfloat16": [*whole, "v@bfloat16 int16[16, 64]"], "int8": whole + recorded["int8"][-2:]}
     assert present == recorded

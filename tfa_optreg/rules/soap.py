@@ -13,7 +13,6 @@ from tfa_optreg.rules.arguments import (
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import (
     divide_or_zero,
-    moment_slots,
     running_mean,
 )
 
@@ -58,7 +57,9 @@ class SOAP(Rule):
 
     def slots(self) -> list[Slot]:
         squares = [Slot(f"{name}_{axis}", (size, size)) for axis, size in self.axes for name in ("covariance", "basis")]
-        return [*moment_slots(), *squares, Slot("seen", ())]
+        # Rotating m spreads its rounding errors into directions where v is tiny, and those would take huge steps.
+        m = Slot("m", kind="momentum", precision="float32" if self.axes else "int8")
+        return [m, Slot("v", kind="square"), *squares, Slot("seen", ())]
 
     def rotated(self, x: Array, state: State, back: bool = False) -> Array:
         rank = len(x.shape)

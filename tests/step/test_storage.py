@@ -170,7 +170,8 @@ def test_a_preconditioner_keeps_its_precision_where_it_has_the_weight_s_shape():
     optimizer, (weight,) = make("SOAP", MAIN, state_dtype="int8"), support.variables(MAIN, [np.ones((32, 32), "f")])
     optimizer.build([weight])
     shaped = [value.dtype.name for value in state(optimizer) if value.shape == (32, 32)]
-    assert sorted(shaped) == ["float32"] * 4 + ["int8", "uint8"]
+    # Two covariances, two bases and the momentum that they rotate. Only the mean square is packed.
+    assert sorted(shaped) == ["float32"] * 5 + ["uint8"]
 
 
 @pytest.mark.parametrize("ratio", [1e5, 1e10, 1e18])

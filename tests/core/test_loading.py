@@ -120,6 +120,40 @@ def test_no_variable_gets_the_state_of_another_that_looks_like_it(host, route, t
     assert_same(train(fresh, 1)[:2], target.get_weights()[:2])
 
 
+@support.needs_keras3
+@pytest.mark.parametrize("is_built", [False, True])
+def test_keras_s_loss_scale_around_ours_loads_its_own_state_after_freezing(is_built, tmp_path):
+    def scaled(initial_scale):
+        return library(MAIN).optimizers.LossScaleOptimizer(space(MAIN).Adam(0.5), initial_scale)
+
+    source, target = net(MAIN, scaled(8.0)), net(MAIN, scaled(64.0), frozen=[0])
+    for _ in range(2):
+        source.train_on_batch(X, Y)  # On JAX, Keras's wrapper cannot step outside a model.
+    if is_built:
+        target.optimizer.build(target.trainable_weights)
+    with warned("2 variables that are not trained here is dropped"):
+        transfer(source, target, ".weights.h5", tmp_path)
+    assert values([target.optimizer.dynamic_scale, target.optimizer.step_counter]) == [8, 2]
+    loaded, saved = (
+        values([model.optimizer.inner_optimizer.get_slot(weight, "m") for weight in model.layers[1].weights])
+        for model in (target, source)
+    )
+    assert_same(loaded, saved)
+
+
+@pytest.mark.parametrize("host", [host for host in KERAS_HOSTS if host != "keras3"])
+def test_an_h5_file_says_whose_state_it_holds(host, tmp_path):
+    source = net(host, space(host).Adam(0.5), frozen=[0])
+    train(source)
+    source.layers[0].trainable, source.layers[1].trainable = True, False  # The state now fits the wrong layer.
+    source.save(tmp_path / "m.h5")
+    with warned("start fresh"):
+        target = library(host).models.load_model(tmp_path / "m.h5")
+        train(target, 1)
+    fresh = net(host, space(host).Adam(0.5), frozen=[1])
+    assert_same(train(fresh, 1)[:2], target.get_weights()[:2])
+
+
 @every_route
 @pytest.mark.parametrize("other", ["ours", "stock"])
 def test_another_optimizer_s_state(host, route, other, tmp_path):

@@ -194,16 +194,21 @@ def test_validation_with_averages_leaves_training_alone(host, kind):
 
 @every_host
 @pytest.mark.long
-def test_an_exception_in_validation_restores_the_weights(host):
+def test_an_exception_in_validation_or_prediction_restores_the_weights(host):
     class Failing(library(host).callbacks.Callback):
         def on_test_batch_end(self, batch, logs=None):
             raise KeyError
+
+        on_predict_batch_end = on_test_batch_end
 
     model, plain = (small_model(host, AVERAGING["wrapper"](host)) for _ in range(2))
     averaged = callbacks(host).AveragedEvaluation()
     with pytest.raises(KeyError):
         fit(model, validation_data=(X, Y), callbacks=[averaged, Failing()])
     fit(plain)
+    assert_same(model.get_weights(), plain.get_weights())
+    with pytest.raises(KeyError):
+        model.predict(X, callbacks=[averaged, Failing()], verbose=0)
     assert_same(model.get_weights(), plain.get_weights())
 
 

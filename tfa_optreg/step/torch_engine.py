@@ -97,16 +97,17 @@ class TorchEngine(Engine):
         for item in items:
             may_fuse = task is tasks.update and not self._is_stateless and item.variable.dtype == item.dtype
             entry = fused.entry(item, ops.dtype(item.gradient)) if may_fuse else None
-            if entry is None or entry.torch is None or not _suits_kernels(item):
+            if entry is None or entry.torch is None or (bare := _for_kernels(item)) is None:
                 rest.append(item)
             else:
                 rule = item.recipe.rule
-                groups[entry.torch, item.recipe.decays, getattr(rule, "adapts", True), item.dtype].append(item)
+                groups[entry.torch, item.recipe.decays, getattr(rule, "adapts", True), item.dtype].append(bare)
         for (name, *_), group in groups.items():
             self._run_fused(getattr(torch_fused, name), group, numbers)
         return super().run(task, rest, numbers)
 
     def _run_fused(self, kernel: Callable[..., None], items: list[Item], numbers: dict[str, Any]) -> None:
+        """The items are those of `_for_kernels`."""
         recipe, counts = items[0].recipe, [item.slots[COUNT] for item in items]
         floats = {name: float(value) for name, value in numbers.items() if name != "gradient_scale"}
         rule = recipe.bind(floats)
@@ -117,13 +118,13 @@ class TorchEngine(Engine):
         clips = recipe.clips_value or recipe.clips_norm or "gradient_scale" in numbers  # LAMB's function caps.
         arrays = self.arrays(numbers, items[0].dtype) if clips else {}
         for step, group in by_step.items():
-            weights = [tensor_of(item.variable).data for item in group]
+            weights = [item.variable.data for item in group]
             gradients = [(recipe.clipped(i.gradient, arrays) if clips else i.gradient).contiguous() for i in group]
             if share and recipe.decays and kernel is not torch_fused.lamb:
                 torch._foreach_mul_(weights, 1 - share)
             names = [name for name in group[0].slots if name != COUNT]
-            kernel(rule, step, weights, gradients, {n: [tensor_of(i.slots[n]) for i in group] for n in names})
-        torch._foreach_add_(list(map(tensor_of, counts)), 1)
+            kernel(rule, step, weights, gradients, {name: [item.slots[name] for item in group] for name in names})
+        torch._foreach_add_(counts, 1)
 
     def accumulate(self, total: Any, gradient: Any) -> None:
         if self._is_stateless:
@@ -133,7 +134,7 @@ class TorchEngine(Engine):
     def mark_rows(self, seen: Any, gradient: Any) -> None:
         if self._is_stateless:
             return super().mark_rows(seen, gradient)
-        self.assign(seen, 1.0)
+        tensor_of(seen).detach().fill_(1)
 
     def store(self, item: Item, result: Result, before: State) -> None:
         """A result may be another variable's own memory, as when weights and averages swap."""
@@ -146,6 +147,13 @@ class TorchEngine(Engine):
         super().store(item, result._replace(weight=own(result.weight), slots=slots), before)
 
 
-def _suits_kernels(item: Item) -> bool:
-    """The kernels pair elements by their place in memory, and an orthogonal kernel often lies there by columns."""
-    return all(tensor_of(variable).is_contiguous() for variable in (item.variable, *item.slots.values()))
+def _for_kernels(item: Item) -> Item | None:
+    """The item with tensors for its variables, which Keras is slow to hand out, or None if they do not suit a kernel.
+
+    The kernels pair elements by their place in memory, and an orthogonal kernel often lies there by columns.
+    """
+    weight = tensor_of(item.variable)
+    slots = {name: tensor_of(slot) for name, slot in item.slots.items()}
+    if not all(tensor.is_contiguous() for tensor in (weight, *slots.values())):
+        return None
+    return item._replace(variable=weight, slots=slots)

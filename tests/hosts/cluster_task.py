@@ -97,14 +97,27 @@ def custom_loop(strategy, make_optimizer, coordinator):
     return np.concatenate([weight.numpy().ravel() for weight in weights])
 
 
+def apply(optimizer, pairs):
+    optimizer.apply_gradients(pairs)  # A legacy optimizer returns an op, which a tf.function may not return.
+
+
 def small_state(strategy):
     """Workers broadcast initial values, by an op that takes none of the types of small state."""
     gradient, results = np.random.RandomState(0).normal(size=(16, 64)).astype("float32"), []
-    for host, name in usable([("keras3", "Adam"), ("keras2", "Adagrad"), ("legacy", "Ftrl")]):
+    # The slots are made inside the first traced step, or before it.
+    cases = [
+        ("keras3", "Adam", False),
+        ("keras3", "Lion", True),
+        ("keras2", "Adagrad", False),
+        ("legacy", "Ftrl", False),
+    ]
+    for host, name, builds_first in usable(cases):
         with strategy.scope():
             weight, optimizer = tf.Variable(gradient), tfa.create_optimizer(name, host=host, state_dtype="int8")
+            if builds_first:
+                optimizer.build([weight])
         pairs = [(gradient / strategy.num_replicas_in_sync, weight)]
-        step = tf.function(functools.partial(strategy.run, lambda o=optimizer, p=pairs: o.apply_gradients(p)))
+        step = tf.function(functools.partial(strategy.run, functools.partial(apply, optimizer, pairs)))
         step(), step()
         results.append(weight.numpy())
     return results

@@ -193,7 +193,8 @@ class TensorFlowRuntime(Runtime):
 
         graph = tf.compat.v1.get_default_graph()
         private.require(tf, graph, "_variable_creator_scope")
-        return graph._variable_creator_scope(create, priority=0)  # So low that it runs after the strategy's own.
+        # It must run after the strategy's creator, at 100, and before a tf.function's, at 50, which calls no other.
+        return graph._variable_creator_scope(create, priority=75)
 
     def standard(self, gradient: Any) -> Any:
         if not isinstance(gradient, tf.IndexedSlices):

@@ -18,9 +18,6 @@ from tfa_optreg.step.options import Options
 from tfa_optreg.step.torch_engine import TorchEngine
 from tfa_optreg.step.torch_readout import Readout, tensor_of, whole
 
-# All that Keras puts variables on. Asking each variable for its own would cost more than a small step's kernel.
-_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "xla")
-
 _readout: contextvars.ContextVar[Readout | None] = contextvars.ContextVar("readout", default=None)
 
 
@@ -69,7 +66,7 @@ class TorchRuntime(Runtime):
     def on_copies(self, variables: Sequence[Any], action: Callable[[Pick], None]) -> Any:
         """Runs the action outside `torch.autocast`, which would take a rule's matrix products in 16 bits."""
         with contextlib.ExitStack() as scopes:
-            for device_type in _DEVICE_TYPES:
-                if torch.is_autocast_enabled(device_type):
+            for device_type in {tensor_of(variable).device.type for variable in variables}:
+                if torch.amp.is_autocast_available(device_type):
                     scopes.enter_context(torch.autocast(device_type, enabled=False))
             return super().on_copies(variables, action)

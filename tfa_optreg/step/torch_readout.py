@@ -1,13 +1,13 @@
 """Fetches all that a step branches on in one read, because on a GPU each read waits for all work before it."""
 
 import collections
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.step.deciders import Deciders
 from tfa_optreg.step.engine import Engine
@@ -28,13 +28,13 @@ def fetch(scalars: Sequence[torch.Tensor]) -> list[np.generic]:
     """The values of 32-bit and 64-bit scalars, each in its own type. They travel together as bits."""
     places = collections.defaultdict(list)
     for place, scalar in enumerate(scalars):
-        places[scalar.dtype].append(place)
+        places[ops.dtype(scalar)].append(place)
     vectors = [torch.stack([whole(scalars[place]) for place in group]) for group in places.values()]
     words = torch.cat([vector.view(torch.int32) for vector in vectors]).tolist()
     data = np.array(words, "int32").tobytes()
     values: dict[int, np.generic] = {}
     for dtype, group in places.items():
-        array = np.frombuffer(data, _numpy_type(dtype), len(group))
+        array = np.frombuffer(data, dtype, len(group))
         values.update(zip(group, array, strict=True))
         data = data[array.nbytes :]
     return [values[place] for place in range(len(scalars))]
@@ -63,7 +63,7 @@ class Readout:
 
     def remember(self, variable: Any, value: Any) -> None:
         tensor = tensor_of(variable)
-        self._variables[id(tensor)] = (tensor, _writes(tensor), _numpy_type(tensor.dtype)(value))
+        self._variables[id(tensor)] = (tensor, _writes(tensor), np.dtype(ops.dtype(tensor)).type(value))
 
     def value(self, variable: Any) -> Array:
         """None unless it is known."""
@@ -79,11 +79,6 @@ class Readout:
     def are_finite(self, gradients: Sequence[Any]) -> np.bool_ | None:
         flags = [self._is_finite.get(id(gradient)) for gradient in gradients]
         return None if any(flag is None for flag in flags) else np.bool_(all(flags))
-
-
-@functools.cache
-def _numpy_type(dtype: torch.dtype) -> type[np.generic]:
-    return np.dtype(str(dtype).removeprefix("torch.")).type
 
 
 def _highest(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,9 @@ from importlib import metadata
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Otherwise TensorFlow announces it, at any log level.
+os.environ.setdefault(
+    "TF_ENABLE_ONEDNN_OPTS", "0"
+)  # Otherwise TensorFlow announces it, at any log level.
 
 TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu", "tensorflow-rocm")
 
@@ -33,13 +35,17 @@ def version_problems(
     problems = []
     if keras is None or (minor(keras) < (3,)) != (release == "2.15"):
         wanted = "keras==2.15.*" if release == "2.15" else "keras>=3"
-        problems.append(f'Keras {keras} does not go with TensorFlow {release}. Run: pip install "{wanted}"')
+        problems.append(
+            f'Keras {keras} does not go with TensorFlow {release}. Run: pip install "{wanted}"'
+        )
     if tf_keras is not None and minor(tf_keras) != minor(tensorflow):
         problems.append(
             f'tf-keras {tf_keras} does not go with TensorFlow {release}. Run: pip install "tf-keras=={release}.*"'
         )
     if keras and numpy and minor(keras) >= (3, 16) and minor(numpy) < (2,):
-        problems.append(f'Keras {keras} cannot save a model under NumPy {numpy}. Run: pip install "keras==3.12.*"')
+        problems.append(
+            f'Keras {keras} cannot save a model under NumPy {numpy}. Run: pip install "keras==3.12.*"'
+        )
     return problems
 
 
@@ -47,7 +53,9 @@ def distribution_problems(found: list[str]) -> list[str]:
     """They share one folder, so each overwrites the other's files."""
     if len(found) < 2:
         return []
-    return [f"{' and '.join(found)} are both installed. Run: pip uninstall {' '.join(found)}, and then install one."]
+    return [
+        f"{' and '.join(found)} are both installed. Run: pip uninstall {' '.join(found)}, and then install one."
+    ]
 
 
 def host_report(host: str) -> str:
@@ -73,8 +81,14 @@ def xla_reports() -> dict[str, str]:
         from tfa_optreg.hosts import devices
     except Exception as error:
         return {"CPU": f"unknown. {error}"}
-    problems = {device.device_type: devices.problem(device.device_type) for device in tf.config.list_physical_devices()}
-    return {device: f"not used, because {problem}" if problem else "works" for device, problem in problems.items()}
+    problems = {
+        device.device_type: devices.problem(device.device_type)
+        for device in tf.config.list_physical_devices()
+    }
+    return {
+        device: f"not used, because {problem}" if problem else "works"
+        for device, problem in problems.items()
+    }
 
 
 def main() -> None:
@@ -87,7 +101,9 @@ def main() -> None:
     print(f"{'Python':<12}{sys.version.split()[0]} ({sys.executable})")
     for name, version in versions.items():
         print(f"{name:<12}{version or 'not installed'}")
-    if problems := version_problems(*versions.values()) + distribution_problems(list(filter(installed, TENSORFLOWS))):
+    if problems := version_problems(*versions.values()) + distribution_problems(
+        list(filter(installed, TENSORFLOWS))
+    ):
         sys.exit("\n".join(problems))
     for device, report in xla_reports().items():
         print(f"{f'XLA, {device}':<12}{report}")

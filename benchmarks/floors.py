@@ -36,7 +36,9 @@ def floors():
     for name in (rule.__name__ for rule in rules.BUILT_IN if rule.__name__ != "LazyAdam"):
         optimizer = steps.ours(name, "keras3")
         rounds = 1 if name in BOUND_BY_ARITHMETIC else 3
-        time, three_passes = medians({name: steps.dense(optimizer, LARGE), "floor": floor}, rounds, 2).values()
+        time, three_passes = medians(
+            {name: steps.dense(optimizer, LARGE), "floor": floor}, rounds, 2
+        ).values()
         count = passes(optimizer, name)
         report(
             f"large: {name} / its floor of {count} passes",
@@ -55,7 +57,14 @@ def chart(results, path):
     names = sorted(results, key=results.get, reverse=True)
     figure, axes = plt.subplots(figsize=(7, 8), layout="constrained")
     axes.barh(names, [results[name][0] for name in names], color="#8fb3d9", label="measured step")
-    axes.scatter([results[name][1] for name in names], names, marker="|", s=160, color="black", label="memory floor")
+    axes.scatter(
+        [results[name][1] for name in names],
+        names,
+        marker="|",
+        s=160,
+        color="black",
+        label="memory floor",
+    )
     axes.set(xlabel="time, in units of w += g", title="One step on 19 million weights")
     axes.legend()
     figure.savefig(path, dpi=90)

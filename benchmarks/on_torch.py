@@ -8,7 +8,10 @@ from benchmarks.workloads import LARGE, MANY, arrays, medians, report
 
 
 def _stepper(optimizer, shapes, calls):
-    weights, gradients = list(map(keras.Variable, arrays(shapes, 0))), list(map(torch.tensor, arrays(shapes, 1)))
+    weights, gradients = (
+        list(map(keras.Variable, arrays(shapes, 0))),
+        list(map(torch.tensor, arrays(shapes, 1))),
+    )
 
     @torch.no_grad()
     def step():
@@ -27,5 +30,7 @@ def pytorch():
     ):
         classes = (getattr(tfa.optimizers, name), getattr(keras.optimizers, name.capitalize()))
         calls = arguments.get("gradient_accumulation_steps", 1)
-        times = medians({cls: _stepper(cls(**arguments), shapes, calls) for cls in classes}, rounds=5, repeats=2)
+        times = medians(
+            {cls: _stepper(cls(**arguments), shapes, calls) for cls in classes}, rounds=5, repeats=2
+        )
         report(f"{title}, on PyTorch: {name} / Keras's", *times.values(), target)

@@ -15,16 +15,24 @@ def ours(name, host, **arguments):
 
 def _variables(optimizer, shapes):
     is_keras3 = hasattr(optimizer, "stateless_apply")
-    return [(keras.Variable if is_keras3 else tf.Variable)(array) for array in workloads.arrays(shapes, 0)]
+    return [
+        (keras.Variable if is_keras3 else tf.Variable)(array)
+        for array in workloads.arrays(shapes, 0)
+    ]
 
 
 def dense(optimizer, shapes, jit_compile=False):
     # Gradients are held in variables, because passing many tensors into a function costs milliseconds.
-    weights, gradients = _variables(optimizer, shapes), [tf.Variable(array) for array in workloads.arrays(shapes, 1)]
+    weights, gradients = (
+        _variables(optimizer, shapes),
+        [tf.Variable(array) for array in workloads.arrays(shapes, 1)],
+    )
 
     @tf.function(jit_compile=jit_compile)
     def step():
-        optimizer.apply_gradients(zip([gradient.read_value() for gradient in gradients], weights, strict=True))
+        optimizer.apply_gradients(
+            zip([gradient.read_value() for gradient in gradients], weights, strict=True)
+        )
 
     return step
 
@@ -42,11 +50,16 @@ def floor(shapes):
 
 
 def table(optimizer, rows=1_000_000, jit_compile=False):
-    (weight,), values = _variables(optimizer, [(rows, 64)]), tf.Variable(workloads.arrays([(4096, 64)], 1)[0])
+    (weight,), values = (
+        _variables(optimizer, [(rows, 64)]),
+        tf.Variable(workloads.arrays([(4096, 64)], 1)[0]),
+    )
     batches = itertools.cycle(map(tf.constant, workloads.zipf_ids(rows, (16, 4096))))
 
     @tf.function(jit_compile=jit_compile)
     def step(ids):
-        optimizer.apply_gradients([(tf.IndexedSlices(values.read_value(), ids, tf.constant([rows, 64])), weight)])
+        optimizer.apply_gradients(
+            [(tf.IndexedSlices(values.read_value(), ids, tf.constant([rows, 64])), weight)]
+        )
 
     return lambda: step(next(batches))

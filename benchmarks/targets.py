@@ -24,7 +24,8 @@ def compare(title, make_step, references, rows, **timing):
     """`rows` lists (our optimizer, its arguments, a reference's name, the target)."""
     candidates = {name: make_step(optimizer) for name, optimizer in references.items()}
     labels = [
-        " ".join([name, *(f"{key}={value}" for key, value in arguments.items())]) for name, arguments, _, _ in rows
+        " ".join([name, *(f"{key}={value}" for key, value in arguments.items())])
+        for name, arguments, _, _ in rows
     ]
     for label, (name, arguments, _, _) in zip(labels, rows, strict=True):
         candidates[label] = candidates.get(label) or make_step(ours(name, HOST, **arguments))
@@ -60,14 +61,23 @@ def everyday():
             {f"fused {name}": getattr(legacy, name)(**arguments)},
             [(name, arguments, f"fused {name}", 1.0)],
         )
-        compare("large", lambda optimizer: steps.dense(optimizer, LARGE), references, rows, rounds=5)
+        compare(
+            "large", lambda optimizer: steps.dense(optimizer, LARGE), references, rows, rounds=5
+        )
 
 
 def muon():
     # Keras gives Muon's step to matrices alone, as we do.
     rows = [("Muon", {"ns_dtype": "bfloat16"}, "Keras Muon", 0.55)]
     references = {"Keras Muon": keras.optimizers.Muon(ns_steps=5)}
-    compare("large", lambda optimizer: steps.dense(optimizer, LARGE), references, rows, rounds=2, repeats=2)
+    compare(
+        "large",
+        lambda optimizer: steps.dense(optimizer, LARGE),
+        references,
+        rows,
+        rounds=2,
+        repeats=2,
+    )
 
 
 def many():
@@ -87,19 +97,38 @@ def compiled():
         ("Adam", {"use_ema": True}, "Keras Adam with EMA", 1.1),
         ("ScheduleFreeAdamW", {}, "Keras ScheduleFreeAdamW", 1.1),
     ]
-    compare("large in XLA", lambda optimizer: steps.dense(optimizer, LARGE, True), references, rows, rounds=5)
+    compare(
+        "large in XLA",
+        lambda optimizer: steps.dense(optimizer, LARGE, True),
+        references,
+        rows,
+        rounds=5,
+    )
     candidates = {
         rows: steps.table(tfa.optimizers.Lookahead(ours("LazyAdam", HOST), 10**6), rows, True)
         for rows in (10**6, 10**5)
     }
-    report("table in XLA: Lookahead(LazyAdam), 1,000,000 rows / 100,000", *medians(candidates).values(), 1.3)
+    report(
+        "table in XLA: Lookahead(LazyAdam), 1,000,000 rows / 100,000",
+        *medians(candidates).values(),
+        1.3,
+    )
 
 
 def table():
     references = {"fused sparse Adagrad": hosts.keras2_library().optimizers.legacy.Adagrad()}
-    rows = [("LazyAdam", {}, "fused sparse Adagrad", 0.7), ("Adagrad", {}, "fused sparse Adagrad", 0.6)]
+    rows = [
+        ("LazyAdam", {}, "fused sparse Adagrad", 0.7),
+        ("Adagrad", {}, "fused sparse Adagrad", 0.6),
+    ]
     compare("table", steps.table, references, rows, repeats=30)
-    times = medians({"ours": steps.table(ours("LazyAdam", HOST)), "Keras": steps.table(keras.optimizers.Adam())}, 3)
+    times = medians(
+        {
+            "ours": steps.table(ours("LazyAdam", HOST)),
+            "Keras": steps.table(keras.optimizers.Adam()),
+        },
+        3,
+    )
     report("table: LazyAdam / Keras Adam", *times.values())
 
 
@@ -110,9 +139,17 @@ def _first_step(optimizer, shapes):
 
 
 def first():
-    _first_step(ours("Signum", "keras3"), [(3,)])  # Starts XLA and Grappler, so that no candidate pays for that.
+    _first_step(
+        ours("Signum", "keras3"), [(3,)]
+    )  # Starts XLA and Grappler, so that no candidate pays for that.
     theirs, _ = _first_step(keras.optimizers.Adam(), LARGE)
-    report("large, first step: Adam / Keras Adam", _first_step(ours("Adam", HOST), LARGE)[0], theirs, 0.4, "s ")
+    report(
+        "large, first step: Adam / Keras Adam",
+        _first_step(ours("Adam", HOST), LARGE)[0],
+        theirs,
+        0.4,
+        "s ",
+    )
 
 
 def shapes():
@@ -124,9 +161,14 @@ def shapes():
             ours("Adam", HOST, skip_nonfinite=True, use_ema=True),
             [keras.Variable(np.ones(n + 1, "f")) for n in range(count)],
         )
-        return [seconds(lambda: optimizer.apply([weight.value * 1 for weight in weights], weights)) for _ in range(2)]
+        return [
+            seconds(lambda: optimizer.apply([weight.value * 1 for weight in weights], weights))
+            for _ in range(2)
+        ]
 
-    for label, many_, few in zip(("first step", "second step"), two_steps(2000), two_steps(200), strict=True):
+    for label, many_, few in zip(
+        ("first step", "second step"), two_steps(2000), two_steps(200), strict=True
+    ):
         report(f"2,000 shapes / 200: {label}", many_, few, 10, "s ")
 
 
@@ -142,7 +184,11 @@ def _peak_megabytes(step):
 def memory():
     # Only this allocator keeps statistics. It is chosen at start-up, and would change the other sections' times.
     environment = os.environ | {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
-    subprocess.run([sys.executable, "-c", f"import {__name__} as t; t.report_peaks()"], env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"import {__name__} as t; t.report_peaks()"],
+        env=environment,
+        check=True,
+    )
 
 
 def report_peaks():
@@ -161,10 +207,20 @@ def report_peaks():
         model.compile(ours("Adam", HOST, **arguments), "mse")
         rise = _peak_megabytes(lambda model=model, x=x: model.fit(x, np.ones((2, 1)), verbose=0))
         held = (tf.config.experimental.get_memory_info("CPU:0")["current"] - before) / 2**20
-        exact = sum(variable.numpy().nbytes for variable in (*model.weights, *model.optimizer.variables)) / 2**20
-        results.append((exact, held, held + rise, model))  # The model stays, so nothing is freed during the next run.
+        exact = (
+            sum(
+                variable.numpy().nbytes for variable in (*model.weights, *model.optimizer.variables)
+            )
+            / 2**20
+        )
+        results.append(
+            (exact, held, held + rise, model)
+        )  # The model stays, so nothing is freed during the next run.
     for label, (exact, held, peak, _), target in zip(
-        ("bfloat16 state", "int8 state", "and bfloat16 weights"), results[1:], (None, 0.52, 0.36), strict=True
+        ("bfloat16 state", "int8 state", "and bfloat16 weights"),
+        results[1:],
+        (None, 0.52, 0.36),
+        strict=True,
     ):
         report(f"large, weights and state: {label} / float32", exact, results[0][0], target, "MB")
         report(f"large, held by the allocator: {label} / float32", held, results[0][1], None, "MB")
@@ -172,11 +228,12 @@ def report_peaks():
 
 
 def importing():
-    program = (
-        "import time, tensorflow, keras; t = time.perf_counter(); import tfa_optreg; print(time.perf_counter() - t)"
-    )
+    program = "import time, tensorflow, keras; t = time.perf_counter(); import tfa_optreg; print(time.perf_counter() - t)"
     times = [
-        float(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout) for _ in range(3)
+        float(
+            subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
+        )
+        for _ in range(3)
     ]
     report("import tfa_optreg / 0.2 s", np.median(times), 0.2, 1, "s ")
 
@@ -184,8 +241,12 @@ def importing():
 def _transformer_model(depth=4, width=256):
     x = tokens = keras.Input((16, width))
     for _ in range(depth):
-        x = keras.layers.LayerNormalization()(x + keras.layers.MultiHeadAttention(width // 64, 64)(x, x))
-        x = keras.layers.LayerNormalization()(x + keras.layers.Dense(width)(keras.layers.Dense(4 * width, "relu")(x)))
+        x = keras.layers.LayerNormalization()(
+            x + keras.layers.MultiHeadAttention(width // 64, 64)(x, x)
+        )
+        x = keras.layers.LayerNormalization()(
+            x + keras.layers.Dense(width)(keras.layers.Dense(4 * width, "relu")(x))
+        )
     return keras.Model(tokens, keras.layers.Dense(1)(keras.layers.GlobalAveragePooling1D()(x)))
 
 
@@ -213,7 +274,11 @@ def metrics():
 
 
 def _embedding_model():
-    layers = [keras.layers.Embedding(1_000_000, 64), keras.layers.Flatten(), keras.layers.Dense(64, "relu")]
+    layers = [
+        keras.layers.Embedding(1_000_000, 64),
+        keras.layers.Flatten(),
+        keras.layers.Dense(64, "relu"),
+    ]
     return keras.Sequential([keras.Input((16,), dtype="int32"), *layers, keras.layers.Dense(1)])
 
 
@@ -243,9 +308,16 @@ def addons():
 
     required = {"AdamW": (1e-4,), "SGDW": (1e-4, 0.01, 0.9), "ConditionalGradient": (0.99,)}
     shared = [name for name in tfa.list_optimizers() if hasattr(tensorflow_addons.optimizers, name)]
-    for title, make_step in (("large", lambda optimizer: steps.dense(optimizer, LARGE)), ("table", steps.table)):
+    for title, make_step in (
+        ("large", lambda optimizer: steps.dense(optimizer, LARGE)),
+        ("table", steps.table),
+    ):
         for name in shared:
             if (title, name) != ("table", "COCOB"):  # Addons refuses sparse gradients there.
-                classes = [getattr(package.optimizers, name) for package in (tfa, tensorflow_addons)]
-                times = medians({cls: make_step(cls(*required.get(name, ()))) for cls in classes}, rounds=3)
+                classes = [
+                    getattr(package.optimizers, name) for package in (tfa, tensorflow_addons)
+                ]
+                times = medians(
+                    {cls: make_step(cls(*required.get(name, ()))) for cls in classes}, rounds=3
+                )
                 report(f"{title}: {name} / Addons'", *times.values(), 1.0)

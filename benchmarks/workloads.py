@@ -43,5 +43,12 @@ def medians(candidates, rounds=9, repeats=3, timer=seconds):
 
 
 def report(label, ours, theirs, target=None, unit="ms"):
-    verdict = "" if target is None else f"target {target:g}" + ("" if ours / theirs <= target else "  MISSED")
-    print(f"{label:<58}{ours:9.2f} /{theirs:9.2f} {unit} = {ours / theirs:6.3f}  {verdict}", flush=True)
+    verdict = (
+        ""
+        if target is None
+        else f"target {target:g}" + ("" if ours / theirs <= target else "  MISSED")
+    )
+    print(
+        f"{label:<58}{ours:9.2f} /{theirs:9.2f} {unit} = {ours / theirs:6.3f}  {verdict}",
+        flush=True,
+    )

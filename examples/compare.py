@@ -25,7 +25,10 @@ LENGTHS = (1, 0.75, 0.6, 0.5, 0.4, 0.3, 0.2)
 RECIPES = {
     BASELINE: (lambda rate: keras.optimizers.AdamW(rate, DECAY), 0.01),
     "Adam": (lambda rate: ours.Adam(rate, weight_decay=DECAY), 0.01),
-    "Muon": (lambda rate: ours.Muon(rate, weight_decay=DECAY, consistent_rms=0.2, exclude_layers="head"), 0.01),
+    "Muon": (
+        lambda rate: ours.Muon(rate, weight_decay=DECAY, consistent_rms=0.2, exclude_layers="head"),
+        0.01,
+    ),
     "SOAP": (lambda rate: ours.SOAP(rate, weight_decay=DECAY, max_precondition_dim=256), 0.01),
     "LazyAdam": (lambda rate: ours.LazyAdam(rate, weight_decay=DECAY), 0.01),
     "RowwiseAdagrad": (lambda rate: ours.RowwiseAdagrad(rate, 1e-6), 0.03),
@@ -52,7 +55,9 @@ def tuned(runner, start, steps):
     while len(losses) < (task.trials if start else 1):
         best = min(losses, key=losses.get, default=0)
         power = min((p for p in range(-9, 10) if p not in losses), key=lambda p: abs(p - best))
-        losses[power] = measure(runner, start * 2**power, steps, task.tuning_seeds, task.validation)[1].mean()
+        losses[power] = measure(
+            runner, start * 2**power, steps, task.tuning_seeds, task.validation
+        )[1].mean()
     best = min(losses, key=losses.get)
     return start * 2**best, bool(start) and best in (min(losses), max(losses))
 
@@ -73,11 +78,18 @@ def compare(task, names, seeds):
         runs = []
         for steps in (max(20, 20 * round(share * task.steps / 20)) for share in LENGTHS):
             runs.append((steps, *measure(runner, rate, steps, range(1, seeds + 1), task.test)))
-            print(f"{name} at {rate:.3g}, {steps} steps: {runs[-1][2].mean():.4f} in {runs[-1][1]:.1f} s", flush=True)
+            print(
+                f"{name} at {rate:.3g}, {steps} steps: {runs[-1][2].mean():.4f} in {runs[-1][1]:.1f} s",
+                flush=True,
+            )
             target = target or runs[0][2].mean()
             if name == BASELINE or runs[-1][2].mean() > target:
                 break
-        results[name] = (f"{rate:.3g}" + " (at an edge)" * is_at_edge if rate else "none", runner.compile_seconds, runs)
+        results[name] = (
+            f"{rate:.3g}" + " (at an edge)" * is_at_edge if rate else "none",
+            runner.compile_seconds,
+            runs,
+        )
     return results
 
 
@@ -108,11 +120,17 @@ def plot(everything, path):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--tasks", nargs="+", type=str.lower, choices=tasks.TASKS, default=list(tasks.TASKS))
+    parser.add_argument(
+        "--tasks", nargs="+", type=str.lower, choices=tasks.TASKS, default=list(tasks.TASKS)
+    )
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, help="the length of a full run; the default is a few hundred steps")
+    parser.add_argument(
+        "--epochs", type=int, help="the length of a full run; the default is a few hundred steps"
+    )
     parser.add_argument("--out", type=Path, default="comparison")
     parser.add_argument("--usr_dir", help="a package folder that registers optimizers of your own")
     arguments = parser.parse_args()
@@ -127,10 +145,17 @@ def main():
     for title in arguments.tasks:
         task = tasks.TASKS[title]()
         if arguments.epochs:
-            task.steps = 20 * math.ceil(arguments.epochs * len(task.train[0]) / task.batch_size / 20)
+            task.steps = 20 * math.ceil(
+                arguments.epochs * len(task.train[0]) / task.batch_size / 20
+            )
         everything[title] = compare(task, arguments.names or CANDIDATES[title], arguments.seeds)
-    lines = ["| Task | Optimizer | Rate | Loss of a full run | Steps to AdamW's loss | Seconds | Share | Compiling |"]
-    lines += ["|---" * 8 + "|", *(row for title, results in everything.items() for row in rows(title, results))]
+    lines = [
+        "| Task | Optimizer | Rate | Loss of a full run | Steps to AdamW's loss | Seconds | Share | Compiling |"
+    ]
+    lines += [
+        "|---" * 8 + "|",
+        *(row for title, results in everything.items() for row in rows(title, results)),
+    ]
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "table.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
     plot(everything, arguments.out / "losses.png")

@@ -21,9 +21,17 @@ def data():
 
 
 def build_model(optimizer):
-    layers = [keras.layers.Dense(128, "relu"), keras.layers.Dense(64, "relu"), keras.layers.Dense(10)]
+    layers = [
+        keras.layers.Dense(128, "relu"),
+        keras.layers.Dense(64, "relu"),
+        keras.layers.Dense(10),
+    ]
     model = keras.Sequential([keras.Input((64,)), *layers])
-    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    model.compile(
+        optimizer,
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["accuracy"],
+    )
     return model
 
 
@@ -42,7 +50,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model.save(f"{folder}/digits.keras")
         model = keras.models.load_model(f"{folder}/digits.keras")
-    print(f"Loaded {type(model.optimizer).__name__} at step {int(model.optimizer.iterations.numpy())}. Resuming.")
+    print(
+        f"Loaded {type(model.optimizer).__name__} at step {int(model.optimizer.iterations.numpy())}. Resuming."
+    )
     model.fit(*train, initial_epoch=10, epochs=20, verbose=2)
     print(f"Held-out accuracy: {model.evaluate(*test, verbose=0)[1]:.3f}")
 

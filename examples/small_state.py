@@ -15,8 +15,17 @@ import tfa_optreg as tfa
 
 FORMS = (None, "bfloat16", "int8")
 # Where a rule's defaults learn too little on the digits to show a difference.
-RATES = {"Adadelta": 1.0, "AdagradDA": 0.3, "Adafactor": 0.03, "LAMB": 0.01, "Muon": 0.01, "NovoGrad": 0.01}
-RATES |= dict.fromkeys(["Adagrad", "Ftrl", "ProximalAdagrad", "RowwiseAdagrad", "SGD", "SGDW"], 0.05)
+RATES = {
+    "Adadelta": 1.0,
+    "AdagradDA": 0.3,
+    "Adafactor": 0.03,
+    "LAMB": 0.01,
+    "Muon": 0.01,
+    "NovoGrad": 0.01,
+}
+RATES |= dict.fromkeys(
+    ["Adagrad", "Ftrl", "ProximalAdagrad", "RowwiseAdagrad", "SGD", "SGDW"], 0.05
+)
 ARGUMENTS = {
     "ConditionalGradient": {"learning_rate": 0.99, "lambda_": 20.0},
     "Ftrl": {"initial_accumulator_value": 1e-8},
@@ -30,8 +39,12 @@ def on_phonemes():
     for name, rate in (("Adam", 0.01), ("NovoGrad", 0.03), ("Lion", 0.002)):
         cells = []
         for form in FORMS:
-            runner = tasks.Runner(task, lambda rate, n=name, f=form: getattr(tfa.optimizers, n)(rate, state_dtype=f))
-            losses = [(runner.run(rate, 200, seed), runner.loss(task.test))[1] for seed in (1, 2, 3)]
+            runner = tasks.Runner(
+                task, lambda rate, n=name, f=form: getattr(tfa.optimizers, n)(rate, state_dtype=f)
+            )
+            losses = [
+                (runner.run(rate, 200, seed), runner.loss(task.test))[1] for seed in (1, 2, 3)
+            ]
             cells.append(f"{np.mean(losses):.3f} ± {np.std(losses):.3f}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
@@ -49,7 +62,9 @@ def on_digits():
         for form in FORMS:
             keras.utils.set_random_seed(0)
             arguments = {"learning_rate": RATES.get(name)} | ARGUMENTS.get(name, {})
-            optimizer = tfa.create_optimizer(f"tfa_optreg>{name}", state_dtype=form, jit_compile=False, **arguments)
+            optimizer = tfa.create_optimizer(
+                f"tfa_optreg>{name}", state_dtype=form, jit_compile=False, **arguments
+            )
             # AdagradDA forgets the initial weights, which hidden layers need.
             model = (linear_model if name == "AdagradDA" else digits.build_model)(optimizer)
             model.fit(*train, epochs=10, verbose=0)
@@ -58,7 +73,9 @@ def on_digits():
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("task", choices=["phonemes", "digits"])
     task = parser.parse_args().task
     print("| Rule | float32 | bfloat16 | int8 |\n|---|---|---|---|")

@@ -46,17 +46,27 @@ def transformer(width=64):
     def build_model():
         given = keras.Input((length,), dtype="int32")
         places = keras.ops.cumsum(keras.ops.ones_like(given), 1) - 1
-        x = layers.Embedding(int(tokens.max()) + 1, width)(given) + layers.Embedding(length, width)(places)
+        x = layers.Embedding(int(tokens.max()) + 1, width)(given) + layers.Embedding(length, width)(
+            places
+        )
         for _ in range(2):
             normal = layers.LayerNormalization()(x)
             x = x + layers.MultiHeadAttention(2, width // 2)(normal, normal, use_causal_mask=True)
-            x = x + layers.Dense(width)(layers.Dense(2 * width, "relu")(layers.LayerNormalization()(x)))
+            x = x + layers.Dense(width)(
+                layers.Dense(2 * width, "relu")(layers.LayerNormalization()(x))
+            )
         said = layers.LayerNormalization()(x[:, phonemes.LENGTH :])
         return keras.Model(given, layers.Dense(len(phonemes.PHONEMES), name="head")(said))
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=phonemes.PAD)
     return Task(
-        build_model, loss, *split(tokens, sounds[:, 1:], 2000), batch_size=128, steps=400, trials=5, tuning_seeds=(0,)
+        build_model,
+        loss,
+        *split(tokens, sounds[:, 1:], 2000),
+        batch_size=128,
+        steps=400,
+        trials=5,
+        tuning_seeds=(0,),
     )
 
 
@@ -75,12 +85,23 @@ def convolutional():
 
     def build_model():
         body = [layers.Conv2D(16, 3, activation="relu"), layers.Conv2D(32, 3, 2, activation="relu")]
-        top = [layers.Conv2D(64, 3, activation="relu"), layers.GlobalAveragePooling2D(), layers.Dense(10, name="head")]
+        top = [
+            layers.Conv2D(64, 3, activation="relu"),
+            layers.GlobalAveragePooling2D(),
+            layers.Dense(10, name="head"),
+        ]
         return keras.Sequential([keras.Input((12, 12, 1)), *body, *top])
 
-    parts = [placed(*part, copies) for part, copies in zip(split(images, labels, 300), (20, 5, 5), strict=True)]
+    parts = [
+        placed(*part, copies)
+        for part, copies in zip(split(images, labels, 300), (20, 5, 5), strict=True)
+    ]
     return Task(
-        build_model, keras.losses.SparseCategoricalCrossentropy(from_logits=True), *parts, batch_size=64, steps=600
+        build_model,
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        *parts,
+        batch_size=64,
+        steps=600,
     )
 
 
@@ -88,7 +109,11 @@ def ratings():
     pairs, scores = recommender.data()
     parts = split(pairs, scores, 10_000)
     return Task(
-        lambda: recommender.build_model(pairs), keras.losses.MeanSquaredError(), *parts, batch_size=256, steps=600
+        lambda: recommender.build_model(pairs),
+        keras.losses.MeanSquaredError(),
+        *parts,
+        batch_size=256,
+        steps=600,
     )
 
 
@@ -129,8 +154,12 @@ class Runner:
         self.schedule.peak.assign(rate), self.schedule.steps.assign(steps)
         (x, y), size = self.task.train, self.task.batch_size
         random = np.random.RandomState(seed)
-        order = np.concatenate([random.permutation(len(x)) for _ in range(steps * size // len(x) + 1)])[: steps * size]
-        batches = tf.data.Dataset.from_tensor_slices(tuple(v[order].reshape(steps, size, *v.shape[1:]) for v in (x, y)))
+        order = np.concatenate(
+            [random.permutation(len(x)) for _ in range(steps * size // len(x) + 1)]
+        )[: steps * size]
+        batches = tf.data.Dataset.from_tensor_slices(
+            tuple(v[order].reshape(steps, size, *v.shape[1:]) for v in (x, y))
+        )
         stopwatch = Stopwatch()
         self.model.fit(batches, verbose=0, shuffle=False, callbacks=[stopwatch])
         return stopwatch.seconds

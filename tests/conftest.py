@@ -7,7 +7,12 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -26,7 +31,10 @@ def pytest_collection_modifyitems(items):
 
     for item in items:
         host = getattr(item, "callspec", None) and item.callspec.params.get("host")
-        is_heavy = {"fit", "mirrored", "trained", "reloaded"} & {*item.function.__code__.co_names, *item.fixturenames}
+        is_heavy = {"fit", "mirrored", "trained", "reloaded"} & {
+            *item.function.__code__.co_names,
+            *item.fixturenames,
+        }
         if is_heavy and host in HOSTS[1:]:
             item.add_marker(pytest.mark.slow)
 

@@ -64,13 +64,18 @@ def variable(host, value, path="w", **more):
 
 
 def variables(host, values, paths=None):
-    return [variable(host, value, path) for value, path in zip(values, paths or "abcdefghij", strict=False)]
+    return [
+        variable(host, value, path)
+        for value, path in zip(values, paths or "abcdefghij", strict=False)
+    ]
 
 
 def tensor(gradient):
     """An array as a tensor, and a pair (values, rows) as a sparse gradient."""
     if isinstance(gradient, tuple):
-        return tf.IndexedSlices(tf.convert_to_tensor(gradient[0]), tf.convert_to_tensor(gradient[1]))
+        return tf.IndexedSlices(
+            tf.convert_to_tensor(gradient[0]), tf.convert_to_tensor(gradient[1])
+        )
     if gradient is None or not isinstance(gradient, np.ndarray | list | float):
         return gradient
     gradient = gradient if isinstance(gradient, np.ndarray) else np.asarray(gradient, "float32")
@@ -112,7 +117,9 @@ def small_model(host, optimizer=None, **compile_arguments):
     """`optimizer` may be a function of the model."""
     model = models.small(library(host))
     if optimizer is not None:
-        model.compile(optimizer(model) if callable(optimizer) else optimizer, "mse", **compile_arguments)
+        model.compile(
+            optimizer(model) if callable(optimizer) else optimizer, "mse", **compile_arguments
+        )
     return model
 
 
@@ -121,11 +128,18 @@ X, Y, fit = models.X, models.Y, models.fit
 
 def run_python(*arguments, check=True, cwd=ROOT, timeout=600, **environment):
     """Runs Python in a fresh process. A single argument is a program's text."""
-    arguments = ["-c", textwrap.dedent(arguments[0])] if len(arguments) == 1 else list(map(str, arguments))
+    arguments = (
+        ["-c", textwrap.dedent(arguments[0])] if len(arguments) == 1 else list(map(str, arguments))
+    )
     paths = [str(ROOT), *environment.pop("PYTHONPATH", "").split(os.pathsep), *sys.path[1:]]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **environment}
     done = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, cwd=cwd, env=environment, timeout=timeout
+        [sys.executable, *arguments],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=environment,
+        timeout=timeout,
     )
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done

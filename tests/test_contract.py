@@ -60,7 +60,11 @@ def grid(hosts=HOSTS, names=NAMES, compiles=False):
     return pytest.mark.parametrize(
         ("name", "host"),
         [
-            pytest.param(name, host, marks=[pytest.mark.slow] * (name not in (QUICK if host == MAIN else ["NovoGrad"])))
+            pytest.param(
+                name,
+                host,
+                marks=[pytest.mark.slow] * (name not in (QUICK if host == MAIN else ["NovoGrad"])),
+            )
             for name in names
             for host in hosts
             if host != "v1" or name in RULES
@@ -83,7 +87,9 @@ def make(name, host, **arguments):
 
 def start(host, dtype="float32"):
     random = np.random.RandomState(0)
-    return support.variables(host, [random.normal(size=shape).astype(dtype) for shape in (SHAPE, SHAPE[1:])], PATHS)
+    return support.variables(
+        host, [random.normal(size=shape).astype(dtype) for shape in (SHAPE, SHAPE[1:])], PATHS
+    )
 
 
 def gradients(index, dtype="float32"):
@@ -94,7 +100,9 @@ def gradients(index, dtype="float32"):
 def rows(index):
     """A sparse gradient with every row, one of them twice, at first; later ones leave rows out."""
     indices = np.array([[2, 0, 3, 2, 1], [3, 0, 3], [0], [0, 3]][index % 4])
-    return np.random.RandomState(index).normal(size=(len(indices), SHAPE[1])).astype("float32"), indices
+    return np.random.RandomState(index).normal(size=(len(indices), SHAPE[1])).astype(
+        "float32"
+    ), indices
 
 
 def train(optimizer, weights, steps, source=gradients):
@@ -134,7 +142,12 @@ def test_sparse_equals_dense(name, host):
     arguments = {"lazy_update": False, "weight_decay": 0.01, "global_clipnorm": 2.0}
 
     def run(form):
-        return train(make(name, host, **arguments), start(host), range(4), lambda i: [form(rows(i)), gradients(i)[1]])
+        return train(
+            make(name, host, **arguments),
+            start(host),
+            range(4),
+            lambda i: [form(rows(i)), gradients(i)[1]],
+        )
 
     assert_close(run(lambda sparse: sparse), run(lambda sparse: support.densified(sparse, SHAPE)))
 
@@ -143,7 +156,10 @@ def test_sparse_equals_dense(name, host):
 @grid(names=LAZY)
 def test_lazy_treats_its_rows_as_the_variable_and_leaves_the_others(name, host):
     optimizer, (table, _) = make(name, host, lazy_update=True, weight_decay=0.1), start(host)
-    alone, small = make(name, host, weight_decay=0.1), support.variable(host, values([table])[0][[3, 0]])
+    alone, small = (
+        make(name, host, weight_decay=0.1),
+        support.variable(host, values([table])[0][[3, 0]]),
+    )
     first = values([table])[0]
     for index in range(3):
         gradient = gradients(index)[0][:2]
@@ -183,7 +199,9 @@ def test_resumes_exactly_from_config_and_state(name, host):
 def test_resumes_exactly_from_a_checkpoint(name, host, tmp_path):
     optimizer, weights = make(name, host), start(host)
     train(optimizer, weights, range(3))
-    path = support.tf.train.Checkpoint(weights=weights, optimizer=optimizer).save(str(tmp_path / "c"))
+    path = support.tf.train.Checkpoint(weights=weights, optimizer=optimizer).save(
+        str(tmp_path / "c")
+    )
     loaded, copies = make(name, host), start(host)
     status = support.tf.train.Checkpoint(weights=copies, optimizer=loaded).restore(path)
     assert_same(train(loaded, copies, range(3, 6)), train(optimizer, weights, range(3, 6)))
@@ -193,7 +211,11 @@ def test_resumes_exactly_from_a_checkpoint(name, host, tmp_path):
 @grid(names=RULES)
 def test_bad_arguments_are_refused(name, host):
     for argument in kinds(RULES[name]):
-        for bad in (float("nan"), 1 if argument in ("learning_rate_power", "beta_2_decay") else -1, object()):
+        for bad in (
+            float("nan"),
+            1 if argument in ("learning_rate_power", "beta_2_decay") else -1,
+            object(),
+        ):
             with pytest.raises((TypeError, ValueError), match=argument):
                 make(name, host, **{argument: bad})
     with pytest.raises(TypeError, match="Did you mean 'clipnorm'"):
@@ -204,7 +226,9 @@ def test_bad_arguments_are_refused(name, host):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("form", ["plain", pytest.param("compiled", marks=[pytest.mark.slow, pytest.mark.xla])])
+@pytest.mark.parametrize(
+    "form", ["plain", pytest.param("compiled", marks=[pytest.mark.slow, pytest.mark.xla])]
+)
 def test_zero_tiny_and_huge_gradients_give_no_nan(name, form):
     for sizes in ([0, 0, 1, 0], [1e-30, 1e-42, 1e-20], [1e30, 1, 1e25, 0]):
         optimizer, weights = make(name, MAIN), start(MAIN)
@@ -214,13 +238,16 @@ def test_zero_tiny_and_huge_gradients_give_no_nan(name, form):
 
 
 @grid([MAIN])
-@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow), "float64"])
+@pytest.mark.parametrize(
+    "dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow), "float64"]
+)
 def test_other_precisions(name, host, dtype):
     if dtype == "float64" and support.keras.backend.backend() == "jax":
         pytest.skip("JAX has no float64 unless the whole process is switched to it")
     optimizer, reference = make(name, host), make(name, host)
     (weight,), (wide,) = (
-        support.variables(host, [gradients(9)[0].astype(dtype).astype(d)]) for d in (dtype, "float32")
+        support.variables(host, [gradients(9)[0].astype(dtype).astype(d)])
+        for d in (dtype, "float32")
     )
     for index in range(2):
         gradient = (300 * gradients(index)[0]).astype(dtype)  # Its squares overflow float16.
@@ -236,13 +263,21 @@ def test_other_precisions(name, host, dtype):
 
 @grid(NEW_HOSTS)
 def test_accumulation_is_one_step_on_the_mean(name, host):
-    rate = {"learning_rate": lambda step: RATES.get(name, 0.05) * 0.9**step} if name != "COCOB" else {}
-    accumulated = train(make(name, host, gradient_accumulation_steps=2, clipnorm=2, **rate), start(host), range(7))
+    rate = (
+        {"learning_rate": lambda step: RATES.get(name, 0.05) * 0.9**step} if name != "COCOB" else {}
+    )
+    accumulated = train(
+        make(name, host, gradient_accumulation_steps=2, clipnorm=2, **rate), start(host), range(7)
+    )
 
     def mean(index):
-        return [(a + b) / 2 for a, b in zip(gradients(2 * index), gradients(2 * index + 1), strict=True)]
+        return [
+            (a + b) / 2 for a, b in zip(gradients(2 * index), gradients(2 * index + 1), strict=True)
+        ]
 
-    assert_close(accumulated, train(make(name, host, clipnorm=2, **rate), start(host), range(3), mean))
+    assert_close(
+        accumulated, train(make(name, host, clipnorm=2, **rate), start(host), range(3), mean)
+    )
 
 
 @grid()
@@ -258,7 +293,9 @@ def test_a_nonfinite_step_is_skipped_whole(name, host):
 @pytest.mark.parametrize("name", RULES)
 def test_scalars_empty_variables_and_late_gradients(name):
     optimizer = make(name, MAIN, weight_decay=0.01)
-    scalar, empty, late = support.variables(MAIN, [1.0, np.zeros((0, 3), "float32"), gradients(0)[1]])
+    scalar, empty, late = support.variables(
+        MAIN, [1.0, np.zeros((0, 3), "float32"), gradients(0)[1]]
+    )
     for index in range(6):
         step(
             optimizer,
@@ -275,7 +312,10 @@ def test_scalars_empty_variables_and_late_gradients(name):
 def test_a_multiplier_of_zero_freezes_and_exclusion_spares(name):
     frozen = values(start(MAIN))[1:]
     arguments = {"weight_decay": 0.1, "exclude_from_weight_decay": "bias"}
-    assert_close(train(make(name, MAIN, lr_multipliers={"bias": 0}, **arguments), start(MAIN), range(3))[1:], frozen)
+    assert_close(
+        train(make(name, MAIN, lr_multipliers={"bias": 0}, **arguments), start(MAIN), range(3))[1:],
+        frozen,
+    )
     decayed, spared = train(make(name, MAIN, **arguments), start(MAIN), range(3))
     plain = train(make(name, MAIN, **arguments | {"weight_decay": 0.0}), start(MAIN), range(3))
     assert_close([spared], plain[1:])
@@ -291,12 +331,16 @@ def test_inside_xla_with_sparse_gradients(name, host):
 
     @tf.function(jit_compile=True)
     def compiled(given):
-        optimizer.apply_gradients(zip([tf.IndexedSlices(*given[0]), given[1]], weights, strict=True))
+        optimizer.apply_gradients(
+            zip([tf.IndexedSlices(*given[0]), given[1]], weights, strict=True)
+        )
 
     for index in (0, 4, 8):
         compiled([tuple(map(tf.constant, rows(index))), tf.constant(gradients(index)[1])])
     assert_close(
-        values(weights), train(make(name, host), start(host), (0, 4, 8), lambda i: [rows(i), gradients(i)[1]]), 1e-4
+        values(weights),
+        train(make(name, host), start(host), (0, 4, 8), lambda i: [rows(i), gradients(i)[1]]),
+        1e-4,
     )
 
 
@@ -313,7 +357,10 @@ def test_two_replicas_equal_one(name, host, mirrored):
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group
         optimizer.apply_gradients(
             zip(
-                [tf.IndexedSlices(table[replica], indices[replica], tf.constant(SHAPE)), bias[replica]],
+                [
+                    tf.IndexedSlices(table[replica], indices[replica], tf.constant(SHAPE)),
+                    bias[replica],
+                ],
                 weights,
                 strict=True,
             )
@@ -333,9 +380,14 @@ def test_two_replicas_equal_one(name, host, mirrored):
     run = tf.function(lambda *given: mirrored.run(replica_step, given))
     for index in range(4):
         run(*shares(index))
-    copies = [values(mirrored.experimental_local_results(w.value if host == "keras3" else w)) for w in weights]
+    copies = [
+        values(mirrored.experimental_local_results(w.value if host == "keras3" else w))
+        for w in weights
+    ]
     assert_same(*zip(*copies, strict=True))
-    assert_close(values(weights), train(make(name, host, **arguments), start(host), range(4), whole))
+    assert_close(
+        values(weights), train(make(name, host, **arguments), start(host), range(4), whole)
+    )
 
 
 @pytest.mark.parametrize("name", tfa.list_optimizers())
@@ -343,12 +395,21 @@ def test_two_replicas_equal_one(name, host, mirrored):
 def test_compile_takes_every_name(name, host):
     model = support.library(host).Sequential()
     model.compile(name)
-    stock = {cls.lower(): value for cls, value in vars(support.stock(host)).items() if isinstance(value, type)}
+    stock = {
+        cls.lower(): value
+        for cls, value in vars(support.stock(host)).items()
+        if isinstance(value, type)
+    }
     expected = {"Momentum": stock["sgd"], "Ranger": support.space(host).Lookahead}.get(name)
-    assert isinstance(model.optimizer, expected or stock.get(name.lower()) or getattr(support.space(host), name))
+    assert isinstance(
+        model.optimizer, expected or stock.get(name.lower()) or getattr(support.space(host), name)
+    )
 
     # SciKeras keeps only the class.
-    configs = [optimizer.get_config() | {"name": ""} for optimizer in (model.optimizer, type(model.optimizer)())]
+    configs = [
+        optimizer.get_config() | {"name": ""}
+        for optimizer in (model.optimizer, type(model.optimizer)())
+    ]
     for config in configs:
         config.get("optimizer", {}).pop("shared_object_id", None)
     assert configs[0] == configs[1]

@@ -17,12 +17,18 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 
 
 def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
 
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.stem != "README")) for p in PAGES if python_blocks(p)],
+    [
+        pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.stem != "README"))
+        for p in PAGES
+        if python_blocks(p)
+    ],
 )
 def test_a_pages_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(python_blocks(page)), encoding="utf-8")
@@ -49,7 +55,10 @@ def test_configure_explains_mismatches(monkeypatch):
     assert "2.15 or later" in problems("2.14.0", None, None)[0]
     assert "under NumPy 1.26" in problems("2.16.2", "3.16.0", None, "1.26.4")[0]
     twice = runpy.run_path(str(ROOT / "configure.py"))["distribution_problems"]
-    assert twice(["tensorflow"]) == [] and "both installed" in twice(["tensorflow", "tensorflow-cpu"])[0]
+    assert (
+        twice(["tensorflow"]) == []
+        and "both installed" in twice(["tensorflow", "tensorflow-cpu"])[0]
+    )
 
 
 @pytest.mark.slow
@@ -77,7 +86,10 @@ def test_the_phonemes_example():
 @pytest.mark.slow
 def test_the_recommender_example():
     mean, ours, _ = (
-        line.split() for line in run_python("-B", "examples/recommender.py", "--epochs", 2).stdout.splitlines()[1:]
+        line.split()
+        for line in run_python("-B", "examples/recommender.py", "--epochs", 2).stdout.splitlines()[
+            1:
+        ]
     )
     assert float(ours[-4]) < 0.9 * float(mean[-1]) and float(ours[-2]) < 100
 
@@ -85,7 +97,16 @@ def test_the_recommender_example():
 @pytest.mark.slow
 def test_the_comparison_example(tmp_path):
     run_python(
-        "examples/compare.py", "cocob", "--tasks", "convolutional", "--seeds", 1, "--epochs", 1, "--out", tmp_path
+        "examples/compare.py",
+        "cocob",
+        "--tasks",
+        "convolutional",
+        "--seeds",
+        1,
+        "--epochs",
+        1,
+        "--out",
+        tmp_path,
     )
     assert "| cocob | none |" in (tmp_path / "table.md").read_text(encoding="utf-8")
     assert (tmp_path / "losses.png").stat().st_size
@@ -94,7 +115,9 @@ def test_the_comparison_example(tmp_path):
 @pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_trains_by_name(tmp_path):
     source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "bazel-*", "*.egg-info", "build")
+        ROOT,
+        tmp_path / "source",
+        ignore=shutil.ignore_patterns(".*", "bazel-*", "*.egg-info", "build"),
     )
     run_python("-m", "build", "--outdir", tmp_path, source)
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
@@ -111,5 +134,7 @@ def test_a_type_checker_sees_the_real_arguments(tmp_path):
         "import tfa_optreg as tfa\ntfa.optimizers.NovoGrad(beta_1=0.5, clipnorm=1)\n"
         "tfa.optimizers.v1.NovoGrad(amsgrad='no')"
     )
-    lines = run_python("-m", "mypy", tmp_path / "use.py", "--cache-dir", tmp_path, check=False).stdout.splitlines()
+    lines = run_python(
+        "-m", "mypy", tmp_path / "use.py", "--cache-dir", tmp_path, check=False
+    ).stdout.splitlines()
     assert len(lines) == 2 and 'use.py:3: error: Argument "amsgrad"' in lines[0]

@@ -31,9 +31,13 @@ def table(pattern: str) -> str:
     rows = [("NAME", "ALIASES", "HOSTS", "SUMMARY")]
     for entry in names.entries(pattern):
         name, *aliases = names.names_of(entry)
-        rows.append((name, ", ".join(aliases), _hosts_text(entry), entry.description().partition("\n")[0]))
+        rows.append(
+            (name, ", ".join(aliases), _hosts_text(entry), entry.description().partition("\n")[0])
+        )
     if len(rows) == 1:
-        raise ValueError(f"No optimizer matches {pattern!r}. A * stands for any letters, as in '*adam*'.")
+        raise ValueError(
+            f"No optimizer matches {pattern!r}. A * stands for any letters, as in '*adam*'."
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -43,13 +47,19 @@ def page(name: str) -> str:
     entry, _ = names.find(name)
     working = _working_hosts(entry)
     lines = [entry.name, "", entry.description(), "", f"Hosts: {_hosts_text(entry)}"]
-    if isinstance(entry, RuleEntry) and (shadowed := [host for host in working if stock_class(entry.name, host)]):
-        lines.append(f"In {', '.join(shadowed)} this name is the host's own class; ours is {names.PREFIX}{entry.name}")
+    if isinstance(entry, RuleEntry) and (
+        shadowed := [host for host in working if stock_class(entry.name, host)]
+    ):
+        lines.append(
+            f"In {', '.join(shadowed)} this name is the host's own class; ours is {names.PREFIX}{entry.name}"
+        )
     for host in working[:1]:
         lines += ["", f"Arguments ({host}):"]
         for parameter in create.parameters_of(entry.own_target(host) or entry.target(host)):
             default = entry.defaults.get(parameter.name, parameter.default)
-            lines.append(f"  {parameter.name}" + ("" if default is parameter.empty else f" = {default!r}"))
+            lines.append(
+                f"  {parameter.name}" + ("" if default is parameter.empty else f" = {default!r}")
+            )
     return "\n".join(lines)
 
 
@@ -73,7 +83,9 @@ def _answer(arguments: list[str], folders: list[str]) -> str:
         raise ValueError("Usage: python -m tfa_optreg (list [PATTERN] | show NAME) [--usr_dir DIR]")
     for folder in folders:
         import_usr_dir(folder)
-    return page(arguments[1]) if command == "show" else table(arguments[1] if arguments[1:] else "*")
+    return (
+        page(arguments[1]) if command == "show" else table(arguments[1] if arguments[1:] else "*")
+    )
 
 
 def run() -> None:
@@ -86,7 +98,11 @@ def run() -> None:
             with _without_startup_noise():
                 text = _answer(argv[1:], usr_dirs.value)
         except Exception as error:  # A user's folder can raise anything.
-            sys.exit(str(error) if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {error}")
+            sys.exit(
+                str(error)
+                if isinstance(error, ValueError | OSError)
+                else f"{type(error).__name__}: {error}"
+            )
         print(text)
 
     app.run(main)

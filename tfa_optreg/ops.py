@@ -4,375 +4,291 @@ Each one runs on the library that its arguments come from: TensorFlow, JAX, PyTo
 Arithmetic, comparisons and `@` need no function.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
-import numpy as np
+from tfa_optreg.arrays import bits as _bits
+from tfa_optreg.arrays import libraries as _libraries
+from tfa_optreg.arrays import padding as _padding
+from tfa_optreg.arrays.libraries import Array as Array
+from tfa_optreg.arrays.libraries import call as _call
+from tfa_optreg.arrays.libraries import cast as cast
+from tfa_optreg.arrays.libraries import dtype as dtype
+from tfa_optreg.arrays.libraries import library_of as _library_of
+from tfa_optreg.arrays.libraries import reshape as reshape
+from tfa_optreg.arrays.libraries import shape as shape
+from tfa_optreg.arrays.products import tensordot as tensordot
 
-Array: TypeAlias = Any
 Axis: TypeAlias = int | Sequence[int] | None
 
-_LIBRARY_OF_PACKAGE = {"tensorflow": "tensorflow", "torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
+_Result = TypeVar("_Result")
 
-
-def _library(*values: Array) -> Any:
-    for value in values:
-        library = _library_of(value[0].__class__ if isinstance(value, list) else value.__class__)
-        if library is not None:
-            return library
-    return np
-
-
-@functools.cache
-def _library_of(kind: Any) -> Any:
-    names = (_LIBRARY_OF_PACKAGE.get(cls.__module__.partition(".")[0]) for cls in kind.__mro__)
-    return next(map(import_module, filter(None, names)), None)
-
-
-def _is_traced(x: Array) -> bool:
-    return _library(x).__name__ == "jax.numpy" and isinstance(x, import_module("jax.core").Tracer)
-
-
-def _call(name: str, *arguments: Any, **other_names: str) -> Any:
-    """Calls NumPy's function `name`, or what the arguments' library calls it."""
-    function = _library(*arguments)
-    for part in other_names.get(function.__name__, name).split("."):
-        function = getattr(function, part)
-    return function(*arguments)
-
-
-def _alike(x: Array, y: Array) -> tuple[Array, Array]:
-    """Gives a Python number the type of the array beside it."""
-    if isinstance(x, int | float) == isinstance(y, int | float):
-        return x, y
-    array, number = (y, x) if isinstance(x, int | float) else (x, y)
-    library = _library(array)
-    if library.__name__ == "torch":
-        number = array.new_full((), number)
-    elif library.__name__ == "tensorflow":
-        number = library.constant(number, array.dtype)
-    return (number, y) if array is y else (x, number)
-
-
-def dtype(x: Array) -> str:
-    """The name of an array's or variable's type, such as "float32"."""
-    return str(getattr(x.dtype, "name", x.dtype)).removeprefix("torch.").removesuffix("_ref")
-
-
-def shape(x: Array) -> tuple[Any, ...]:
-    """An array's or variable's sizes as integers. In a lazy update the number of rows is None."""
-    return tuple(x.shape.as_list() if hasattr(x.shape, "as_list") else x.shape)
-
-
-def cast(x: Array, to: str) -> Array:
-    """`x` in the type named `to`."""
-    library = _library(x)
-    if library.__name__ == "tensorflow":
-        return library.cast(x, to)
-    return x.to(getattr(library, to)) if library.__name__ == "torch" else library.asarray(x, to)
+# Elementwise
 
 
 def abs(x: Array) -> Array:
+    """The absolute value of each element of `x`."""
     return _call("abs", x)
 
 
 def sign(x: Array) -> Array:
+    """-1, 0 or 1 for each element of `x`."""
     return _call("sign", x)
 
 
 def sqrt(x: Array) -> Array:
+    """The square root of each element of `x`."""
     return _call("sqrt", x)
 
 
 def square(x: Array) -> Array:
+    """The square of each element of `x`."""
     return _call("square", x)
 
 
 def exp(x: Array) -> Array:
+    """e to the power of each element of `x`."""
     return _call("exp", x)
 
 
 def log(x: Array) -> Array:
+    """The natural logarithm of each element of `x`."""
     return _call("log", x, tensorflow="math.log")
 
 
 def tanh(x: Array) -> Array:
+    """The hyperbolic tangent of each element of `x`."""
     return _call("tanh", x)
 
 
 def cos(x: Array) -> Array:
+    """The cosine of each element of `x`."""
     return _call("cos", x)
 
 
 def floor(x: Array) -> Array:
+    """`x` rounded down."""
     return _call("floor", x)
 
 
-def zeros_like(x: Array) -> Array:
-    return _call("zeros_like", x)
-
-
-def maximum(x: Array, y: Array) -> Array:
-    return _call("maximum", *_alike(x, y))
-
-
-def minimum(x: Array, y: Array) -> Array:
-    return _call("minimum", *_alike(x, y))
-
-
-def clip(x: Array, low: Array, high: Array) -> Array:
-    return minimum(maximum(x, low), high)
-
-
-def where(condition: Array, x: Array, y: Array) -> Array:
-    return _call("where", condition, *_alike(x, y))
-
-
-def equal(x: Array, y: Array) -> Array:
-    """Use this for `==`, which compares identities in a TensorFlow 1 graph."""
-    return _call("equal", *_alike(x, y), torch="eq")
-
-
 def round(x: Array) -> Array:
-    """To the nearest whole number, and halves to the even one."""
+    """`x` rounded to the nearest whole number, and halves to the even one."""
     return _call("round", x)
 
 
 def isfinite(x: Array) -> Array:
+    """Whether each element of `x` is neither NaN nor infinite."""
     return _call("isfinite", x, tensorflow="math.is_finite")
 
 
+def maximum(x: Array, y: Array) -> Array:
+    """The larger of `x` and `y`, element by element. One of them may be a number."""
+    return _call("maximum", *_as_arrays(x, y))
+
+
+def minimum(x: Array, y: Array) -> Array:
+    """The smaller of `x` and `y`, element by element. One of them may be a number."""
+    return _call("minimum", *_as_arrays(x, y))
+
+
+def clip(x: Array, low: Array, high: Array) -> Array:
+    """`x`, but no less than `low` and no more than `high`."""
+    return minimum(maximum(x, low), high)
+
+
+def where(condition: Array, x: Array, y: Array) -> Array:
+    """`x` where `condition` holds, and `y` elsewhere."""
+    return _call("where", condition, *_as_arrays(x, y))
+
+
+def equal(x: Array, y: Array) -> Array:
+    """Whether `x` equals `y`. In a TensorFlow 1 graph, `==` would compare identities."""
+    return _call("equal", *_as_arrays(x, y), torch="eq")
+
+
+def _as_arrays(x: Array, y: Array) -> tuple[Array, Array]:
+    """Gives a Python number the type of the array beside it."""
+    x_is_number = isinstance(x, int | float)
+    y_is_number = isinstance(y, int | float)
+    if x_is_number == y_is_number:
+        return x, y
+    return (_number_like(x, y), y) if x_is_number else (x, _number_like(y, x))
+
+
+def _number_like(number: float, like: Array) -> Array:
+    library = _library_of(like)
+    if library.__name__ == _libraries.TORCH:
+        return like.new_full((), number)
+    if library.__name__ == _libraries.TENSORFLOW:
+        return library.constant(number, like.dtype)
+    return number
+
+
+# New arrays
+
+
+def zeros_like(x: Array) -> Array:
+    """Zeros, shaped and typed as `x`."""
+    return _call("zeros_like", x)
+
+
 def ones_like(x: Array) -> Array:
+    """Ones, shaped and typed as `x`."""
     return _call("ones_like", x)
 
 
 def eye(size: int, like: Array) -> Array:
-    """An identity matrix of the library, type and device of `like`."""
-    library = _library(like)
-    return library.eye(size, dtype=like.dtype, **({"device": like.device} if library.__name__ == "torch" else {}))
+    """An identity matrix with `size` rows, of the library, type and device of `like`."""
+    return _library_of(like).eye(size, dtype=like.dtype, **_libraries.device_arguments(like))
 
 
-def _axes(x: Array, axis: Axis) -> tuple[int, ...]:
-    rank = len(x.shape)
-    return tuple(range(rank)) if axis is None else tuple(a % rank for a in ((axis,) if isinstance(axis, int) else axis))
+def random_uniform(like: Array, seed: Array) -> Array:
+    """Numbers in (0, 1), shaped and typed as `like`.
+
+    `seed` is a rule's `tfa.Seed` field, plus 1, 2, ... for more draws.
+    """
+    top_23_bits = _bits.shift_right_unsigned(_bits.random(like, seed), 9)
+    return (cast(top_23_bits, dtype(like)) + 0.5) * 2.0**-23
 
 
-def _reduce(name: str, x: Array, axis: Axis, keepdims: bool) -> Array:
-    library, axes = _library(x), _axes(x, axis)
-    if not axes:
-        return x
-    if library.__name__ == "torch":
-        return getattr(library, {"max": "amax", "min": "amin"}.get(name, name))(x, dim=axes, keepdim=keepdims)
-    return getattr(library, f"reduce_{name}" if library.__name__ == "tensorflow" else name)(
-        x, axis=axes, keepdims=keepdims
-    )
+def random_normal(like: Array, seed: Array) -> Array:
+    """Numbers with mean 0 and variance 1. `like` and `seed` are as for `random_uniform`."""
+    radius = sqrt(-2 * log(random_uniform(like, seed)))
+    second_seed = _bits.hashed(_bits.as_key(seed, like))
+    angle = 2 * math.pi * random_uniform(like, second_seed)
+    return radius * cos(angle)
 
 
-def _real_rows(x: Array) -> Array:
-    """Under XLA a lazy step pads its rows, and notes on its graph which are real. See `step.sparse`."""
-    graph = getattr(x, "graph", None)
-    while graph is not None and not hasattr(graph, "tfa_optreg_real_rows"):
-        graph = getattr(graph, "outer_graph", None)
-    return None if graph is None else graph.tfa_optreg_real_rows
-
-
-def _without_padding(x: Array, axis: Axis, neutral: float) -> Array:
-    if 0 not in _axes(x, axis) or shape(x)[0] is not None or (real := _real_rows(x)) is None:
-        return x
-    tf = _library(x)
-    real = tf.repeat(real, tf.shape(x)[0] // tf.size(real))  # Rows may have been flattened with further axes.
-    return where(reshape(real, (-1, *[1] * (len(x.shape) - 1))), x, neutral)
+# Reductions
 
 
 def sum(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The sum along one axis, several, or all."""
+    """The sum of `x` along `axis`: one, several, or all. `keepdims` leaves those with size 1."""
     return _reduce("sum", _without_padding(x, axis, 0.0), axis, keepdims)
 
 
 def mean(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The mean of `x`, or 0 if it is empty. `axis` and `keepdims` are as for `sum`."""
     average = _reduce("mean", _without_padding(x, axis, 0.0), axis, keepdims)
-    if 0 in shape(x):  # A lazy step without rows.
+    if 0 in shape(x):
         return zeros_like(average)
-    if None not in [shape(x)[a] for a in _axes(x, axis)]:
+    reduced_sizes = [shape(x)[index] for index in _axes(x, axis)]
+    if None not in reduced_sizes:
         return average
-    if (real := _real_rows(x)) is None:
-        return where(_library(x).size(x) > 0, average, 0.0)
-    return average / maximum(_reduce("mean", cast(real, dtype(x)), None, False), 1e-30)
+    is_real = _padding.real_rows()
+    if is_real is None:
+        return where(_library_of(x).size(x) > 0, average, 0.0)
+    share_of_real_rows = _reduce("mean", cast(is_real, dtype(x)), None, False)
+    return average / maximum(share_of_real_rows, 1e-30)
 
 
 def max(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The largest element of `x`. `axis` and `keepdims` are as for `sum`."""
     return _reduce("max", _without_padding(x, axis, -math.inf), axis, keepdims)
 
 
 def min(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The smallest element of `x`. `axis` and `keepdims` are as for `sum`."""
     return _reduce("min", _without_padding(x, axis, math.inf), axis, keepdims)
 
 
 def norm(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The Euclidean norm."""
+    """The Euclidean norm of `x`. `axis` and `keepdims` are as for `sum`."""
     return sqrt(sum(square(x), axis, keepdims))
 
 
-def random_uniform(like: Array, seed: Array) -> Array:
-    """Numbers in (0, 1), shaped and typed as `like`. Pass a rule's `tfa.Seed` field, plus 1, 2, ... for more draws."""
-    return (cast(_shift(_random_bits(like, seed), -9), dtype(like)) + 0.5) * 2.0**-23
+def _axes(x: Array, axis: Axis) -> tuple[int, ...]:
+    rank = len(x.shape)
+    if axis is None:
+        return tuple(range(rank))
+    given = [axis] if isinstance(axis, int) else axis
+    return tuple(index % rank for index in given)
 
 
-def random_normal(like: Array, seed: Array) -> Array:
-    """Numbers with mean 0 and variance 1. See `random_uniform`."""
-    radius = sqrt(-2 * log(random_uniform(like, seed)))
-    return radius * cos(2 * math.pi * random_uniform(like, _mixed(_as_key(like, seed))))
+def _reduce(name: str, x: Array, axis: Axis, keepdims: bool) -> Array:
+    library = _library_of(x)
+    axes = _axes(x, axis)
+    if not axes:
+        return x
+    if library.__name__ == _libraries.TORCH:
+        torch_name = {"max": "amax", "min": "amin"}.get(name, name)
+        return getattr(library, torch_name)(x, dim=axes, keepdim=keepdims)
+    if library.__name__ == _libraries.TENSORFLOW:
+        name = f"reduce_{name}"
+    return getattr(library, name)(x, axis=axes, keepdims=keepdims)
 
 
-def _as_key(like: Array, seed: Array) -> Array:
-    if not isinstance(seed, int):
-        return seed
-    library = _library(like)
-    return (library.constant if library.__name__ == "tensorflow" else library.asarray)(seed, dtype=library.int32)
+def _without_padding(x: Array, axis: Axis, neutral: float) -> Array:
+    """`x` with `neutral` in each row that is only padding, if a reduction would take those in."""
+    is_real = _padding.real_rows()
+    if is_real is None or 0 not in _axes(x, axis) or shape(x)[0] is not None:
+        return x
+    tf = _library_of(x)
+    # A rule may have flattened the rows together with further axes.
+    is_real = tf.repeat(is_real, tf.shape(x)[0] // tf.size(is_real))
+    further_axes = [1] * (len(x.shape) - 1)
+    return where(reshape(is_real, (-1, *further_axes)), x, neutral)
 
 
-# The functions on bits work on 32 of them. An int64 may hold those, and its upper half then counts for nothing.
+# Control flow
 
 
-def _shift(x: Array, by: Array) -> Array:
-    """Shifts 32 bits to the left, or to the right by a negative number, filling with zeros."""
-    if isinstance(by, int) and by < 0:
-        return _shift_right(x, -by) & ((1 << (32 + by)) - 1)
-    # By name, because on PyTorch's DTensor `<<` and `>>` return their input.
-    return _call("left_shift", x, by, tensorflow="bitwise.left_shift", torch="bitwise_left_shift")
-
-
-def _shift_right(x: Array, by: Array) -> Array:
-    """Fills with the sign bit."""
-    return _call("right_shift", x, by, tensorflow="bitwise.right_shift", torch="bitwise_right_shift")
-
-
-def _bits_of(x: Array, word: str = "int32") -> Array:
-    """A float32's bits, in the integer type `word`."""
-    return cast(_view(x, "int32"), word)
-
-
-def _from_bits(bits: Array) -> Array:
-    return _view(cast(bits, "int32"), "float32")
-
-
-def _view(x: Array, to: str) -> Array:
-    """The same bits as another type of the same size."""
-    library = _library(x)
-    if library.__name__ == "tensorflow":
-        return library.bitcast(x, to)
-    return x.view(getattr(library, to))
-
-
-def _mixed(x: Array) -> Array:
-    """A hash of 32 bits, in which every bit depends on every other."""
-    with np.errstate(over="ignore"):
-        x = (x ^ _shift(x, -16)) * 0x21F0AAAD
-        x = (x ^ _shift(x, -15)) * 0x735A2D97
-        return x ^ _shift(x, -15)
-
-
-def _random_bits(like: Array, seed: Array) -> Array:
-    """32 bits for each element, which depend only on its position and the seed."""
-    library, sizes = _library(like), shape(like)
-    device = {"device": like.device} if library.__name__ == "torch" else {}
-    count = library.range if library.__name__ == "tensorflow" else library.arange
-    # Axis by axis, because TensorFlow would keep one range over all elements as a constant of the weight's size.
-    places, stride = _mixed(_as_key(like, seed)), 0x2C9277B5
-    terms: list[Array] = []
-    with np.errstate(over="ignore"):
-        for axis in reversed(range(len(sizes))):
-            size = library.shape(like, places.dtype)[axis] if sizes[axis] is None else sizes[axis]
-            terms.append(reshape(count(size, dtype=places.dtype, **device) * stride, (-1, *[1] * len(terms))))
-            stride = (stride * size + 2**31) % 2**32 - 2**31 if isinstance(size, int) else stride * size
-        for term in reversed(terms):
-            places = places + term
-        return _mixed(places)
-
-
-def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """Runs only one of two functions; `where` computes both sides."""
-    library = _library(condition)
-    if library.__name__ == "tensorflow":
+def cond(
+    condition: Array, if_true: Callable[[], _Result], if_false: Callable[[], _Result]
+) -> _Result:
+    """Calls only `if_true` or only `if_false`, by `condition`. `where` computes both sides."""
+    library = _library_of(condition)
+    if library.__name__ == _libraries.TENSORFLOW:
         return library.cond(condition, if_true, if_false)
     # Outside a trace, JAX's own would compile both functions anew on every call.
-    if _is_traced(condition):
+    if _libraries.is_traced_by_jax(condition):
         return import_module("jax.lax").cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
 
 
-def reshape(x: Array, shape: Sequence[int]) -> Array:
-    return _call("reshape", x, tuple(shape))
+# Indices and linear algebra
 
 
 def transpose(x: Array, axes: Sequence[int] = (1, 0)) -> Array:
+    """`x` with its axes in the order of `axes`."""
     return _call("transpose", x, tuple(axes), torch="permute")
 
 
-def tensordot(x: Array, y: Array, x_axes: Sequence[int], y_axes: Sequence[int]) -> Array:
-    """A product over the given axes, in full precision also where a GPU or TPU would round its operands."""
-    library, axes = _library(x), [list(x_axes), list(y_axes)]
-    if library.__name__ == "jax.numpy":
-        return library.tensordot(x, y, axes, precision="highest")
-    if not _rounds_products(library, x):
-        return library.tensordot(x, y, axes)
-    x_high, y_high = _leading_bits(x), _leading_bits(y)
-    parts = ((x_high, y_high), (x_high, y - y_high), (x - x_high, y))
-    high, *lower = (library.tensordot(left, right, axes) for left, right in parts)
-    return high + (lower[0] + lower[1])
-
-
-def _leading_bits(x: Array) -> Array:
-    """A bfloat16 near `x`, as float32. By a mask, because XLA on a GPU removes a cast to bfloat16 and back."""
-    # The mask cuts towards zero, so about half of what it may cut is added first.
-    return _from_bits(_bits_of(x * (1 + 0.7 * 2**-8)) & -(2**16))
-
-
-def _rounds_products(library: Any, x: Array) -> bool:
-    if dtype(x) != "float32" or library.__name__ == "numpy":
-        return False
-    if library.__name__ == "torch":
-        return bool(x.is_cuda) and _allows_tf32(library.backends.cuda.matmul)
-    types = {device.device_type for device in library.config.list_logical_devices()}
-    return "TPU" in types or ("GPU" in types and library.config.experimental.tensor_float_32_execution_enabled())
-
-
-def _allows_tf32(matmul: Any) -> bool:
-    # Reading the older setting raises once a program has used the newer one.
-    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
-
-
 def argsort(x: Array) -> Array:
-    """The order that sorts a vector upwards."""
+    """The order that sorts the vector `x` upwards."""
     return _call("argsort", x)
 
 
 def take(x: Array, indices: Array, axis: int) -> Array:
-    if _library(x).__name__ == "tensorflow":
-        return _library(x).gather(x, indices, axis=axis)
-    return x[(slice(None),) * axis + (indices,)]
+    """The slices of `x` at `indices` along `axis`."""
+    library = _library_of(x)
+    if library.__name__ == _libraries.TENSORFLOW:
+        return library.gather(x, indices, axis=axis)
+    earlier_axes = (slice(None),) * axis
+    return x[(*earlier_axes, indices)]
 
 
 def diagonal(x: Array) -> Array:
+    """The diagonal of the matrix `x`."""
     return _call("diagonal", x, tensorflow="linalg.diag_part")
 
 
 def eigh(x: Array) -> tuple[Array, Array]:
-    """A symmetric matrix's eigenvalues, smallest first, and its eigenvectors as columns."""
+    """The symmetric matrix `x`'s eigenvalues, smallest first, and its eigenvectors as columns."""
     return tuple(_call("linalg.eigh", x))
 
 
 def qr(x: Array) -> tuple[Array, Array]:
+    """`q, r` with `x = q @ r`, where q is orthogonal and r is upper triangular."""
     return tuple(_call("linalg.qr", x))
 
 
 def svd(x: Array) -> tuple[Array, Array, Array]:
     """`u, s, vt` with `x = (u * s) @ vt`, largest singular value first."""
-    library = _library(x)
-    if library.__name__ == "tensorflow":
+    library = _library_of(x)
+    if library.__name__ == _libraries.TENSORFLOW:
         s, u, v = library.linalg.svd(x)
         return u, s, transpose(v)
     return tuple(library.linalg.svd(x, full_matrices=False))

@@ -16,7 +16,9 @@ def __getattr__(name: str) -> _Any:
     if name not in ("keras3", "keras2", *__all__):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     host = _hosts.default() if name in __all__ else name
-    classes = {maths.__name__: _schedules.schedule_class(maths, host) for maths in _schedules.SCHEDULES}
+    classes = {
+        maths.__name__: _schedules.schedule_class(maths, host) for maths in _schedules.SCHEDULES
+    }
     return classes.get(name) or _types.SimpleNamespace(**classes)
 
 

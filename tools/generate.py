@@ -50,7 +50,13 @@ def annotation(name, default, maths):
         return "Any"
     kind = {**kinds(Options), **kinds(maths)}.get(name)
     if default is None:
-        return "Any" if kind is None else "int | None" if "whole=True" in repr(kind) else "float | None"
+        return (
+            "Any"
+            if kind is None
+            else "int | None"
+            if "whole=True" in repr(kind)
+            else "float | None"
+        )
     if type(default) is int and "whole=False" in repr(kind):
         return "float"
     return type(default).__name__ if type(default) in (bool, int, float, str) else "Any"
@@ -63,14 +69,18 @@ def parameters(signature, maths, skip=()):
             texts.append("*")
         if parameter.name not in skip:
             default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
-            texts.append(f"{parameter.name}: {annotation(parameter.name, parameter.default, maths)}{default}")
+            texts.append(
+                f"{parameter.name}: {annotation(parameter.name, parameter.default, maths)}{default}"
+            )
     return texts
 
 
 def stub(host):
     space = getattr(tfa.optimizers, host)
     common = inspect.signature(space.Signum).parameters
-    options = {name: annotation(name, common[name].default, Options) for name in hosts.load(host).options}
+    options = {
+        name: annotation(name, common[name].default, Options) for name in hosts.load(host).options
+    }
     del options["weight_decay"], options["exclude_from_weight_decay"]
     lines = [
         f"# {NOTICE}",
@@ -82,14 +92,21 @@ def stub(host):
         BASES[host],
         "_Varying: TypeAlias = float | Callable[..., Any] | Any",
     ]
-    lines += ["class _Options(TypedDict, total=False):", *(f"    {name}: {text}" for name, text in options.items())]
+    lines += [
+        "class _Options(TypedDict, total=False):",
+        *(f"    {name}: {text}" for name, text in options.items()),
+    ]
     for name in space.__all__:
         cls = getattr(space, name)
-        maths = getattr(cls, "_rule_class", None) or next((s for s in SCHEDULES if s.__name__ == name), None)
+        maths = getattr(cls, "_rule_class", None) or next(
+            (s for s in SCHEDULES if s.__name__ == name), None
+        )
         if maths is None:
             is_ours = cls.__module__.startswith("tfa_optreg")
             place, line = (
-                (1, f"from {cls.__module__} import {name} as {name}") if is_ours else (len(lines), f"{name}: Any")
+                (1, f"from {cls.__module__} import {name} as {name}")
+                if is_ours
+                else (len(lines), f"{name}: Any")
             )
             lines.insert(place, line)
             continue
@@ -106,11 +123,18 @@ def stub(host):
             else "_Base"
         )
         texts = [
-            text for text, after in zip(texts, [*texts[1:], "**"], strict=True) if text != "*" or "**" not in after
+            text
+            for text, after in zip(texts, [*texts[1:], "**"], strict=True)
+            if text != "*" or "**" not in after
         ]
-        lines += [f"class {name}({base}):", f"    def __init__(self, {', '.join(texts)}) -> None: ..."]
+        lines += [
+            f"class {name}({base}):",
+            f"    def __init__(self, {', '.join(texts)}) -> None: ...",
+        ]
         for method in METHODS.get(name, ()):
-            arguments = [f"{p}: Any" for p in list(inspect.signature(getattr(cls, method)).parameters)[1:]]
+            arguments = [
+                f"{p}: Any" for p in list(inspect.signature(getattr(cls, method)).parameters)[1:]
+            ]
             lines.append(f"    def {method}({', '.join(['self', *arguments])}) -> Any: ...")
     return "\n".join([*lines, "def __getattr__(name: str) -> Any: ..."])
 
@@ -121,15 +145,29 @@ def package_stub():
         "from typing import Any",
         "from tfa_optreg.training.averages import averaged_weights as averaged_weights",
     ]
-    lines += [f"from tfa_optreg.optimizers import {name} as {name}" for name in (*hosts.NAMES, "utils")]
-    lines += [f"from tfa_optreg.optimizers.keras3 import {name} as {name}" for name in tfa.optimizers.keras3.__all__]
+    lines += [
+        f"from tfa_optreg.optimizers import {name} as {name}" for name in (*hosts.NAMES, "utils")
+    ]
+    lines += [
+        f"from tfa_optreg.optimizers.keras3 import {name} as {name}"
+        for name in tfa.optimizers.keras3.__all__
+    ]
     return "\n".join([*lines, "def __getattr__(name: str) -> Any: ..."])
 
 
 def formatted(text):
     for command in (["check", "--fix-only", "--select", "I,F401", "--quiet"], ["format"]):
-        arguments = [sys.executable, "-m", "ruff", *command, "--stdin-filename", "tfa_optreg/stub.pyi"]
-        text = subprocess.run(arguments, input=text, capture_output=True, text=True, check=True, cwd=ROOT).stdout
+        arguments = [
+            sys.executable,
+            "-m",
+            "ruff",
+            *command,
+            "--stdin-filename",
+            "tfa_optreg/stub.pyi",
+        ]
+        text = subprocess.run(
+            arguments, input=text, capture_output=True, text=True, check=True, cwd=ROOT
+        ).stdout
     return text
 
 
@@ -141,11 +179,19 @@ def section(maths, remarks=()):
         if p.name in kinds(maths) or p.name.startswith(("optimizer", "default"))
     ]
     signature = inspect.Signature(shown)
-    return [f"### {maths.__name__}", f"`{maths.__name__}{signature}`", inspect.cleandoc(maths.__doc__), *remarks]
+    return [
+        f"### {maths.__name__}",
+        f"`{maths.__name__}{signature}`",
+        inspect.cleandoc(maths.__doc__),
+        *remarks,
+    ]
 
 
 def state_sizes():
-    lines = ["| Rule | float32 | bfloat16 | int8 | Slots that keep more bits |", "|---|---|---|---|---|"]
+    lines = [
+        "| Rule | float32 | bfloat16 | int8 | Slots that keep more bits |",
+        "|---|---|---|---|---|",
+    ]
     weight, path = np.zeros((1024, 1024), "float32"), "dense/kernel"
     for rule in BUILT_IN:
         layouts = [
@@ -153,7 +199,8 @@ def state_sizes():
             for form in (None, "bfloat16", "int8")
         ]
         sizes = [
-            sum(np.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.values()) / weight.size for own in layouts
+            sum(np.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.values()) / weight.size
+            for own in layouts
         ]
         slots = [
             s
@@ -165,7 +212,9 @@ def state_sizes():
             for s in slots
             if (bits := "float32" if s.initial == "weight" or s.shape else s.precision) != "int8"
         ]
-        lines.append(f"| {rule.__name__} | {' | '.join(f'{round(size, 2):g}' for size in sizes)} | {', '.join(kept)} |")
+        lines.append(
+            f"| {rule.__name__} | {' | '.join(f'{round(size, 2):g}' for size in sizes)} | {', '.join(kept)} |"
+        )
     return [
         "For a matrix of 1024 by 1024, with the default arguments and each [`state_dtype`](memory.md).",
         "\n".join(lines),
@@ -175,9 +224,18 @@ def state_sizes():
 def array_functions():
     lines = ["| `tfa.ops` | |", "|---|---|"]
     for name, function in sorted(vars(tfa.ops).items()):
-        if inspect.isfunction(function) and function.__module__ == tfa.ops.__name__ and name[0] != "_":
-            shown = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-            lines.append(f"| `{name}{inspect.Signature(shown)}` | {' '.join((function.__doc__ or '').split())} |")
+        if (
+            inspect.isfunction(function)
+            and function.__module__ == tfa.ops.__name__
+            and name[0] != "_"
+        ):
+            shown = [
+                p.replace(annotation=p.empty)
+                for p in inspect.signature(function).parameters.values()
+            ]
+            lines.append(
+                f"| `{name}{inspect.Signature(shown)}` | {' '.join((function.__doc__ or '').split())} |"
+            )
     return "\n".join(lines)
 
 
@@ -199,7 +257,11 @@ def manual():
     ]
     others = []
     for entry in names.entries():
-        also = f" Also named {', '.join(f'`{alias}`' for alias in entry.aliases)}." if entry.aliases else ""
+        also = (
+            f" Also named {', '.join(f'`{alias}`' for alias in entry.aliases)}."
+            if entry.aliases
+            else ""
+        )
         if isinstance(entry, RuleEntry):
             rule = entry.source
             lazy = (
@@ -210,7 +272,10 @@ def manual():
             parts += section(rule, [lazy + also])
         else:
             others.append(f"- `{entry.name}`: {entry.description()}{also}")
-    parts += ["## Wrappers", "These exist on keras3, keras2 and legacy. See [wrappers](wrappers.md)."]
+    parts += [
+        "## Wrappers",
+        "These exist on keras3, keras2 and legacy. See [wrappers](wrappers.md).",
+    ]
     parts += [part for rule in AROUND_OTHERS for part in section(rule)]
     parts += [
         "## Schedules",
@@ -218,14 +283,19 @@ def manual():
         inspect.cleandoc(SCHEDULES[0].__base__.__doc__),
     ]
     parts += [part for maths in SCHEDULES for part in section(maths)]
-    return "\n\n".join([*parts, "## Other names", "\n".join(others), "## Array functions", array_functions()]) + "\n"
+    return (
+        "\n\n".join(
+            [*parts, "## Other names", "\n".join(others), "## Array functions", array_functions()]
+        )
+        + "\n"
+    )
 
 
 def files():
     stubs = {host: stub(host) for host in hosts.NAMES} | {"__init__": package_stub()}
-    return {f"tfa_optreg/optimizers/{name}.pyi": formatted(text) for name, text in stubs.items()} | {
-        "docs/optimizers.md": manual()
-    }
+    return {
+        f"tfa_optreg/optimizers/{name}.pyi": formatted(text) for name, text in stubs.items()
+    } | {"docs/optimizers.md": manual()}
 
 
 if __name__ == "__main__":

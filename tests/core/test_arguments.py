@@ -10,7 +10,18 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tests.support import HOSTS, KERAS_HOSTS, assert_close, assert_same, fit, library, small_model, space, step, values
+from tests.support import (
+    HOSTS,
+    KERAS_HOSTS,
+    assert_close,
+    assert_same,
+    fit,
+    library,
+    small_model,
+    space,
+    step,
+    values,
+)
 
 every_host = pytest.mark.parametrize("host", HOSTS)
 
@@ -19,7 +30,10 @@ every_host = pytest.mark.parametrize("host", HOSTS)
 @every_host
 @pytest.mark.parametrize("by", ["attribute", "set_value"])
 def test_a_traced_step_follows_new_numbers(host, by):
-    optimizer, weight = space(host).SGD(lambda _: 1.0, 0.5, weight_decay=0.0), support.variable(host, [0.0])
+    optimizer, weight = (
+        space(host).SGD(lambda _: 1.0, 0.5, weight_decay=0.0),
+        support.variable(host, [0.0]),
+    )
     traced = support.tf.function(lambda: step(optimizer, [[1.0]], [weight]))
     traced()
     traces, optimizer.learning_rate = traced.experimental_get_tracing_count(), 2
@@ -38,7 +52,10 @@ def test_a_traced_step_follows_new_numbers(host, by):
 @pytest.mark.long
 def test_a_decay_that_starts_as_none_or_is_a_variable_is_followed_in_fit(host):
     decay = support.variable(host, 0.0)
-    models = [small_model(host, space(host).Adam(0.05, weight_decay=given)) for given in (None, decay, 0.0)]
+    models = [
+        small_model(host, space(host).Adam(0.05, weight_decay=given))
+        for given in (None, decay, 0.0)
+    ]
     for model in models:
         fit(model)
     models[0].optimizer.weight_decay = 0.5
@@ -94,7 +111,10 @@ def test_a_rule_s_own_field_wins_over_an_option_and_an_idle_option_warns():
         def update(self, weight, gradient, state, step):
             return weight - self.learning_rate * self.decay * gradient, {}
 
-    optimizer, weight = tfa.create_optimizer(Plain, host=HOSTS[0]), support.variable(HOSTS[0], [0.0])
+    optimizer, weight = (
+        tfa.create_optimizer(Plain, host=HOSTS[0]),
+        support.variable(HOSTS[0], [0.0]),
+    )
     for _ in range(3):
         step(optimizer, [[1.0]], [weight])
     assert values([weight]) == [-1.5]
@@ -125,7 +145,9 @@ def test_training_repeats_after_a_reset(host):
 
 
 @every_host
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))]
+)
 def test_a_copy_goes_on_as_the_original(host, duplicate):
     optimizer, weights = nested(host), support.variables(host, [[1.0, 2.0], [3.0, 5.0]])
     copies = support.variables(host, train(optimizer, weights))
@@ -189,13 +211,19 @@ def test_slices_may_hold_numpy_values(host):
 
 @support.needs_tensorflow
 @pytest.mark.parametrize(
-    ("name", "arguments"), [("RMSprop", {"momentum": 0.5, "centered": True}), ("Adadelta", {}), ("Adamax", {})]
+    ("name", "arguments"),
+    [("RMSprop", {"momentum": 0.5, "centered": True}), ("Adadelta", {}), ("Adamax", {})],
 )
 def test_slots_answer_to_the_names_of_the_legacy_class(name, arguments):
-    optimizers = [getattr(source, name)(0.1, **arguments) for source in (support.stock("legacy"), space("legacy"))]
+    optimizers = [
+        getattr(source, name)(0.1, **arguments)
+        for source in (support.stock("legacy"), space("legacy"))
+    ]
     weights = support.variables("legacy", [[1.0], [1.0]])
     for optimizer, weight in zip(optimizers, weights, strict=True):
         support.step(optimizer, [[2.0]], [weight])
     for slot in optimizers[0].get_slot_names():
-        theirs, ours = (each.get_slot(weight, slot) for each, weight in zip(optimizers, weights, strict=True))
+        theirs, ours = (
+            each.get_slot(weight, slot) for each, weight in zip(optimizers, weights, strict=True)
+        )
         support.assert_close([ours], [theirs])

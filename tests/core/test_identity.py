@@ -24,8 +24,12 @@ LAYERS = {"dense", "block"}
         ("model/dense_1 model/dense", "dense_2 dense_3", True, 0),
     ],
 )
-def test_a_config_s_choice_follows_given_names_and_else_the_structure(saved, present, in_model_order, meant, recwarn):
-    listing = selections.Listing(tuple(f"{layer}/kernel" for layer in saved.split()), in_model_order)
+def test_a_config_s_choice_follows_given_names_and_else_the_structure(
+    saved, present, in_model_order, meant, recwarn
+):
+    listing = selections.Listing(
+        tuple(f"{layer}/kernel" for layer in saved.split()), in_model_order
+    )
     variables = [types.SimpleNamespace(path=f"{layer}/kernel") for layer in present.split()]
     chosen = selections.resolver(listing, variables, LAYERS)(selections.Unresolved((), (0,)))
     assert chosen.holders == (variables[meant],) and not recwarn.list
@@ -54,11 +58,16 @@ def test_a_config_written_without_a_model_is_not_read_by_place(host):
 
 def paired(saved, present, in_model=True):
     """Each side is a dict from path to a number. Zero stands for all zeros, and others for distinct values."""
-    sides = [dict(enumerate(identity.names(list(side), [(4,)] * len(side)))) for side in (saved, present)]
-    prints = [
-        np.outer(list(side.values()), np.arange(identity.SAMPLES, dtype="f")).astype("f") for side in (saved, present)
+    sides = [
+        dict(enumerate(identity.names(list(side), [(4,)] * len(side)))) for side in (saved, present)
     ]
-    pairs = identity.pair_by_value(sides[0], prints[0], sides[1], dict(enumerate(prints[1])), {}, in_model)
+    prints = [
+        np.outer(list(side.values()), np.arange(identity.SAMPLES, dtype="f")).astype("f")
+        for side in (saved, present)
+    ]
+    pairs = identity.pair_by_value(
+        sides[0], prints[0], sides[1], dict(enumerate(prints[1])), {}, in_model
+    )
     return {list(present)[ours]: list(saved)[theirs] for ours, theirs in pairs.items()}
 
 
@@ -107,7 +116,9 @@ def test_keras_2_lists_frozen_layers_last_which_moves_no_choice():
     source.compile(space("keras2").Adam(lr_multipliers={source.layers[0].second: 0.0}), "mse")
     target.compile(space("keras2").Adam.from_config(source.optimizer.get_config()), "mse")
     before = target.get_weights()
-    assert [np.array_equal(*pair) for pair in zip(train(target)[::2], before[::2], strict=True)] == [False, True]
+    assert [
+        np.array_equal(*pair) for pair in zip(train(target)[::2], before[::2], strict=True)
+    ] == [False, True]
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)

@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.support import HOSTS, KERAS_HOSTS, NEW_HOSTS, assert_close, assert_same, library, space, state, values
+from tests.support import (
+    HOSTS,
+    KERAS_HOSTS,
+    NEW_HOSTS,
+    assert_close,
+    assert_same,
+    library,
+    space,
+    state,
+    values,
+)
 
 X, Y = (np.random.RandomState(seed).normal(size=(16, 4)).astype("float32") for seed in (0, 1))
 MAIN = HOSTS[0]
@@ -50,8 +60,12 @@ def transfer(source, target, route, folder):
         target.set_weights(source.get_weights())
         target.optimizer.set_weights(source.optimizer.get_weights())
     elif route == "checkpoint":
-        path = support.tf.train.Checkpoint(model=source, optimizer=source.optimizer).write(f"{folder}/c")
-        support.tf.train.Checkpoint(model=target, optimizer=target.optimizer).read(path).expect_partial()
+        path = support.tf.train.Checkpoint(model=source, optimizer=source.optimizer).write(
+            f"{folder}/c"
+        )
+        support.tf.train.Checkpoint(model=target, optimizer=target.optimizer).read(
+            path
+        ).expect_partial()
     else:
         source.save_weights(f"{folder}/m{route}")
         target.load_weights(f"{folder}/m{route}")
@@ -64,11 +78,16 @@ def warned(*patterns):
         warnings.simplefilter("always")
         yield
     messages = [str(warning.message) for warning in caught if "tfa_optreg" in warning.filename]
-    assert len(messages) == len(patterns) and all(map(str.__contains__, messages, patterns)), messages
+    assert len(messages) == len(patterns) and all(map(str.__contains__, messages, patterns)), (
+        messages
+    )
 
 
 def head(model):
-    return [float(value) for value in values([model.optimizer.iterations, model.optimizer.learning_rate])]
+    return [
+        float(value)
+        for value in values([model.optimizer.iterations, model.optimizer.learning_rate])
+    ]
 
 
 def moments(model, layer):
@@ -111,7 +130,10 @@ def test_layers_unfrozen_since(host, route, tmp_path):
 
 @every_route
 def test_no_variable_gets_the_state_of_another_that_looks_like_it(host, route, tmp_path):
-    source, target = net(host, space(host).Adam(0.5), frozen=[0]), net(host, space(host).Adam(0.25), frozen=[1])
+    source, target = (
+        net(host, space(host).Adam(0.5), frozen=[0]),
+        net(host, space(host).Adam(0.25), frozen=[1]),
+    )
     train(source)
     with warned("start fresh"):
         transfer(source, target, route, tmp_path)
@@ -135,7 +157,12 @@ def test_keras_s_loss_scale_around_ours_loads_its_own_state_after_freezing(is_bu
         transfer(source, target, ".weights.h5", tmp_path)
     assert values([target.optimizer.dynamic_scale, target.optimizer.step_counter]) == [8, 2]
     loaded, saved = (
-        values([model.optimizer.inner_optimizer.get_slot(weight, "m") for weight in model.layers[1].weights])
+        values(
+            [
+                model.optimizer.inner_optimizer.get_slot(weight, "m")
+                for weight in model.layers[1].weights
+            ]
+        )
         for model in (target, source)
     )
     assert_same(loaded, saved)
@@ -145,7 +172,10 @@ def test_keras_s_loss_scale_around_ours_loads_its_own_state_after_freezing(is_bu
 def test_an_h5_file_says_whose_state_it_holds(host, tmp_path):
     source = net(host, space(host).Adam(0.5), frozen=[0])
     train(source)
-    source.layers[0].trainable, source.layers[1].trainable = True, False  # The state now fits the wrong layer.
+    source.layers[0].trainable, source.layers[1].trainable = (
+        True,
+        False,
+    )  # The state now fits the wrong layer.
     source.save(tmp_path / "m.h5")
     with warned("start fresh"):
         target = library(host).models.load_model(tmp_path / "m.h5")
@@ -157,14 +187,18 @@ def test_an_h5_file_says_whose_state_it_holds(host, tmp_path):
 @every_route
 @pytest.mark.parametrize("other", ["ours", "stock"])
 def test_another_optimizer_s_state(host, route, other, tmp_path):
-    source = net(host, space(host).LAMB(0.5) if other == "ours" else support.stock(host).RMSprop(0.5))
+    source = net(
+        host, space(host).LAMB(0.5) if other == "ours" else support.stock(host).RMSprop(0.5)
+    )
     if not hasattr(source.optimizer, "get_weights"):
         source.optimizer.get_weights = lambda: state(source.optimizer)
     target, fresh = net(host, space(host).Adam(0.25)), net(host, space(host).Adam(0.25))
     train(source), train(target)
     if (route, other) == ("checkpoint", "stock") and host == "keras3":
         source.optimizer._self_unconditional_checkpoint_dependencies[:] = [
-            child for child in source.optimizer._checkpoint_dependencies if child.name != "_trainable_variables"
+            child
+            for child in source.optimizer._checkpoint_dependencies
+            if child.name != "_trainable_variables"
         ]
     with warned("fresh"):
         transfer(source, target, route, tmp_path)
@@ -252,7 +286,11 @@ def test_a_checkpoint_of_the_optimizer_alone_or_of_two_calls_that_take_turns(hos
             support.step(optimizer, [np.sin(values([weight])[0])], [weight])
         return values(weights)
 
-    tf, optimizer, weights = support.tf, space(host).Adam(0.1), support.variables(host, [[1.0, 2.0], [3.0, 4.0]])
+    tf, optimizer, weights = (
+        support.tf,
+        space(host).Adam(0.1),
+        support.variables(host, [[1.0, 2.0], [3.0, 4.0]]),
+    )
     saved = turns(optimizer, weights)
     alone = tf.train.Checkpoint(optimizer=optimizer).write(f"{tmp_path}/alone")
     both = tf.train.Checkpoint(optimizer=optimizer, weights=weights).write(f"{tmp_path}/both")
@@ -268,7 +306,9 @@ def test_a_checkpoint_of_the_optimizer_alone_or_of_two_calls_that_take_turns(hos
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
 def test_a_stock_optimizer_s_state_follows_its_variables_inside_a_wrapper(host, tmp_path):
-    source, target = (net(host, space(host).Lookahead(support.stock(host).Adam(0.1), 3), f) for f in ([], [0]))
+    source, target = (
+        net(host, space(host).Lookahead(support.stock(host).Adam(0.1), 3), f) for f in ([], [0])
+    )
     train(source)
     with warned("dropped"):
         transfer(source, target, ".weights.h5", tmp_path)
@@ -281,9 +321,15 @@ def test_selections_mean_the_same_when_automatic_names_have_shifted(host, kind):
     def optimizer(model):
         first, second = (part.layers[0] for part in model.layers)
         if kind == "groups":
-            return space(host).MultiOptimizer([(space(host).Adam(0.01), first), (space(host).Adam(0.3), second)])
-        first, second = (f"{layer.name}/" if kind == "patterns" else layer for layer in (first, second))
-        made = space(host).LAMB(0.1, weight_decay=0.5, exclude_from_weight_decay=first, lr_multipliers={second: 3})
+            return space(host).MultiOptimizer(
+                [(space(host).Adam(0.01), first), (space(host).Adam(0.3), second)]
+            )
+        first, second = (
+            f"{layer.name}/" if kind == "patterns" else layer for layer in (first, second)
+        )
+        made = space(host).LAMB(
+            0.1, weight_decay=0.5, exclude_from_weight_decay=first, lr_multipliers={second: 3}
+        )
         made.exclude_from_weight_decay(var_list=model.layers[1].weights[1:])
         return made
 

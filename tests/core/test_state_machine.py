@@ -21,7 +21,9 @@ def adam(w, g, s, t, a):
     s["m"] = a["beta"] * s.get("m", 0) + (1 - a["beta"]) * g
     s["v"] = 0.9 * s.get("v", 0) + 0.1 * g**2
     w = w - a["rate"] * a["decay"] * w
-    return w - a["rate"] * np.sqrt(1 - 0.9**t) / (1 - a["beta"] ** t) * s["m"] / (np.sqrt(s["v"]) + 1e-7)
+    return w - a["rate"] * np.sqrt(1 - 0.9**t) / (1 - a["beta"] ** t) * s["m"] / (
+        np.sqrt(s["v"]) + 1e-7
+    )
 
 
 def novograd(w, g, s, t, a):
@@ -68,7 +70,10 @@ class Machine(RuleBasedStateMachine):
         self.step(list(range(LAYERS)))
 
     def rebuild(self, optimizer):
-        layers = [self.keras.layers.Dense(2, use_bias=False, trainable=i not in self.frozen) for i in range(LAYERS)]
+        layers = [
+            self.keras.layers.Dense(2, use_bias=False, trainable=i not in self.frozen)
+            for i in range(LAYERS)
+        ]
         self.model = self.keras.Sequential([self.keras.Input((2,)), *layers])
         self.model.compile(optimizer, "mean_squared_error")
 
@@ -85,12 +90,16 @@ class Machine(RuleBasedStateMachine):
     def step(self, order):
         order = [index for index in order if index not in self.frozen]
         gradients = [self.random.normal(size=(2, 2)).astype("float32") for _ in order]
-        support.step(self.model.optimizer, gradients, [self.model.layers[index].kernel for index in order])
+        support.step(
+            self.model.optimizer, gradients, [self.model.layers[index].kernel for index in order]
+        )
         self.steps += 1
         for index, gradient in zip(order, gradients, strict=True):
             self.counts[index] = self.counts.get(index, 0) + 1
             slots = self.slots.setdefault(index, {})
-            self.weights[index] = self.formula(self.weights[index], gradient, slots, self.counts[index], self.arguments)
+            self.weights[index] = self.formula(
+                self.weights[index], gradient, slots, self.counts[index], self.arguments
+            )
         assert_close(self.model.get_weights(), self.weights, 1e-4)
         assert values([self.model.optimizer.iterations]) == [self.steps]
 
@@ -102,7 +111,11 @@ class Machine(RuleBasedStateMachine):
             self.model.compile(self.model.optimizer, "mean_squared_error")
         self.step(range(LAYERS))
 
-    @rule(name=st.sampled_from(list(CONFIGURED)), value=st.sampled_from([0.125, 0.25, 0.5]), assigns=st.booleans())
+    @rule(
+        name=st.sampled_from(list(CONFIGURED)),
+        value=st.sampled_from([0.125, 0.25, 0.5]),
+        assigns=st.booleans(),
+    )
     def set_an_argument(self, name, value, assigns):
         present = getattr(self.model.optimizer, self.name_of(name))
         if assigns and present is not None:
@@ -128,14 +141,20 @@ class Machine(RuleBasedStateMachine):
             old.save(path)
             self.model = self.keras.models.load_model(path)
         else:
-            self.rebuild(pickle.loads(pickle.dumps(old.optimizer)) if route == "pickle" else self.configured())
+            self.rebuild(
+                pickle.loads(pickle.dumps(old.optimizer))
+                if route == "pickle"
+                else self.configured()
+            )
             self.model.set_weights(old.get_weights())
         if route == ".weights.h5":
             old.save_weights(path)
             self.model.load_weights(path)
         elif route == "checkpoint":
             support.tf.train.Checkpoint(weights=old.weights, optimizer=old.optimizer).write(path)
-            support.tf.train.Checkpoint(weights=self.model.weights, optimizer=self.model.optimizer).read(path)
+            support.tf.train.Checkpoint(
+                weights=self.model.weights, optimizer=self.model.optimizer
+            ).read(path)
         elif route == "list":
             self.model.optimizer.set_weights(old.optimizer.get_weights())
         for index in self.frozen:
@@ -146,7 +165,9 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("host", "kind"),
     [
-        pytest.param(host, kind, marks=[pytest.mark.slow] * ((host, kind) != (HOSTS[0], "Lookahead")))
+        pytest.param(
+            host, kind, marks=[pytest.mark.slow] * ((host, kind) != (HOSTS[0], "Lookahead"))
+        )
         for host in KERAS_HOSTS
         for kind in KINDS
     ],
@@ -155,5 +176,6 @@ def test_any_sequence_follows_the_model(host, kind):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         run_state_machine_as_test(
-            lambda: Machine(host, kind, folder), settings=settings(max_examples=6, stateful_step_count=14)
+            lambda: Machine(host, kind, folder),
+            settings=settings(max_examples=6, stateful_step_count=14),
         )

@@ -15,20 +15,27 @@ from tfa_optreg import hosts
 CASES = [
     ("keras2", "NovoGrad", {"global_clipnorm": 0.3}),
     ("keras2", "Prodigy", {"d0": 1e-2, "clipvalue": 0.1}),
-    ("keras2", "Ranger", {"learning_rate": 0.1, "sync_period": 3, "clipnorm": 0.2, "gradient_accumulation_steps": 2}),
+    (
+        "keras2",
+        "Ranger",
+        {"learning_rate": 0.1, "sync_period": 3, "clipnorm": 0.2, "gradient_accumulation_steps": 2},
+    ),
     ("legacy", "Ranger", {"learning_rate": 0.1, "sync_period": 3, "skip_nonfinite": True}),
     ("keras3", "NovoGrad", {"global_clipnorm": 0.3}),
     ("keras3", "Ranger", {"learning_rate": 0.1, "sync_period": 3, "clipnorm": 0.2}),
 ]
 # Sharding changes what a per-variable norm covers, so only elementwise rules can equal one device.
 SHARDED_CASES = [
-    (host, "LazyAdam", {"learning_rate": 0.05, "global_clipnorm": 0.3}) for host in ("keras2", "legacy", "keras3")
+    (host, "LazyAdam", {"learning_rate": 0.05, "global_clipnorm": 0.3})
+    for host in ("keras2", "legacy", "keras3")
 ]
 
 
 def dataset(context=None):
     context = context or tf.distribute.InputContext()
-    data = tf.data.Dataset.from_tensor_slices((models.X, models.Y)).batch(context.get_per_replica_batch_size(8))
+    data = tf.data.Dataset.from_tensor_slices((models.X, models.Y)).batch(
+        context.get_per_replica_batch_size(8)
+    )
     return data.shard(context.num_input_pipelines, context.input_pipeline_id).repeat()
 
 
@@ -37,7 +44,9 @@ def train(strategy, case, coordinator=None, checkpoint=None):
     host, name, arguments = case
     keras = hosts.load(host).library
     if host == "keras3":
-        return custom_loop(strategy, lambda: tfa.create_optimizer(name, host=host, **arguments), coordinator)
+        return custom_loop(
+            strategy, lambda: tfa.create_optimizer(name, host=host, **arguments), coordinator
+        )
     with strategy.scope():
         model = keras.Sequential(
             [
@@ -47,7 +56,9 @@ def train(strategy, case, coordinator=None, checkpoint=None):
                 keras.layers.Dense(1),
             ]
         )
-        for weight, value in zip([model.layers[0].embeddings, model.layers[2].kernel], initial_values(), strict=True):
+        for weight, value in zip(
+            [model.layers[0].embeddings, model.layers[2].kernel], initial_values(), strict=True
+        ):
             weight.assign(value)
         model.compile(tfa.create_optimizer(name, host=host, **arguments), "mse")
     data = (
@@ -65,7 +76,9 @@ def train(strategy, case, coordinator=None, checkpoint=None):
 
 
 def initial_values():
-    return [np.random.RandomState(0).normal(size=shape).astype("float32") for shape in ((12, 3), (6, 1))]
+    return [
+        np.random.RandomState(0).normal(size=shape).astype("float32") for shape in ((12, 3), (6, 1))
+    ]
 
 
 def custom_loop(strategy, make_optimizer, coordinator):
@@ -79,7 +92,12 @@ def custom_loop(strategy, make_optimizer, coordinator):
 
     def replica_step(x, y):
         with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(tf.square(tf.reshape(tf.nn.embedding_lookup(table, x), (-1, 6)) @ kernel - y)) / 8
+            loss = (
+                tf.reduce_sum(
+                    tf.square(tf.reshape(tf.nn.embedding_lookup(table, x), (-1, 6)) @ kernel - y)
+                )
+                / 8
+            )
         optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
 
     step = tf.function(lambda batches: strategy.run(replica_step, next(batches)))
@@ -98,7 +116,9 @@ def custom_loop(strategy, make_optimizer, coordinator):
 
 
 def apply(optimizer, pairs):
-    optimizer.apply_gradients(pairs)  # A legacy optimizer returns an op, which a tf.function may not return.
+    optimizer.apply_gradients(
+        pairs
+    )  # A legacy optimizer returns an op, which a tf.function may not return.
 
 
 def small_state(strategy):
@@ -113,11 +133,16 @@ def small_state(strategy):
     ]
     for host, name, builds_first in usable(cases):
         with strategy.scope():
-            weight, optimizer = tf.Variable(gradient), tfa.create_optimizer(name, host=host, state_dtype="int8")
+            weight, optimizer = (
+                tf.Variable(gradient),
+                tfa.create_optimizer(name, host=host, state_dtype="int8"),
+            )
             if builds_first:
                 optimizer.build([weight])
         pairs = [(gradient / strategy.num_replicas_in_sync, weight)]
-        step = tf.function(functools.partial(strategy.run, functools.partial(apply, optimizer, pairs)))
+        step = tf.function(
+            functools.partial(strategy.run, functools.partial(apply, optimizer, pairs))
+        )
         step(), step()
         results.append(weight.numpy())
     return results
@@ -137,7 +162,11 @@ def main(folder):
         tf.distribute.Server(resolver.cluster_spec(), task["type"], task["index"], "grpc").join()
     else:
         is_sharded = len(config["cluster"]["ps"]) > 1
-        partitioner = tf.distribute.experimental.partitioners.MinSizePartitioner(48, 2) if is_sharded else None
+        partitioner = (
+            tf.distribute.experimental.partitioners.MinSizePartitioner(48, 2)
+            if is_sharded
+            else None
+        )
         strategy = tf.distribute.ParameterServerStrategy(resolver, partitioner)
         coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
         with strategy.scope():

@@ -66,7 +66,9 @@ def test_factors_come_back_through_keras_s_wrapper_and_under_another_alpha(tmp_p
 
 def test_stock_keras_reads_the_merged_weights(tmp_path):
     source, path = saved(tmp_path)
-    plain = keras.Sequential([keras.Input((8,)), *(keras.layers.Dense(8, use_bias=False) for _ in range(2))])
+    plain = keras.Sequential(
+        [keras.Input((8,)), *(keras.layers.Dense(8, use_bias=False) for _ in range(2))]
+    )
     plain.load_weights(path)
     assert_close(outputs(plain), outputs(source))
 
@@ -83,7 +85,9 @@ def test_a_file_without_factors_has_the_first_drawn_anew(tmp_path):
     assert_close(outputs(target), outputs(source))
 
 
-def test_weights_that_are_loaded_before_compiling_have_it_drawn_anew_only_for_our_optimizers(tmp_path):
+def test_weights_that_are_loaded_before_compiling_have_it_drawn_anew_only_for_our_optimizers(
+    tmp_path,
+):
     source, path = saved(tmp_path)
     target = net(seed=1)
     target.load_weights(path)

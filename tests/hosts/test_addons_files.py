@@ -23,7 +23,8 @@ NAMES = [
 ]
 NAMES += ["ConditionalGradient", "COCOB", "Lookahead", "Lookahead-Adamax", "MovingAverage", "SWA"]
 NAMES = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name not in ("NovoGrad-amsgrad", "Lookahead"))) for name in NAMES
+    pytest.param(name, marks=[pytest.mark.slow] * (name not in ("NovoGrad-amsgrad", "Lookahead")))
+    for name in NAMES
 ]
 
 
@@ -58,7 +59,9 @@ def test_a_checkpoint_continues(name, stepped, folder):
     model.compile(record_addons.optimizers(space("legacy"), support.stock("legacy"))[name], "mse")
     if stepped:
         models.fit(model, steps_per_epoch=1)
-    status = support.tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer).read(str(folder / name))
+    status = support.tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer).read(
+        str(folder / name)
+    )
     assert_continues(model, folder, name)
     status.assert_consumed()
 
@@ -68,11 +71,17 @@ def test_a_checkpoint_continues(name, stepped, folder):
 def test_a_checkpoint_in_another_host_points_to_legacy(host, folder):
     weights = models.small(library("legacy"), with_table=False).weights
     with pytest.raises(ValueError, match=r"tfa_optreg\.optimizers\.legacy\.NovoGrad"):
-        support.tf.train.Checkpoint(weights=weights, optimizer=space(host).NovoGrad()).read(str(folder / "NovoGrad"))
+        support.tf.train.Checkpoint(weights=weights, optimizer=space(host).NovoGrad()).read(
+            str(folder / "NovoGrad")
+        )
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("tensorflow_addons"), reason="needs the real Addons")
-@pytest.mark.parametrize("imports", ["tfa_optreg, tensorflow_addons", "tensorflow_addons, tfa_optreg"])
+@pytest.mark.skipif(
+    not importlib.util.find_spec("tensorflow_addons"), reason="needs the real Addons"
+)
+@pytest.mark.parametrize(
+    "imports", ["tfa_optreg, tensorflow_addons", "tensorflow_addons, tfa_optreg"]
+)
 def test_a_real_addons_keeps_its_names(imports):
     support.run_python(f"""
         import tensorflow as tf, {imports}

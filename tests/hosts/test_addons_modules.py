@@ -12,7 +12,10 @@ HAS_ADDONS = importlib.util.find_spec("tensorflow_addons") is not None
 
 @pytest.mark.parametrize("path", modules.SUBMODULES)
 def test_a_submodule_has_its_classes(path):
-    module, parent = importlib.import_module(f"tfa_optreg.{path}"), getattr(tfa, path.partition(".")[0])
+    module, parent = (
+        importlib.import_module(f"tfa_optreg.{path}"),
+        getattr(tfa, path.partition(".")[0]),
+    )
     assert getattr(parent, path.partition(".")[2]) is module
     for name in modules.SUBMODULES[path].split():
         assert getattr(module, name) is getattr(parent, name)
@@ -31,10 +34,12 @@ def test_what_is_not_ported_names_its_replacement():
 @pytest.mark.skipif(not HAS_ADDONS, reason="needs the real Addons")
 def test_the_table_has_every_module_and_a_real_addons_is_left_alone():
     assert tfa.stand_in_for_addons() is False
-    folder = support.Path(importlib.util.find_spec("tensorflow_addons").origin).with_name("optimizers")
-    assert {f"optimizers.{file.stem}" for file in folder.glob("[!_]*.py")} - set(modules.SUBMODULES) == {
-        "optimizers.utils"
-    }
+    folder = support.Path(importlib.util.find_spec("tensorflow_addons").origin).with_name(
+        "optimizers"
+    )
+    assert {f"optimizers.{file.stem}" for file in folder.glob("[!_]*.py")} - set(
+        modules.SUBMODULES
+    ) == {"optimizers.utils"}
 
 
 @pytest.mark.slow

@@ -35,7 +35,10 @@ def test_classes_are_real_and_documented(host):
         "(learning_rate=0.001, beta_1=0.9, beta_2=0.999, epsilon=1e-07, weight_decay=0.0, grad_averaging=False, "
         "amsgrad=False, name='NovoGrad', *, variant='addons',"
     )
-    assert "grad_averaging=False" in pydoc.render_doc(cls) and "arxiv.org/abs/1905.11286" in cls.__doc__
+    assert (
+        "grad_averaging=False" in pydoc.render_doc(cls)
+        and "arxiv.org/abs/1905.11286" in cls.__doc__
+    )
 
 
 @every_host
@@ -54,7 +57,12 @@ def test_setting_an_argument_takes_effect_or_raises(host):
     optimizer, weight = space(host).SGDW(0, 1, momentum=0.5), variable(host, [0.0])
     optimizer.learning_rate, optimizer.clipvalue = 2, 1
     step(optimizer, [[3.0]], [weight])
-    assert values([weight, optimizer.lr, optimizer.momentum, optimizer.clipvalue]) == [-2, 2, 0.5, 1]
+    assert values([weight, optimizer.lr, optimizer.momentum, optimizer.clipvalue]) == [
+        -2,
+        2,
+        0.5,
+        1,
+    ]
     with pytest.raises(ValueError, match="learning_rate"):
         optimizer.learning_rate = -1
     with pytest.raises(AttributeError, match="nesterov cannot be changed after the first step"):
@@ -79,7 +87,9 @@ def test_arguments_as_people_type_them(host):
         np.int64(1), np.float32(0.5), variant=" Paper ", amsgrad=np.True_, epsilon=None, name=None
     )
     config = optimizer.get_config()
-    assert [config[key] for key in ("learning_rate", "beta_1", "variant", "amsgrad", "epsilon", "name")] == [
+    assert [
+        config[key] for key in ("learning_rate", "beta_1", "variant", "amsgrad", "epsilon", "name")
+    ] == [
         1,
         0.5,
         "paper",
@@ -127,7 +137,9 @@ def test_minimize_and_decay_var_list(host):
 
 @needs_tensorflow
 def test_legacy_gradient_transformers_and_copies():
-    optimizer = space("legacy").SGDW(0, 1, gradient_transformers=[lambda pairs: [(2 * g, v) for g, v in pairs]])
+    optimizer = space("legacy").SGDW(
+        0, 1, gradient_transformers=[lambda pairs: [(2 * g, v) for g, v in pairs]]
+    )
     weight = variable("legacy", 0.0)
     step(copy.deepcopy(optimizer), [1.0], [weight])
     assert values([weight]) == [-2]
@@ -145,7 +157,10 @@ def test_a_tampered_config_is_refused_and_runs_nothing(host, tmp_path, monkeypat
         ({"beta_1": "__import__('trap')"}, "beta_1 must be"),
         ({"beta_2": 7}, "beta_2 must be"),
         ({"learning_rate": trap}, "no known optimizer or schedule"),
-        ({"learning_rate": {"class_name": "__lambda__", "config": {"value": ["", None, None]}}}, "no known optimizer"),
+        (
+            {"learning_rate": {"class_name": "__lambda__", "config": {"value": ["", None, None]}}},
+            "no known optimizer",
+        ),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             type(optimizer).from_config(
@@ -167,7 +182,9 @@ def test_schedules_reload(host):
         space(host).ExponentialCyclicalLearningRate(0.1, 1, 2, gamma=0.9),
     ):
         config = space(host).NovoGrad(schedule).get_config()
-        loaded = space(host).NovoGrad.from_config(config, {"fading": fading})._parts.stepper.given_rate()
+        loaded = (
+            space(host).NovoGrad.from_config(config, {"fading": fading})._parts.stepper.given_rate()
+        )
         assert isinstance(loaded, keras.optimizers.schedules.LearningRateSchedule)
         assert values([loaded(6)]) == values([schedule(6)]) != [0.1]
 
@@ -178,7 +195,8 @@ def test_without_tf_keras_the_error_names_the_command():
     if "keras3" not in HOSTS:
         pytest.skip("TensorFlow 2.15 has its own Keras 2")
     done = support.run_python(
-        "import sys; sys.modules['tf_keras'] = None; import tfa_optreg; tfa_optreg.optimizers.keras2", check=False
+        "import sys; sys.modules['tf_keras'] = None; import tfa_optreg; tfa_optreg.optimizers.keras2",
+        check=False,
     )
     minor = ".".join(support.tf.__version__.split(".")[:2])
     assert f'pip install "tf-keras=={minor}.*"' in done.stderr
@@ -196,7 +214,9 @@ def test_what_programs_written_for_addons_read(host):
         variable(host, 0.0),
     )
     step(optimizer, [2.0], [weight])
-    assert values([optimizer._optimizer.get_slot(weight, "momentum"), optimizer._decayed_lr("float32")]) == [-2, 0.5]
+    assert values(
+        [optimizer._optimizer.get_slot(weight, "momentum"), optimizer._decayed_lr("float32")]
+    ) == [-2, 0.5]
     assert_close(values(optimizer.variables()), values(optimizer.weights))
 
 

@@ -41,7 +41,10 @@ def test_minimize_goes_through_the_hooks_in_which_horovod_averages(host, hook):
     base = space(host).SGD
 
     def doubled(self, *args, **kwargs):
-        return [(2 * gradient, variable) for gradient, variable in getattr(base, hook)(self, *args, **kwargs)]
+        return [
+            (2 * gradient, variable)
+            for gradient, variable in getattr(base, hook)(self, *args, **kwargs)
+        ]
 
     weight = support.variable(host, 0.0)
     type("SGD", (base,), {hook: doubled})(1.0).minimize(lambda: 3 * weight, var_list=[weight])
@@ -60,7 +63,9 @@ def test_a_subclass_s_variables_are_built_listed_and_saved(host):
         support.step(optimizer, [[1.0]], [weight])
     optimizers[0].total.assign(7.0)
     optimizers[1].set_weights(optimizers[0].get_weights())
-    assert optimizers[1].variables[-1] is optimizers[1].total and values([optimizers[1].total]) == [7]
+    assert optimizers[1].variables[-1] is optimizers[1].total and values([optimizers[1].total]) == [
+        7
+    ]
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -82,20 +87,29 @@ def test_a_late_constraint_a_missing_gradient_and_an_overridden_step(host):
 def test_float8_scales_take_the_cycle_s_maximum_and_nothing_else():
     scale, weight = keras.Variable([1.0]), keras.Variable([0.0])
     scale.overwrite_with_gradient = True
-    inner = space("keras3").Adam(gradient_accumulation_steps=2, skip_nonfinite=True, use_ema=True, loss_scale_factor=8)
+    inner = space("keras3").Adam(
+        gradient_accumulation_steps=2, skip_nonfinite=True, use_ema=True, loss_scale_factor=8
+    )
     optimizer = space("keras3").MovingAverage(inner)
     for value, expected in ((9.0, 1), (np.nan, 1), (4.0, 9), (2.0, 9), (3.0, 3)):
         support.step(optimizer, [[value], [1.0]], [scale, weight])
         assert values([scale]) == [expected]
-    optimizer.finalize_variable_values([scale, weight]), optimizer.assign_average_vars([scale, weight])
+    (
+        optimizer.finalize_variable_values([scale, weight]),
+        optimizer.assign_average_vars([scale, weight]),
+    )
     assert values([scale]) == [3]
 
 
-@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs Keras's own MultiOptimizer")
+@pytest.mark.skipif(
+    not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs Keras's own MultiOptimizer"
+)
 @pytest.mark.long
 def test_keras_s_multi_optimizer_and_state_trees_hold_two_of_one_class(tmp_path):
     def build():
-        groups = keras.optimizers.OptimizerMap(space("keras3").Adam(0.01), {".*head.*": space("keras3").Adam(0.1)})
+        groups = keras.optimizers.OptimizerMap(
+            space("keras3").Adam(0.01), {".*head.*": space("keras3").Adam(0.1)}
+        )
         return small_model("keras3", keras.optimizers.MultiOptimizer(groups))
 
     model, restored = build(), build()
@@ -126,7 +140,9 @@ def test_custom_objects_reach_a_schedule_and_a_model_needs_no_input_layer(host, 
         def get_config(self):
             return {}
 
-    model = library(host).Sequential([library(host).layers.Embedding(12, 1), library(host).layers.Flatten()])
+    model = library(host).Sequential(
+        [library(host).layers.Embedding(12, 1), library(host).layers.Flatten()]
+    )
     model.compile(space(host).Lookahead(space(host).MADGRAD(Own()), 2), "mse")
     fit(model)
     model.save(tmp_path / "m.keras")
@@ -146,12 +162,19 @@ def test_the_name_momentum_is_saved_as_the_host_s_own_sgd(host):
 
 
 def sequential(lib):
-    return lib.Sequential([lib.layers.Rescaling(0.1), lib.layers.Dense(3, "tanh"), lib.layers.Dense(1)])
+    return lib.Sequential(
+        [lib.layers.Rescaling(0.1), lib.layers.Dense(3, "tanh"), lib.layers.Dense(1)]
+    )
 
 
 def functional(lib):
-    x, shared = lib.Input((2,)), lib.layers.Dense(2, "tanh", kernel_constraint=lib.constraints.MaxNorm(0.5))
-    return lib.Model(x, lib.layers.Dense(1)(lib.layers.BatchNormalization(center=False)(shared(shared(0.1 * x)))))
+    x, shared = (
+        lib.Input((2,)),
+        lib.layers.Dense(2, "tanh", kernel_constraint=lib.constraints.MaxNorm(0.5)),
+    )
+    return lib.Model(
+        x, lib.layers.Dense(1)(lib.layers.BatchNormalization(center=False)(shared(shared(0.1 * x))))
+    )
 
 
 def subclassed(lib):
@@ -200,7 +223,11 @@ def back_to_earlier_weights(lib, model, folder):
 @pytest.mark.parametrize(
     ("build", "program"),
     [
-        pytest.param(build, program, marks=[pytest.mark.slow] * ((build, program) != (functional, with_callbacks)))
+        pytest.param(
+            build,
+            program,
+            marks=[pytest.mark.slow] * ((build, program) != (functional, with_callbacks)),
+        )
         for build in (sequential, functional, subclassed)
         for program in (with_callbacks, through_a_file, back_to_earlier_weights)
     ],
@@ -211,11 +238,16 @@ def test_a_program_ends_as_with_keras_s_adam(host, build, program, tmp_path):
     for source in (support.stock(host), space(host)):
         model = build(library(host))
         model(X.astype("float32"))
-        model.set_weights([np.cos(np.arange(w.size) + w.size).reshape(w.shape) ** 2 for w in model.get_weights()])
+        model.set_weights(
+            [np.cos(np.arange(w.size) + w.size).reshape(w.shape) ** 2 for w in model.get_weights()]
+        )
         model.compile(source.Adam(0.02, weight_decay=0.1, clipnorm=1.0), "mean_squared_error")
         (folder := tmp_path / str(len(results))).mkdir()
         model = program(library(host), model, folder)
-        results.append(model.get_weights() + values([model.optimizer.iterations, model.optimizer.learning_rate]))
+        results.append(
+            model.get_weights()
+            + values([model.optimizer.iterations, model.optimizer.learning_rate])
+        )
     assert_close(*results, 1e-4)
 
 
@@ -223,16 +255,26 @@ def test_a_program_ends_as_with_keras_s_adam(host, build, program, tmp_path):
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
-@pytest.mark.parametrize(("kind", "order"), [("wrapper", 1), pytest.param("free", -1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kind", "order"), [("wrapper", 1), pytest.param("free", -1, marks=pytest.mark.slow)]
+)
 def test_early_stopping_ends_on_the_weights_that_it_judged(host, kind, order):
     ours, held = space(host), (X, 0.3 * Y)
-    optimizer = ours.MovingAverage(ours.Adam(0.2), 0.8) if kind == "wrapper" else ours.ScheduleFreeAdamW(0.2)
+    optimizer = (
+        ours.MovingAverage(ours.Adam(0.2), 0.8)
+        if kind == "wrapper"
+        else ours.ScheduleFreeAdamW(0.2)
+    )
     model, stopping = (
         small_model(host, optimizer),
         library(host).callbacks.EarlyStopping(patience=2, restore_best_weights=True),
     )
-    averaged = (tfa.callbacks.keras3 if host == "keras3" else tfa.callbacks.keras2).AveragedEvaluation()
-    losses = fit(model, 20, validation_data=held, callbacks=[averaged, stopping][::order]).history["val_loss"]
+    averaged = (
+        tfa.callbacks.keras3 if host == "keras3" else tfa.callbacks.keras2
+    ).AveragedEvaluation()
+    losses = fit(model, 20, validation_data=held, callbacks=[averaged, stopping][::order]).history[
+        "val_loss"
+    ]
     assert len(losses) < 20 and model.evaluate(*held, verbose=0) == pytest.approx(min(losses), 1e-5)
 
 
@@ -240,7 +282,9 @@ def test_early_stopping_ends_on_the_weights_that_it_judged(host, kind, order):
 def test_a_schedule_free_fit_respects_constraints_and_frozen_layers(host):
     lib = library(host)
     layer = lib.layers.Dense(1, use_bias=False, kernel_constraint=lib.constraints.MaxNorm(1.0))
-    model = lib.Sequential([lib.Input((2,)), lib.layers.Dense(2, kernel_initializer="identity"), layer])
+    model = lib.Sequential(
+        [lib.Input((2,)), lib.layers.Dense(2, kernel_initializer="identity"), layer]
+    )
     model.compile(space(host).ScheduleFreeSGD(0.05, use_ema=True, ema_momentum=0.5), "mse")
     x = np.random.RandomState(0).normal(size=(32, 2))
     model.fit(x, x @ [[2.0], [-2.0]], batch_size=4, verbose=0)
@@ -249,13 +293,19 @@ def test_a_schedule_free_fit_respects_constraints_and_frozen_layers(host):
     model.compile(model.optimizer, "mse")
     model.fit(x, x @ [[2.0], [-2.0]], batch_size=4, epochs=10, verbose=0)
     assert_same(model.get_weights()[:1], [np.eye(2)])
-    assert np.linalg.norm(model.get_weights()[2]) < 1.001 and model.evaluate(x, x @ [[2.0], [-2.0]], verbose=0) < 6
+    assert (
+        np.linalg.norm(model.get_weights()[2]) < 1.001
+        and model.evaluate(x, x @ [[2.0], [-2.0]], verbose=0) < 6
+    )
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
 def test_every_optimizer_of_a_model_counts_and_two_calls_may_take_turns(host):
     model = small_model(host)
-    model.pair = [space(host).SWA(space(host).SGD(1.0), average_period=2), support.stock(host).SGD(1.0)]
+    model.pair = [
+        space(host).SWA(space(host).SGD(1.0), average_period=2),
+        support.stock(host).SGD(1.0),
+    ]
     first, second = (layer.bias for layer in model.layers[2:])
     before = values([first, second])
     for weight in [first, second] * 3:
@@ -267,4 +317,8 @@ def test_every_optimizer_of_a_model_counts_and_two_calls_may_take_turns(host):
 @support.needs_keras3
 def test_keras_s_swap_callback_raises_without_averages():
     with pytest.raises(ValueError, match="use_ema"):
-        fit(small_model("keras3", "Novograd"), validation_data=(X, Y), callbacks=[keras.callbacks.SwapEMAWeights()])
+        fit(
+            small_model("keras3", "Novograd"),
+            validation_data=(X, Y),
+            callbacks=[keras.callbacks.SwapEMAWeights()],
+        )

@@ -5,11 +5,22 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tests.support import HOSTS, KERAS_HOSTS, fit, library, make, needs_tensorflow, small_model, space
+from tests.support import (
+    HOSTS,
+    KERAS_HOSTS,
+    fit,
+    library,
+    make,
+    needs_tensorflow,
+    small_model,
+    space,
+)
 
 keras, MAIN = support.keras, HOSTS[0]
 on_jax = pytest.mark.skipif(keras.backend.backend() != "jax", reason="needs the JAX backend")
-on_torch = pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs the PyTorch backend")
+on_torch = pytest.mark.skipif(
+    keras.backend.backend() != "torch", reason="needs the PyTorch backend"
+)
 
 
 @needs_tensorflow
@@ -22,9 +33,14 @@ def test_no_state_is_left_on_the_host_of_a_gpu():
             return create(**arguments)
 
     with tf.device("CPU:1"), tf.variable_creator_scope(like_a_gpu):
-        optimizer = make("Adam", MAIN, gradient_accumulation_steps=2, skip_nonfinite=True, state_dtype="int8")
+        optimizer = make(
+            "Adam", MAIN, gradient_accumulation_steps=2, skip_nonfinite=True, state_dtype="int8"
+        )
         weight = support.variable(MAIN, np.ones((16, 64), "float32"))
-        step = tf.function(lambda: support.step(optimizer, [np.ones((16, 64), "float32")], [weight]), jit_compile=True)
+        step = tf.function(
+            lambda: support.step(optimizer, [np.ones((16, 64), "float32")], [weight]),
+            jit_compile=True,
+        )
         step(), step()
     assert support.values([weight])[0] == pytest.approx(0.999)
 
@@ -34,22 +50,34 @@ def host_side_ops(graph):
     from tensorflow.python.framework import kernels
 
     def fits(kernel, op):
-        return all(op.get_attr(c.name).as_datatype_enum in c.allowed_values.list.type for c in kernel.constraint)
+        return all(
+            op.get_attr(c.name).as_datatype_enum in c.allowed_values.list.type
+            for c in kernel.constraint
+        )
 
     found = set()
     for op in graph.get_operations():
-        large = [out for out in op.outputs if (out.shape.rank or 0) > 1 and (out.shape.num_elements() or 512) >= 512]
+        large = [
+            out
+            for out in op.outputs
+            if (out.shape.rank or 0) > 1 and (out.shape.num_elements() or 512) >= 512
+        ]
         if large and op.type not in ("Const", "Placeholder"):
             registered = kernels.get_registered_kernels_for_op(op.type).kernel
             on_gpu = [k for k in registered if k.device_type in ("GPU", "DEFAULT")]
             outputs = {argument.name for argument in op.op_def.output_arg}
-            if not any(fits(kernel, op) and not outputs & set(kernel.host_memory_arg) for kernel in on_gpu):
+            if not any(
+                fits(kernel, op) and not outputs & set(kernel.host_memory_arg) for kernel in on_gpu
+            ):
                 found.add((op.type, large[0].dtype.name))
     return found
 
 
 @needs_tensorflow
-@pytest.mark.skipif(support.ON_TENSORFLOW and not support.tf.test.is_built_with_cuda(), reason="needs CUDA's kernels")
+@pytest.mark.skipif(
+    support.ON_TENSORFLOW and not support.tf.test.is_built_with_cuda(),
+    reason="needs CUDA's kernels",
+)
 @pytest.mark.parametrize("form", ["bfloat16", "int8"])
 def test_uncompiled_small_state_stays_on_a_gpu_with_the_same_results(form, monkeypatch):
     def trained(is_on_cpu):
@@ -57,9 +85,13 @@ def test_uncompiled_small_state_stays_on_a_gpu_with_the_same_results(form, monke
         start, gradient = np.random.RandomState(0).normal(size=(2, 16, 64)).astype("float32")
         optimizer = make("Adam", MAIN, state_dtype=form, stochastic_rounding=True)
         weight = support.variable(MAIN, start.astype("bfloat16"))
-        step = support.tf.function(lambda: support.step(optimizer, [gradient**9], [weight]), autograph=False)
+        step = support.tf.function(
+            lambda: support.step(optimizer, [gradient**9], [weight]), autograph=False
+        )
         step(), step()
-        return support.values([weight]) + support.state(optimizer), host_side_ops(step.get_concrete_function().graph)
+        return support.values([weight]) + support.state(optimizer), host_side_ops(
+            step.get_concrete_function().graph
+        )
 
     (expected, as_on_cpu), (results, as_on_gpu) = trained(True), trained(False)
     assert as_on_cpu and not as_on_gpu
@@ -71,7 +103,10 @@ def test_uncompiled_small_state_stays_on_a_gpu_with_the_same_results(form, monke
 def test_the_test_for_finite_gradients_asks_the_variable_s_device(monkeypatch):
     monkeypatch.setattr("tfa_optreg.hosts.devices.xla_works", lambda device: "CPU:1" not in device)
     with support.tf.device("CPU:1"):
-        optimizer, weight = make("Signum", MAIN, lr=1, skip_nonfinite=True), support.variable(MAIN, [0.0])
+        optimizer, weight = (
+            make("Signum", MAIN, lr=1, skip_nonfinite=True),
+            support.variable(MAIN, [0.0]),
+        )
     support.tf.function(lambda: support.step(optimizer, [[1.0]], [weight]))()
     assert compiled_kernels(optimizer) == 0 and support.values([weight])[0] == -1
 
@@ -120,7 +155,10 @@ def test_xla_is_left_alone_where_it_would_fail(reason, monkeypatch, recwarn):
         monkeypatch.setattr(devices, "_pluggable_devices", support.tf.config.list_physical_devices)
     devices.problem.cache_clear()
     try:
-        optimizer, weights = make("Signum", MAIN, lr=1), support.variables(MAIN, [[0.0], [0.0, 0.0]])
+        optimizer, weights = (
+            make("Signum", MAIN, lr=1),
+            support.variables(MAIN, [[0.0], [0.0, 0.0]]),
+        )
         support.step(optimizer, [[1.0], [1.0, 1.0]], weights)
     finally:
         devices.problem.cache_clear()
@@ -188,13 +226,17 @@ def test_soap_s_products_survive_a_device_that_rounds_their_operands(monkeypatch
     if keras.backend.backend() == "jax":
         import jax
 
-        assert "HIGHEST" in str(jax.make_jaxpr(lambda x, y: tfa.ops.tensordot(x, y, [1], [0]))(x, y))
+        assert "HIGHEST" in str(
+            jax.make_jaxpr(lambda x, y: tfa.ops.tensordot(x, y, [1], [0]))(x, y)
+        )
         return
     backend = tfa.ops._library(support.tensor(x))
     exact = backend.tensordot
 
     def rounding(x, y, axes):
-        return exact(*(tfa.ops.cast(tfa.ops.cast(value, "bfloat16"), "float32") for value in (x, y)), axes)
+        return exact(
+            *(tfa.ops.cast(tfa.ops.cast(value, "bfloat16"), "float32") for value in (x, y)), axes
+        )
 
     monkeypatch.setattr(backend, "tensordot", rounding)
     errors = []
@@ -258,7 +300,9 @@ def test_torch_compile_breaks_its_graph_once():
     fit(model)
 
     def step(x):
-        model.optimizer.apply([x * weight.value.detach() for weight in model.weights], model.weights)
+        model.optimizer.apply(
+            [x * weight.value.detach() for weight in model.weights], model.weights
+        )
         return x + 1
 
     assert torch._dynamo.explain(step)(torch.ones(())).graph_break_count <= 1

@@ -9,7 +9,18 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tests.support import HOSTS, KERAS_HOSTS, assert_close, assert_same, fit, library, make, small_model, space, values
+from tests.support import (
+    HOSTS,
+    KERAS_HOSTS,
+    assert_close,
+    assert_same,
+    fit,
+    library,
+    make,
+    small_model,
+    space,
+    values,
+)
 
 tf = pytest.importorskip("tensorflow")
 
@@ -17,7 +28,9 @@ from tests.hosts import cluster_task  # noqa: E402
 
 
 def wrapped(host, **arguments):
-    return space(host).MovingAverage(space(host).Lookahead(make("NovoGrad", host, lr=0.05, **arguments), 3), 0.5)
+    return space(host).MovingAverage(
+        space(host).Lookahead(make("NovoGrad", host, lr=0.05, **arguments), 3), 0.5
+    )
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
@@ -26,13 +39,19 @@ def wrapped(host, **arguments):
     [
         {"clipnorm": 0.2},
         pytest.param({"clipvalue": 0.1, "skip_nonfinite": True}, marks=pytest.mark.slow),
-        pytest.param({"global_clipnorm": 0.3, "gradient_accumulation_steps": 3}, marks=pytest.mark.slow),
+        pytest.param(
+            {"global_clipnorm": 0.3, "gradient_accumulation_steps": 3}, marks=pytest.mark.slow
+        ),
     ],
 )
 @pytest.mark.long
 def test_mirrored_fit_equals_one_device(host, arguments, mirrored):
     if host == "legacy":
-        arguments = {name: value for name, value in arguments.items() if name != "gradient_accumulation_steps"}
+        arguments = {
+            name: value
+            for name, value in arguments.items()
+            if name != "gradient_accumulation_steps"
+        }
     with mirrored.scope():
         model = small_model(host, wrapped(host, **arguments))
     single = small_model(host, wrapped(host, **arguments))
@@ -40,7 +59,8 @@ def test_mirrored_fit_equals_one_device(host, arguments, mirrored):
     assert_close(model.get_weights(), single.get_weights())
     with tfa.optimizers.averaged_weights(model), tfa.optimizers.averaged_weights(single):
         for copies in zip(
-            *(mirrored.experimental_local_results(getattr(w, "_value", w)) for w in model.weights), strict=True
+            *(mirrored.experimental_local_results(getattr(w, "_value", w)) for w in model.weights),
+            strict=True,
         ):
             assert_close(values(copies), single.get_weights())
 
@@ -79,7 +99,8 @@ def test_checkpoints_move_between_one_replica_and_two(host, mirrored, tmp_path):
         fit(model), fit(unbroken)
         path = checkpoint.save(str(tmp_path / "c"))
     assert_close(
-        model.get_weights() + model.optimizer.get_weights(), unbroken.get_weights() + unbroken.optimizer.get_weights()
+        model.get_weights() + model.optimizer.get_weights(),
+        unbroken.get_weights() + unbroken.optimizer.get_weights(),
     )
 
 
@@ -94,12 +115,18 @@ def test_a_variable_with_one_copy_moves_once(host):
 
 def test_a_mirrored_v1_graph():
     with tf.Graph().as_default():
-        strategy = tf.compat.v1.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+        strategy = tf.compat.v1.distribute.MirroredStrategy(
+            ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
+        )
         with strategy.scope():
             weight, count = tf.Variable([0.0]), tf.compat.v1.train.create_global_step()
             optimizer = space("v1").SGDW(0, 1, 0.5, clipvalue=3)
-            train = strategy.group(strategy.run(lambda: optimizer.minimize(2 * weight, count, [weight])))
-        with tf.compat.v1.Session(config=tf.compat.v1.ConfigProto(device_count={"CPU": 2})) as session:
+            train = strategy.group(
+                strategy.run(lambda: optimizer.minimize(2 * weight, count, [weight]))
+            )
+        with tf.compat.v1.Session(
+            config=tf.compat.v1.ConfigProto(device_count={"CPU": 2})
+        ) as session:
             session.run(tf.compat.v1.global_variables_initializer())
             session.run(train), session.run(train)
             assert_same(session.run([*weight.values, *count.values]), [[-7.5], [-7.5], 2, 2])
@@ -112,27 +139,37 @@ def test_a_mirrored_v1_graph():
     ids=["workers", "server", "shards"],
 )
 def test_a_cluster_equals_one_device(jobs, tmp_path):
-    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == [], (
-        "TensorFlow's servers listen on every interface. Run this inside `unshare -n`."
-    )
+    assert [
+        name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))
+    ] == [], "TensorFlow's servers listen on every interface. Run this inside `unshare -n`."
     ports = iter(range(23000 + 10 * sum(jobs.values()), 24000))
-    cluster = {job: [f"127.0.0.1:{next(ports)}" for _ in range(count)] for job, count in jobs.items()}
+    cluster = {
+        job: [f"127.0.0.1:{next(ports)}" for _ in range(count)] for job, count in jobs.items()
+    }
     tasks = {}
     try:
         for job, count in jobs.items():
             for index in range(count):
                 environment = os.environ | {
-                    "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})
+                    "TF_CONFIG": json.dumps(
+                        {"cluster": cluster, "task": {"type": job, "index": index}}
+                    )
                 }
                 command = [sys.executable, "-m", "tests.hosts.cluster_task", str(tmp_path)]
                 with open(tmp_path / f"{job}{index}.log", "w") as log:
-                    tasks[f"{job}{index}"] = subprocess.Popen(command, cwd=support.ROOT, env=environment, stderr=log)
-        cases = cluster_task.usable(cluster_task.SHARDED_CASES if jobs.get("ps") == 2 else cluster_task.CASES)
+                    tasks[f"{job}{index}"] = subprocess.Popen(
+                        command, cwd=support.ROOT, env=environment, stderr=log
+                    )
+        cases = cluster_task.usable(
+            cluster_task.SHARDED_CASES if jobs.get("ps") == 2 else cluster_task.CASES
+        )
         expected = [cluster_task.train(tf.distribute.get_strategy(), case) for case in cases]
         expected += [] if "ps" in jobs else cluster_task.small_state(tf.distribute.get_strategy())
         reporting = ["chief0"] if "chief" in jobs else list(tasks)
         for name in reporting:
-            assert tasks[name].wait(timeout=240) == 0, (tmp_path / f"{name}.log").read_text()[-3000:]
+            assert tasks[name].wait(timeout=240) == 0, (tmp_path / f"{name}.log").read_text()[
+                -3000:
+            ]
     finally:
         for task in tasks.values():
             task.kill()
@@ -147,7 +184,9 @@ def test_fit_bn_counts_the_data_of_every_replica(host, mirrored):
     with mirrored.scope():
         model = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization()])
     tfa.optimizers.utils.fit_bn(model, data, data, 32, shuffle=False, verbose=0)
-    assert_close(model.get_weights()[2:], [data.mean(0), data.reshape(4, 16, 2).var(1).mean(0)], 1e-4)
+    assert_close(
+        model.get_weights()[2:], [data.mean(0), data.reshape(4, 16, 2).var(1).mean(0)], 1e-4
+    )
 
 
 @support.needs_keras3
@@ -156,7 +195,9 @@ def test_a_step_may_make_variables_as_it_is_traced(is_scaled, mirrored):
     with mirrored.scope():
         layer = support.keras.layers.Dense(1, kernel_initializer="zeros", use_bias=False)
         optimizer = space("keras3").SGD(1)
-        optimizer = support.keras.optimizers.LossScaleOptimizer(optimizer, 1) if is_scaled else optimizer
+        optimizer = (
+            support.keras.optimizers.LossScaleOptimizer(optimizer, 1) if is_scaled else optimizer
+        )
 
     def step():
         with tf.GradientTape() as tape:

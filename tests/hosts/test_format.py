@@ -8,7 +8,13 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.fixtures import models, record_format_2, record_format_2_soap, record_format_3, record_layouts
+from tests.fixtures import (
+    models,
+    record_format_2,
+    record_format_2_soap,
+    record_format_3,
+    record_layouts,
+)
 from tests.fixtures import record_format_cases as cases
 from tests.hosts import test_saving
 from tests.support import KERAS_HOSTS, ON_TENSORFLOW, assert_close, needs_tensorflow, space
@@ -31,7 +37,9 @@ def load(model, library, path):
     elif path.endswith((".keras", ".h5")):
         model = library.models.load_model(path)
     elif path.endswith(".checkpoint"):
-        return model, support.tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer).read(path)
+        return model, support.tf.train.Checkpoint(
+            weights=model.weights, optimizer=model.optimizer
+        ).read(path)
     else:
         arrays = list(np.load(path).values())
         model.set_weights(arrays[: len(model.weights)])
@@ -69,16 +77,25 @@ def test_a_released_v1_checkpoint_resumes(folder):
 def test_every_rule_keeps_its_config_keys_and_slots(folder):
     for name, saved in json.loads((folder / "layouts.json").read_text()).items():
         optimizer = (
-            support.library("keras2").utils.get_registered_object(f"tfa_optreg>{name}").from_config(saved["config"])
+            support.library("keras2")
+            .utils.get_registered_object(f"tfa_optreg>{name}")
+            .from_config(saved["config"])
         )
         optimizer.build(support.small_model("keras2").trainable_variables[1:3])
-        assert [variable.name for variable in optimizer.variables][: len(saved["state"])] == saved["state"]
+        assert [variable.name for variable in optimizer.variables][: len(saved["state"])] == saved[
+            "state"
+        ]
 
 
 @pytest.mark.parametrize(
     ("host", "case", "route"),
     [
-        pytest.param(host, case, route, marks=[pytest.mark.slow] * (route != ".checkpoint" or host != KERAS_HOSTS[0]))
+        pytest.param(
+            host,
+            case,
+            route,
+            marks=[pytest.mark.slow] * (route != ".checkpoint" or host != KERAS_HOSTS[0]),
+        )
         for host in KERAS_HOSTS
         for case in cases.CASES
         for route in cases.routes(case, host)
@@ -94,16 +111,21 @@ def test_a_released_case_resumes(host, case, route, folder):
     if (host, case, route, library.__name__) == ("keras2", "muon", ".keras", "keras"):
         pytest.skip("Keras 2.15 cannot open a Functional model that tf-keras saved")
     model, status = load(cases.compiled(case, host, library), library, path)
-    if case == "muon":  # Its step on attention has been corrected since, and a bias now needs Adam's slots.
+    if (
+        case == "muon"
+    ):  # Its step on attention has been corrected since, and a bias now needs Adam's slots.
         saved = list(np.load(f"{folder}/cases/{host}-muon.npz").values())[len(model.weights) :]
         momentum = support.as_numpy(model.optimizer.get_slot(model.weights[1], "m"))
         assert any(np.array_equal(momentum, array) for array in saved) and momentum.any()
         assert (
-            np.isfinite(models.fit(model).history["loss"]).all() and support.as_numpy(model.optimizer.iterations) == 8
+            np.isfinite(models.fit(model).history["loss"]).all()
+            and support.as_numpy(model.optimizer.iterations) == 8
         )
         return
     models.fit(model, 2)
-    assert_close([models.flat(model)], [np.load(folder / "cases/expected.npz")[f"{host}-{case}"]], 1e-4)
+    assert_close(
+        [models.flat(model)], [np.load(folder / "cases/expected.npz")[f"{host}-{case}"]], 1e-4
+    )
     if route == ".checkpoint" and case != "extended_stock":
         status.assert_consumed()
 
@@ -111,7 +133,9 @@ def test_a_released_case_resumes(host, case, route, folder):
 @pytest.mark.parametrize(
     ("host", "case", "route"),
     [
-        pytest.param(host, case, route, marks=[pytest.mark.slow] * (route != ".h5" or host != KERAS_HOSTS[0]))
+        pytest.param(
+            host, case, route, marks=[pytest.mark.slow] * (route != ".h5" or host != KERAS_HOSTS[0])
+        )
         for host in KERAS_HOSTS
         for case in record_format_2.CASES
         for route in record_format_2.routes(case, host)
@@ -120,19 +144,25 @@ def test_a_released_case_resumes(host, case, route, folder):
 )
 def test_a_file_of_format_2_resumes(host, case, route, folder):
     library = support.library(host)
-    model, _ = load(record_format_2.compiled(case, host, library), library, f"{folder}/2/{host}-{case}{route}")
+    model, _ = load(
+        record_format_2.compiled(case, host, library), library, f"{folder}/2/{host}-{case}{route}"
+    )
     if (host, route) == ("legacy", ".npz"):
         model.optimizer.beta_1 = 0.5  # A legacy list holds no argument but the rate.
     models.fit(model)
     # A last bit that differs between versions can turn a rounding the other way.
     tolerance = 1e-5 if case == "groups" else 3e-4
-    assert_close([models.flat(model)], [np.load(folder / "2/expected.npz")[f"{host}-{case}"]], tolerance)
+    assert_close(
+        [models.flat(model)], [np.load(folder / "2/expected.npz")[f"{host}-{case}"]], tolerance
+    )
 
 
 @pytest.mark.parametrize(
     ("host", "case", "route"),
     [
-        pytest.param(host, case, route, marks=[pytest.mark.slow] * (route != ".h5" or host != KERAS_HOSTS[0]))
+        pytest.param(
+            host, case, route, marks=[pytest.mark.slow] * (route != ".h5" or host != KERAS_HOSTS[0])
+        )
         for host in KERAS_HOSTS
         for case in record_format_2_soap.CASES
         for route in record_format_2.routes(case, host)
@@ -141,10 +171,17 @@ def test_a_file_of_format_2_resumes(host, case, route, folder):
 )
 def test_soap_s_packed_momentum_of_format_2_loads_whole(host, case, route, folder):
     library = support.library(host)
-    model, _ = load(record_format_2_soap.compiled(case, host, library), library, f"{folder}/soap/{host}-{case}{route}")
+    model, _ = load(
+        record_format_2_soap.compiled(case, host, library),
+        library,
+        f"{folder}/soap/{host}-{case}{route}",
+    )
     build = model.optimizer._create_all_weights if host == "legacy" else model.optimizer.build
     build(model.trainable_variables)
-    m, v = (support.as_numpy(model.optimizer.get_slot(model.get_layer("middle").kernel, name)) for name in "mv")
+    m, v = (
+        support.as_numpy(model.optimizer.get_slot(model.get_layer("middle").kernel, name))
+        for name in "mv"
+    )
     saved_m, saved_v = np.load(folder / "soap/expected.npz")[f"{host}-{case}"]
     np.testing.assert_array_equal(m, saved_m)
     np.testing.assert_array_equal(v, saved_v)
@@ -162,14 +199,18 @@ def test_a_file_of_format_3_resumes(tmp_path):
 @needs_tensorflow
 @support.needs_keras3
 def test_every_released_name_takes_what_it_took():
-    for path, released in json.loads((support.ROOT / "tests/fixtures/interface.json").read_text()).items():
+    for path, released in json.loads(
+        (support.ROOT / "tests/fixtures/interface.json").read_text()
+    ).items():
         owner, _, name = path.rpartition(".")
         found = inspect.getattr_static(cases.find(owner), name, None) or cases.find(path)
         if released is None or isinstance(found, property):
             continue
         present = cases.parameters(getattr(found, "__func__", found))
         positional = [parameter for parameter in released if parameter[1].startswith("POSITIONAL")]
-        assert [parameter[0] for parameter in present[: len(positional)]] == [p[0] for p in positional], path
+        assert [parameter[0] for parameter in present[: len(positional)]] == [
+            p[0] for p in positional
+        ], path
         # A parameter that was required may have gained a default.
         kept = present + [[name, kind, None] for name, kind, _ in present]
         assert [parameter for parameter in released if parameter not in kept] == [], path
@@ -179,10 +220,18 @@ def test_every_released_name_takes_what_it_took():
 
 @pytest.mark.parametrize("name", support.RULES)
 def test_every_rule_has_a_record_of_its_format_and_keeps_to_it(name):
-    recorded, present = json.loads(record_layouts.FILE.read_text())[name], record_layouts.layout(name)
+    recorded, present = (
+        json.loads(record_layouts.FILE.read_text())[name],
+        record_layouts.layout(name),
+    )
     config = recorded.pop("config")
-    assert config.keys() - {"loss_scale_factor"} <= present.pop("config").keys()  # That one is Keras 3's alone.
+    assert (
+        config.keys() - {"loss_scale_factor"} <= present.pop("config").keys()
+    )  # That one is Keras 3's alone.
     if name == "SOAP":  # Its record is of format 2, which packed the momentum too.
         whole = [array for array in recorded["float32"] if not array.startswith("v ")]
-        recorded |= {"bfloat16": [*whole, "v@bfloat16 int16[16, 64]"], "int8": whole + recorded["int8"][-2:]}
+        recorded |= {
+            "bfloat16": [*whole, "v@bfloat16 int16[16, 64]"],
+            "int8": whole + recorded["int8"][-2:],
+        }
     assert present == recorded

@@ -23,15 +23,24 @@ def session():
 
 def test_two_optimizers_train_a_convolutional_net(session):
     digits = load_digits()
-    images, labels = tf.constant(digits.images[:, :, :, None] / 16, "float32"), tf.constant(digits.target)
+    images, labels = (
+        tf.constant(digits.images[:, :, :, None] / 16, "float32"),
+        tf.constant(digits.target),
+    )
     kernel = v1.get_variable("kernel", (3, 3, 1, 8), initializer=v1.glorot_uniform_initializer(0))
     head = v1.get_variable("head", (72, 10), initializer=v1.glorot_uniform_initializer(1))
     logits = tf.reshape(tf.nn.relu(tf.nn.conv2d(images, kernel, 2, "VALID")), (-1, 72)) @ head
     loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)[:1400])
     count, marker = v1.train.create_global_step(), tf.Variable(0)
-    first, second = space("v1").NovoGrad(0.05, name="first"), space("v1").NovoGrad(0.1, name="second")
+    first, second = (
+        space("v1").NovoGrad(0.05, name="first"),
+        space("v1").NovoGrad(0.1, name="second"),
+    )
     with tf.name_scope("training"), tf.control_dependencies([marker.assign_add(1)]):
-        ops = [first.minimize(loss, count, [kernel]), second.apply_gradients(second.compute_gradients(loss, [head]))]
+        ops = [
+            first.minimize(loss, count, [kernel]),
+            second.apply_gradients(second.compute_gradients(loss, [head])),
+        ]
     assert [op.name for op in ops] == ["training/first", "training/second"]
     assert first.get_slot_names() == ["m", "v"] and first.get_slot(head, "m") is None
     assert second.get_slot(head, "v").name == "head/second/v:0"
@@ -53,7 +62,9 @@ def graph_run(optimizer, batches, resource=True, restore=None, save=None):
         scale = v1.get_variable("scale", initializer=[1.0, 2.0], use_resource=resource)
         rows = v1.placeholder("int32", [None])
         loss = tf.reduce_sum(tf.square(tf.gather(table, rows) * scale))
-        train = optimizer.apply_gradients(zip(tf.gradients(loss, [table, scale]), [table, scale], strict=True))
+        train = optimizer.apply_gradients(
+            zip(tf.gradients(loss, [table, scale]), [table, scale], strict=True)
+        )
         session.run(v1.global_variables_initializer())
         if restore:
             v1.train.Saver().restore(session, restore)
@@ -147,24 +158,39 @@ def test_tensorflow_1_behaviour():
 
 
 def estimator(optimizer, folder):
-    column = tf.feature_column.embedding_column(tf.feature_column.categorical_column_with_identity("id", 10), 4)
+    column = tf.feature_column.embedding_column(
+        tf.feature_column.categorical_column_with_identity("id", 10), 4
+    )
     return tf.estimator.DNNRegressor(
-        [8], [column], model_dir=str(folder), optimizer=optimizer, config=tf.estimator.RunConfig(tf_random_seed=0)
+        [8],
+        [column],
+        model_dir=str(folder),
+        optimizer=optimizer,
+        config=tf.estimator.RunConfig(tf_random_seed=0),
     )
 
 
 def examples():
-    return tf.data.Dataset.from_tensors(({"id": support.X[:, :1]}, np.sin(support.X[:, :1]).astype("float32"))).repeat()
+    return tf.data.Dataset.from_tensors(
+        ({"id": support.X[:, :1]}, np.sin(support.X[:, :1]).astype("float32"))
+    ).repeat()
 
 
 @needs_estimator
-@pytest.mark.parametrize("optimizer", ["Novograd", "Ranger", lambda: tfa.get_optimizer_instance_v2("Novograd", 0.05)])
+@pytest.mark.parametrize(
+    "optimizer", ["Novograd", "Ranger", lambda: tfa.get_optimizer_instance_v2("Novograd", 0.05)]
+)
 def test_a_canned_estimator_trains_and_resumes(optimizer, tmp_path):
     model = estimator(optimizer, tmp_path / "broken")
     early = model.train(examples, steps=5).evaluate(examples, steps=1)
     late = model.train(examples, steps=60).evaluate(examples, steps=1)
     assert late["global_step"] == 65 and late["loss"] < early["loss"]
-    assert estimator(optimizer, tmp_path / "whole").train(examples, steps=65).evaluate(examples, steps=1) == late
+    assert (
+        estimator(optimizer, tmp_path / "whole")
+        .train(examples, steps=65)
+        .evaluate(examples, steps=1)
+        == late
+    )
 
 
 @needs_estimator
@@ -173,14 +199,22 @@ def test_what_the_resolver_gives_in_eager_code_trains_a_canned_estimator(name, t
     optimizer = tfa.get_optimizer_instance_v2(name, 0.05)
     assert isinstance(optimizer, tf.keras.optimizers.Optimizer)
     results = [
-        estimator(given, tmp_path / str(index)).train(examples, steps=10).evaluate(examples, steps=1)["loss"]
-        for index, given in enumerate([optimizer, lambda: tfa.get_optimizer_instance_v2(name, 0.05)])
+        estimator(given, tmp_path / str(index))
+        .train(examples, steps=10)
+        .evaluate(examples, steps=1)["loss"]
+        for index, given in enumerate(
+            [optimizer, lambda: tfa.get_optimizer_instance_v2(name, 0.05)]
+        )
     ]
     assert results[0] == results[1]
 
 
 @needs_estimator
-@pytest.mark.parametrize("make_it", [lambda: tfa.optimizers.NovoGrad(), lambda: tfa.optimizers.NovoGrad])
+@pytest.mark.parametrize(
+    "make_it", [lambda: tfa.optimizers.NovoGrad(), lambda: tfa.optimizers.NovoGrad]
+)
 def test_an_estimator_points_keras2_users_to_legacy(make_it, tmp_path):
-    with pytest.raises((ValueError, RuntimeError), match=r"tfa_optreg\.optimizers\.legacy\.NovoGrad"):
+    with pytest.raises(
+        (ValueError, RuntimeError), match=r"tfa_optreg\.optimizers\.legacy\.NovoGrad"
+    ):
         estimator(make_it(), tmp_path).train(examples, steps=1)

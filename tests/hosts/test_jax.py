@@ -20,7 +20,10 @@ def test_fit_watches_skips_from_outside_its_step(steps_per_execution, monkeypatc
     monkeypatch.setattr(jax.debug, "callback", None)
     optimizer = tfa.optimizers.Adam(skip_nonfinite=True, max_consecutive_skips=14)
     model = small_model("keras3", optimizer, steps_per_execution=steps_per_execution)
-    with pytest.warns(UserWarning, match="10 steps in a row"), pytest.raises(RuntimeError, match="14 steps in a row"):
+    with (
+        pytest.warns(UserWarning, match="10 steps in a row"),
+        pytest.raises(RuntimeError, match="14 steps in a row"),
+    ):
         model.fit(support.X, support.Y * np.nan, 2, 2, verbose=0)
     assert support.as_numpy(optimizer.skipped_steps) == 14
     model.compile(optimizer, "mse")
@@ -32,7 +35,10 @@ def test_fit_watches_skips_from_outside_its_step(steps_per_execution, monkeypatc
 def test_a_loop_of_one_s_own_has_a_callback_only_for_a_limit(limit):
     import jax
 
-    optimizer, weight = tfa.optimizers.Adam(skip_nonfinite=True, max_consecutive_skips=limit), keras.Variable([1.0])
+    optimizer, weight = (
+        tfa.optimizers.Adam(skip_nonfinite=True, max_consecutive_skips=limit),
+        keras.Variable([1.0]),
+    )
     optimizer.build([weight])
     state = [variable.value for variable in optimizer.variables]
     program = jax.make_jaxpr(optimizer.stateless_apply)(state, [weight.value], [weight.value])

@@ -21,7 +21,11 @@ ON_KERAS3 = MAIN == "keras3"
 def trained(host, optimizer):
     """A model after one step, which is taken without the cost of tracing."""
     model = small_model(host, optimizer)
-    step(model.optimizer, [np.ones(weight.shape, "float32") for weight in model.weights], model.weights)
+    step(
+        model.optimizer,
+        [np.ones(weight.shape, "float32") for weight in model.weights],
+        model.weights,
+    )
     return model
 
 
@@ -37,7 +41,9 @@ def load_format_1(folder):
 
 
 def wrap_stock(host):
-    return lambda _: trained(host, space(host).Lookahead(support.stock(host).Adam())).optimizer.get_weights()
+    return lambda _: trained(
+        host, space(host).Lookahead(support.stock(host).Adam())
+    ).optimizer.get_weights()
 
 
 def use_stock_averages(_):
@@ -87,14 +93,22 @@ def uses():
     h5_module = tfa.hosts.keras(MAIN).h5_module
     found = {
         "saving.saving_lib._load_state": load_weights,
-        f"{h5_module}.save_optimizer_weights_to_hdf5_group": lambda _: patches._patch_h5(tfa.hosts.keras(MAIN)),
-        f"{h5_module}.save_attributes_to_hdf5_group": lambda f: small_model(MAIN, "Yogi").save(f"{f}/m.h5"),
+        f"{h5_module}.save_optimizer_weights_to_hdf5_group": lambda _: patches._patch_h5(
+            tfa.hosts.keras(MAIN)
+        ),
+        f"{h5_module}.save_attributes_to_hdf5_group": lambda f: small_model(MAIN, "Yogi").save(
+            f"{f}/m.h5"
+        ),
         "_flatten_layers": lambda _: trained(MAIN, space(MAIN).Muon()),
         "_learning_rate": wrap_stock(MAIN),
         "_var_key": wrap_stock(MAIN),
         "_model_variables_moving_average": use_stock_averages,
-        "_save_model": lambda folder: tfa.callbacks.AverageModelCheckpoint(False, f"{folder}/m.keras"),
-        "_apply_weight_decay": lambda _: space(MAIN).extend_with_decoupled_weight_decay(support.stock(MAIN).SGD)(0.1),
+        "_save_model": lambda folder: tfa.callbacks.AverageModelCheckpoint(
+            False, f"{folder}/m.keras"
+        ),
+        "_apply_weight_decay": lambda _: space(MAIN).extend_with_decoupled_weight_decay(
+            support.stock(MAIN).SGD
+        )(0.1),
     }
     if ON_KERAS3:
         found["optimizers.ALL_OBJECTS_DICT"] = lambda _: tfa.hosts.keras(MAIN).names()
@@ -102,15 +116,22 @@ def uses():
         found["_trainable_variables_indices"] = wrap_stock(MAIN)
     if not ON_TENSORFLOW:
         return found | {
-            "backend.common.stateless_scope.in_stateless_scope": lambda _: trained(MAIN, "Yogi").optimizer.lr
+            "backend.common.stateless_scope.in_stateless_scope": lambda _: (
+                trained(MAIN, "Yogi").optimizer.lr
+            )
         }
     found |= dict.fromkeys(private.NEEDED["A legacy optimizer"], legacy_step)
-    found |= dict.fromkeys(private.NEEDED["Saving an optimizer in a tf.train.Checkpoint or a SavedModel"], export)
     found |= dict.fromkeys(
-        ("_create_all_weights", "_slots", "optimizers.legacy.optimizer_v2._var_key"), wrap_stock("legacy")
+        private.NEEDED["Saving an optimizer in a tf.train.Checkpoint or a SavedModel"], export
+    )
+    found |= dict.fromkeys(
+        ("_create_all_weights", "_slots", "optimizers.legacy.optimizer_v2._var_key"),
+        wrap_stock("legacy"),
     )
     servers = with_strategy("ParameterServerStrategy", copies_on_a_server)
-    workers = with_strategy("MultiWorkerMirroredStrategy", lambda runtime: runtime.filling(0, (), "int8"))
+    workers = with_strategy(
+        "MultiWorkerMirroredStrategy", lambda runtime: runtime.filling(0, (), "int8")
+    )
     return found | {
         **dict.fromkeys(private.NEEDED["Training with parameter servers"], servers),
         **dict.fromkeys(ESSENTIAL, lambda _: trained(MAIN, "Yogi")),
@@ -120,7 +141,9 @@ def uses():
         "optimizers.convert_to_legacy_optimizer": lambda _: patches.stock_legacy_twin(
             library("keras2").optimizers.SGD()
         ),
-        "python.eager.context.eager_mode": lambda _: patches.stock_legacy_twin(library("keras2").optimizers.SGD()),
+        "python.eager.context.eager_mode": lambda _: patches.stock_legacy_twin(
+            library("keras2").optimizers.SGD()
+        ),
         "python.distribute.values_util.get_current_replica_id_as_int": step_under(
             support.tf.distribute.OneDeviceStrategy("CPU:0")
         ),
@@ -150,7 +173,11 @@ def rename(monkeypatch):
     lookup = private.lookup
 
     def renamed(missing):
-        monkeypatch.setattr(private, "lookup", lambda owner, name: lookup(owner, name + "_renamed" * (name == missing)))
+        monkeypatch.setattr(
+            private,
+            "lookup",
+            lambda owner, name: lookup(owner, name + "_renamed" * (name == missing)),
+        )
         private.optional.cache_clear()
 
     space(MAIN).SGD()  # The patches are made once, and must not be made without the name.
@@ -161,7 +188,10 @@ def rename(monkeypatch):
 @pytest.mark.parametrize("name", USES)
 def test_a_missing_name_fails_its_own_feature_and_names_the_version(name, rename, tmp_path):
     rename(name)
-    with pytest.raises(Exception, match=rf"on (Keras|TensorFlow) \d+\.\d+.*lacks the private name {re.escape(name)}\."):
+    with pytest.raises(
+        Exception,
+        match=rf"on (Keras|TensorFlow) \d+\.\d+.*lacks the private name {re.escape(name)}\.",
+    ):
         USES[name](tmp_path)
     if name not in ESSENTIAL and "stateless" not in name:
         weight = support.variable(MAIN, [1.0])
@@ -180,7 +210,11 @@ def test_every_needed_name_has_a_test():
 def test_steps_go_on_without_the_names_that_only_compiling_needs(rename):
     def moved():
         weight = support.variable(MAIN, np.ones((16, 64), "float32"))
-        step(make("Lion", MAIN, lr=0.5, state_dtype="bfloat16"), [np.ones((16, 64), "float32")], [weight])
+        step(
+            make("Lion", MAIN, lr=0.5, state_dtype="bfloat16"),
+            [np.ones((16, 64), "float32")],
+            [weight],
+        )
         return 1 - support.values([weight])[0]
 
     rename("python.framework.config.is_op_determinism_enabled")
@@ -198,7 +232,15 @@ def test_whatever_goes_wrong_in_publishing_is_logged_and_not_raised(monkeypatch,
 
 
 # Private names of PyTorch's and of NamedTuple's, and those of which only our own classes or files know.
-NOT_THEIRS = {"_replace", "_fields", "_foreach_add_", "_foreach_mul_", "_fused_adamw_", "_version", "_registered_name"}
+NOT_THEIRS = {
+    "_replace",
+    "_fields",
+    "_foreach_add_",
+    "_foreach_mul_",
+    "_fused_adamw_",
+    "_version",
+    "_registered_name",
+}
 
 
 def test_the_source_reads_no_private_name_that_is_not_listed():
@@ -206,11 +248,16 @@ def test_the_source_reads_no_private_name_that_is_not_listed():
     for file in Path(tfa.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom):
-                assert not re.match(r"(tf_)?keras\.src|tensorflow\.(python|compiler)", node.module), file
+                assert not re.match(
+                    r"(tf_)?keras\.src|tensorflow\.(python|compiler)", node.module
+                ), file
             elif isinstance(node, ast.Attribute):
                 is_own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
                 (defined if is_own else read).add(node.attr)
-            elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in (
+                "getattr",
+                "hasattr",
+            ):
                 read.add(str(getattr(node.args[1], "value", "")))
             elif isinstance(node, ast.FunctionDef | ast.ClassDef):
                 defined.add(node.name)
@@ -275,5 +322,6 @@ def test_a_keras_that_has_renamed_its_private_names_still_imports_and_trains(tmp
             keras.models.load_model({str(tmp_path / "m.keras")!r})
     """
     assert (
-        f"by its name does not work with tfa_optreg on Keras {keras.__version__}" in support.run_python(program).stderr
+        f"by its name does not work with tfa_optreg on Keras {keras.__version__}"
+        in support.run_python(program).stderr
     )

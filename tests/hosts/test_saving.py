@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.support import KERAS_HOSTS, NEW_HOSTS, assert_same, fit, library, make, needs_tensorflow, small_model, space
+from tests.support import (
+    KERAS_HOSTS,
+    NEW_HOSTS,
+    assert_same,
+    fit,
+    library,
+    make,
+    needs_tensorflow,
+    small_model,
+    space,
+)
 
 ROUTES = {
     "keras3": [".keras", ".h5", ".weights.h5", ".pickle", ".checkpoint"],
@@ -20,7 +30,12 @@ def novograd(host):
     more = (
         {}
         if host == "legacy"
-        else {"gradient_accumulation_steps": 3, "use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 2}
+        else {
+            "gradient_accumulation_steps": 3,
+            "use_ema": True,
+            "ema_momentum": 0.5,
+            "ema_overwrite_frequency": 2,
+        }
     )
     return space(host).NovoGrad(
         library(host).optimizers.schedules.ExponentialDecay(0.1, 2, 0.8),
@@ -91,7 +106,8 @@ def outcome(model):
     fit(model, 2)
     # Sorted, because a stock legacy optimizer lists its slots in the order in which a checkpoint restored them.
     return sorted(
-        np.asarray(value).tobytes().hex() for value in model.get_weights() + model.optimizer.get_weights()[:-1]
+        np.asarray(value).tobytes().hex()
+        for value in model.get_weights() + model.optimizer.get_weights()[:-1]
     )
 
 
@@ -99,7 +115,11 @@ def outcome(model):
     "cases",
     [
         pytest.param([(KERAS_HOSTS[0], "novograd")], id="main"),
-        pytest.param([(host, kind) for host in KERAS_HOSTS for kind in OPTIMIZERS], marks=pytest.mark.slow, id="all"),
+        pytest.param(
+            [(host, kind) for host in KERAS_HOSTS for kind in OPTIMIZERS],
+            marks=pytest.mark.slow,
+            id="all",
+        ),
     ],
 )
 @pytest.mark.xla
@@ -109,7 +129,9 @@ def test_every_route_resumes_exactly_in_a_fresh_process(cases, tmp_path):
     for host, kind in cases:
         model = new_model(host, kind)
         fit(model)
-        routes = [route for route in ROUTES[host] if support.ON_TENSORFLOW or route != ".checkpoint"]
+        routes = [
+            route for route in ROUTES[host] if support.ON_TENSORFLOW or route != ".checkpoint"
+        ]
         for route in routes:
             save(model, f"{tmp_path}/{host}-{kind}-{route}")
         expected |= dict.fromkeys((f"{host}-{kind}-{route}" for route in routes), outcome(model))
@@ -145,7 +167,10 @@ def test_a_rate_set_after_loading_holds(host, tmp_path):
     loaded = library(host).models.load_model(str(tmp_path / "m.h5"))
     loaded.optimizer.learning_rate = 0.25
     fit(loaded)
-    assert support.values([loaded.optimizer.learning_rate, loaded.optimizer.iterations]) == [0.25, 8]
+    assert support.values([loaded.optimizer.learning_rate, loaded.optimizer.iterations]) == [
+        0.25,
+        8,
+    ]
 
 
 @needs_tensorflow
@@ -166,8 +191,13 @@ def test_a_saved_model_with_a_legacy_optimizer_loads(kind, tmp_path):
 @pytest.mark.parametrize("state_dtype", [None, "int8"])
 def test_a_checkpoint_around_a_legacy_loss_scale_holds_each_slot_once(state_dtype, tmp_path):
     def parts():
-        scaler = library("legacy").mixed_precision.LossScaleOptimizer(make("Adam", "legacy", state_dtype=state_dtype))
-        return {"optimizer": scaler, "weight": support.variable("legacy", np.ones((32, 64), "float32"))}
+        scaler = library("legacy").mixed_precision.LossScaleOptimizer(
+            make("Adam", "legacy", state_dtype=state_dtype)
+        )
+        return {
+            "optimizer": scaler,
+            "weight": support.variable("legacy", np.ones((32, 64), "float32")),
+        }
 
     def stepped(optimizer, weight):
         support.step(optimizer, [np.sin(weight.numpy() * np.arange(64, dtype="float32"))], [weight])
@@ -190,11 +220,16 @@ def train_with_backup(host, folder, kill):
         if kill and len(batches) == 6:
             signal.raise_signal(signal.SIGKILL)
 
-    model = small_model(host, space(host).Lookahead(make("ScheduleFreeAdamW", host, learning_rate=0.05), 3))
+    model = small_model(
+        host, space(host).Lookahead(make("ScheduleFreeAdamW", host, learning_rate=0.05), 3)
+    )
     fit(
         model,
         3,
-        callbacks=[keras.callbacks.BackupAndRestore(folder), keras.callbacks.LambdaCallback(on_batch_end=count)],
+        callbacks=[
+            keras.callbacks.BackupAndRestore(folder),
+            keras.callbacks.LambdaCallback(on_batch_end=count),
+        ],
     )
     return model.get_weights(), len(batches)
 
@@ -213,4 +248,6 @@ def test_a_killed_job_ends_as_an_unbroken_one(host, tmp_path):
 @pytest.mark.skipif("keras3" not in KERAS_HOSTS, reason="needs Keras 3")
 def test_keras_s_own_wrapper_around_ours_pickles():
     wrapper = library("keras3").optimizers.LossScaleOptimizer(space("keras3").Adam(0.25))
-    assert support.values([pickle.loads(pickle.dumps(wrapper)).inner_optimizer.learning_rate]) == [0.25]
+    assert support.values([pickle.loads(pickle.dumps(wrapper)).inner_optimizer.learning_rate]) == [
+        0.25
+    ]

@@ -7,7 +7,9 @@ import tfa_optreg as tfa
 from tests import support
 from tests.support import assert_close, assert_same, keras, make, step, values, variables
 
-pytestmark = pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs the PyTorch backend")
+pytestmark = pytest.mark.skipif(
+    keras.backend.backend() != "torch", reason="needs the PyTorch backend"
+)
 if keras.backend.backend() == "torch":
     import torch
 
@@ -52,14 +54,19 @@ def everything():
 
 
 def groups():
-    inners = [(ours.Adam(**everything()), "a$"), (ours.Lookahead(ours.LAMB(skip_nonfinite=True), 2), "b$")]
+    inners = [
+        (ours.Adam(**everything()), "a$"),
+        (ours.Lookahead(ours.LAMB(skip_nonfinite=True), 2), "b$"),
+    ]
     return ours.MultiOptimizer(inners, default=keras.optimizers.SGD())
 
 
 OPTIMIZERS = {
     **{name: lambda name=name: make(name, "keras3") for name in support.RULES},
     "every option": lambda: ours.Adam(**everything()),
-    "small state": lambda: ours.Adam(**everything(), state_dtype="int8", lazy_update=True, loss_scale_factor=8),
+    "small state": lambda: ours.Adam(
+        **everything(), state_dtype="int8", lazy_update=True, loss_scale_factor=8
+    ),
     "wrappers": lambda: ours.SWA(ours.Lookahead(ours.Adam(**everything()), 2), 1, 2),
     "around stock": lambda: ours.Lookahead(keras.optimizers.Adam(), 2),
     "groups": lambda: ours.MovingAverage(groups()),
@@ -71,7 +78,9 @@ def test_a_step_reads_at_most_one_value_from_the_device(name):
     optimizer, weights = OPTIMIZERS[name](), variables("keras3", VALUES)
     optimizer.build(weights)
     for index in range(6):
-        gradients = list(map(support.tensor, VALUES * (np.nan if index == 2 and " " in name else 1 + index)))
+        gradients = list(
+            map(support.tensor, VALUES * (np.nan if index == 2 and " " in name else 1 + index))
+        )
         gradients[2] = None if index == 4 else gradients[2]
         with Reads() as reads:
             step(optimizer, gradients, weights)
@@ -82,7 +91,11 @@ def test_reading_ahead_changes_no_result(monkeypatch):
     def trained():
         optimizer, weights = ours.Lookahead(groups(), 3), variables("keras3", VALUES)
         for index in range(9):
-            step(optimizer, [*np.sin(VALUES[:2] * index) * (np.nan if index == 2 else 1), VALUES[2]], weights)
+            step(
+                optimizer,
+                [*np.sin(VALUES[:2] * index) * (np.nan if index == 2 else 1), VALUES[2]],
+                weights,
+            )
         return values(weights) + support.state(optimizer)
 
     expected = trained()
@@ -108,7 +121,11 @@ def test_any_layout_in_memory_gives_the_same_step(name, by_columns):
         optimizer, (weight,) = make(name, "keras3", lr=0.1), variables("keras3", VALUES[:1].copy())
         optimizer.build([weight])
         for gradient in map(support.tensor, VALUES.copy()):
-            tensors = {"weight": weight.value, "gradient": gradient, "slot": optimizer.get_slot(weight, "m").value}
+            tensors = {
+                "weight": weight.value,
+                "gradient": gradient,
+                "slot": optimizer.get_slot(weight, "m").value,
+            }
             if transposed:
                 tensors[transposed].data = tensors[transposed].data.T.contiguous().T
             step(optimizer, [gradient], [weight])

@@ -33,12 +33,18 @@ def callbacks(host):
 def test_the_inner_optimizer_keeps_its_clipping_and_schedule(host):
     schedule = library(host).optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)
     optimizer, weight = (
-        space(host).MovingAverage(space(host).Lookahead(stock(host).SGD(schedule, clipvalue=2.0), 2), 0.5),
+        space(host).MovingAverage(
+            space(host).Lookahead(stock(host).SGD(schedule, clipvalue=2.0), 2), 0.5
+        ),
         variable(host, [0.0]),
     )
     for _ in range(3):
         step(optimizer, [[9.0]], [weight])
-    assert values([weight, optimizer.get_slot(weight, "average"), optimizer.iterations]) == [-2, -1.625, 3]
+    assert values([weight, optimizer.get_slot(weight, "average"), optimizer.iterations]) == [
+        -2,
+        -1.625,
+        3,
+    ]
 
 
 @every_host
@@ -46,7 +52,12 @@ def test_a_wrapper_passes_arguments_to_its_inner_optimizer(host):
     optimizer = space(host).Lookahead(" novo_grad ", clipnorm=1, lr=0.5)
     optimizer.beta_1 = 0.5
     assert values(
-        [optimizer.optimizer.clipnorm, optimizer.optimizer.lr, optimizer.optimizer.beta_1, optimizer.beta_1]
+        [
+            optimizer.optimizer.clipnorm,
+            optimizer.optimizer.lr,
+            optimizer.optimizer.beta_1,
+            optimizer.beta_1,
+        ]
     ) == [1, 0.5, 0.5, 0.5]
     with pytest.raises(TypeError, match="must be a name or"):
         space(host).Lookahead(stock(host).SGD)
@@ -55,10 +66,14 @@ def test_a_wrapper_passes_arguments_to_its_inner_optimizer(host):
 @needs_tensorflow
 def test_keras2_wrappers_take_the_legacy_optimizers_that_addons_required(tmp_path):
     def groups(model):
-        return [(stock("legacy").Adam(0.05), model.layers[:3]), (space("keras2").AdamW(0.01), model.layers[3])]
+        return [
+            (stock("legacy").Adam(0.05), model.layers[:3]),
+            (space("keras2").AdamW(0.01), model.layers[3]),
+        ]
 
     model = small_model(
-        "keras2", lambda model: space("keras2").Lookahead(space("keras2").MultiOptimizer(groups(model)), 3)
+        "keras2",
+        lambda model: space("keras2").Lookahead(space("keras2").MultiOptimizer(groups(model)), 3),
     )
     fit(model)
     model.save(tmp_path / "m.keras")
@@ -91,7 +106,11 @@ def test_callbacks_see_and_set_the_rate(host):
     inners = [spec["optimizer"] for spec in model.optimizer.optimizer.optimizer_specs]
     fit(model, 2, callbacks=[keras.callbacks.LearningRateScheduler(lambda epoch: 0.5 * epoch)])
     assert values(inner.learning_rate for inner in inners) == [0.5, 0.25]
-    fit(model, 2, callbacks=[keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=1e9)])
+    fit(
+        model,
+        2,
+        callbacks=[keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=1e9)],
+    )
     assert values(inner.learning_rate for inner in inners) == [0.25, 0.125]
 
 
@@ -103,11 +122,16 @@ def test_tensorboard_logs_a_wrapped_schedule(host, tmp_path):
     model = small_model(host, space(host).Lookahead(make("NovoGrad", host, lr=schedule)))
     fit(model, callbacks=[library(host).callbacks.TensorBoard(str(tmp_path), write_graph=False)])
     events = [
-        e for path in tmp_path.rglob("*tfevents*") for e in support.tf.compat.v1.train.summary_iterator(str(path))
+        e
+        for path in tmp_path.rglob("*tfevents*")
+        for e in support.tf.compat.v1.train.summary_iterator(str(path))
     ]
-    assert [support.tf.make_ndarray(v.tensor) for e in events for v in e.summary.value if "learning_rate" in v.tag] == [
-        0.25
-    ]
+    assert [
+        support.tf.make_ndarray(v.tensor)
+        for e in events
+        for v in e.summary.value
+        if "learning_rate" in v.tag
+    ] == [0.25]
 
 
 @every_host
@@ -117,7 +141,9 @@ def test_multi_optimizer_reports_variables_in_no_group_or_two(host):
         ([slice(3), slice(2, 4)], r"hidden/kernel is in groups \[0, 1\]"),
     ):
         model = small_model(host)
-        model.compile(space(host).MultiOptimizer([("sgd", model.layers[group]) for group in groups]), "mse")
+        model.compile(
+            space(host).MultiOptimizer([("sgd", model.layers[group]) for group in groups]), "mse"
+        )
         with pytest.raises(ValueError, match=message):
             fit(model)
         assert_same(model.get_weights(), small_model(host).get_weights())
@@ -152,7 +178,10 @@ def test_num_updates_may_be_a_variable(host):
 
 @every_host
 def test_swa_before_its_first_snapshot_keeps_the_weights(host):
-    optimizer, weight = space(host).SWA(stock(host).SGD(1.0), start_averaging=5), variable(host, [5.0])
+    optimizer, weight = (
+        space(host).SWA(stock(host).SGD(1.0), start_averaging=5),
+        variable(host, [5.0]),
+    )
     step(optimizer, [[2.0]], [weight])
     optimizer.assign_average_vars([weight])
     assert values([weight]) == [3]
@@ -172,7 +201,9 @@ def test_a_subclass_defines_its_own_average(host):
 
 
 AVERAGING = {
-    "wrapper": lambda host: space(host).Lookahead(space(host).MovingAverage(make("Adam", host, lr=0.05), 0.8)),
+    "wrapper": lambda host: space(host).Lookahead(
+        space(host).MovingAverage(make("Adam", host, lr=0.05), 0.8)
+    ),
     "schedule-free": lambda host: make("ScheduleFreeAdamW", host, lr=0.05),
 }
 
@@ -181,9 +212,14 @@ AVERAGING = {
 @pytest.mark.parametrize("kind", AVERAGING)
 @pytest.mark.long
 def test_validation_with_averages_leaves_training_alone(host, kind):
-    model, plain = small_model(host, AVERAGING[kind](host)), small_model(host, AVERAGING[kind](host))
+    model, plain = (
+        small_model(host, AVERAGING[kind](host)),
+        small_model(host, AVERAGING[kind](host)),
+    )
     validation = {"validation_data": (X, Y), "validation_batch_size": 32}
-    losses = fit(model, 2, callbacks=[callbacks(host).AveragedEvaluation()], **validation).history["val_loss"]
+    losses = fit(model, 2, callbacks=[callbacks(host).AveragedEvaluation()], **validation).history[
+        "val_loss"
+    ]
     assert losses[-1] != fit(plain, 2, **validation).history["val_loss"][-1]
     assert_same(model.get_weights(), plain.get_weights())
     with pytest.raises(KeyError), tfa.optimizers.averaged_weights(model):
@@ -219,7 +255,11 @@ def test_a_schedule_free_fit_ends_on_the_evaluation_weights_and_continues(host, 
     fit(
         unbroken,
         2,
-        callbacks=[library(host).callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(unbroken.get_weights()))],
+        callbacks=[
+            library(host).callbacks.LambdaCallback(
+                on_epoch_end=lambda *_: seen.append(unbroken.get_weights())
+            )
+        ],
     )
     fit(model)
     assert np.abs(model.get_weights()[0] - seen[0][0]).max() > 1e-3
@@ -236,7 +276,14 @@ def test_a_schedule_free_fit_ends_on_the_evaluation_weights_and_continues(host, 
 def test_average_model_checkpoint(host, update, tmp_path):
     model, saved = small_model(host, AVERAGING["wrapper"](host)), small_model(host)
     path = str(tmp_path / "m.weights.h5")
-    fit(model, callbacks=[callbacks(host).AverageModelCheckpoint(update, path, save_weights_only=True, save_freq=4)])
+    fit(
+        model,
+        callbacks=[
+            callbacks(host).AverageModelCheckpoint(
+                update, path, save_weights_only=True, save_freq=4
+            )
+        ],
+    )
     saved.load_weights(path)
     assert (saved.get_weights()[0] == model.get_weights()[0]).all() == update
     with tfa.optimizers.averaged_weights(model):
@@ -266,7 +313,9 @@ def test_fit_bn_reaches_nested_layers(host):
     before = values(model.trainable_weights)
     tfa.optimizers.utils.fit_bn(model, data, data[:, :1], 32, shuffle=False, verbose=0)
     assert_close(
-        values([norm.moving_mean, norm.moving_variance]), [data.mean(0), data.reshape(2, 32, 2).var(1).mean(0)], 1e-4
+        values([norm.moving_mean, norm.moving_variance]),
+        [data.mean(0), data.reshape(2, 32, 2).var(1).mean(0)],
+        1e-4,
     )
     assert_same(values([*model.trainable_weights, model.optimizer.iterations]), [*before, 0])
     assert norm.momentum == 0.99
@@ -276,7 +325,9 @@ def test_fit_bn_reaches_nested_layers(host):
 @pytest.mark.parametrize("ours", [False, True])
 @pytest.mark.long
 def test_decoupled_weight_decay_equals_adamw(host, ours, tmp_path):
-    extended = space(host).extend_with_decoupled_weight_decay((space(host) if ours else stock(host)).Adam)
+    extended = space(host).extend_with_decoupled_weight_decay(
+        (space(host) if ours else stock(host)).Adam
+    )
     schedule = library(host).optimizers.schedules.ExponentialDecay(0.1, 1, 0.9)
     results = []
     for cls in (extended, space(host).AdamW):

@@ -5,7 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-SHAPES = {"dense/kernel": (4, 3), "dense/bias": (3,), "conv/kernel": (2, 3, 4), "embedding/embeddings": (6, 2)}
+SHAPES = {
+    "dense/kernel": (4, 3),
+    "dense/bias": (3,),
+    "conv/kernel": (2, 3, 4),
+    "embedding/embeddings": (6, 2),
+}
 STEPS = 24
 KEPT = range(3, STEPS, 4)
 
@@ -32,7 +37,11 @@ def falling(start):
 
 
 def value_at(argument, step):
-    return argument["falling"] * 0.9**step if isinstance(argument, dict) and "falling" in argument else argument
+    return (
+        argument["falling"] * 0.9**step
+        if isinstance(argument, dict) and "falling" in argument
+        else argument
+    )
 
 
 def flat(weights):
@@ -48,4 +57,7 @@ def save(name, source, cases):
 
 def load(name):
     with np.load(Path(__file__).with_name(f"{name}.npz")) as data:
-        return [(case, data[str(index)]) for index, case in enumerate(json.loads(str(data["described"]))["cases"])]
+        return [
+            (case, data[str(index)])
+            for index, case in enumerate(json.loads(str(data["described"]))["cases"])
+        ]

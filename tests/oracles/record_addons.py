@@ -19,9 +19,20 @@ INNER = {"class": "LAMB", "arguments": {**ADAM, "weight_decay": 0.1}}
 DENSE = [
     ("NovoGrad", {}),
     ("NovoGrad", {**ADAM, "weight_decay": 0.1, "grad_averaging": True}),
-    ("NovoGrad", {"learning_rate": 0.05, "beta_2": 0.5, "amsgrad": True, "decay": 0.1, "clipnorm": 2.0}),
+    (
+        "NovoGrad",
+        {"learning_rate": 0.05, "beta_2": 0.5, "amsgrad": True, "decay": 0.1, "clipnorm": 2.0},
+    ),
     ("LAMB", {}),
-    ("LAMB", {**ADAM, "weight_decay": 0.1, "exclude_from_weight_decay": ["bias"], "global_clipnorm": 3.0}),
+    (
+        "LAMB",
+        {
+            **ADAM,
+            "weight_decay": 0.1,
+            "exclude_from_weight_decay": ["bias"],
+            "global_clipnorm": 3.0,
+        },
+    ),
     (
         "LAMB",
         {
@@ -38,15 +49,37 @@ DENSE = [
     ("AdaBelief", RECTIFIED),
     ("AdaBelief", {**WARM_UP, "rectify": False, "clipvalue": 0.7}),
     ("Yogi", {}),
-    ("Yogi", {"learning_rate": falling(0.05), "beta1": 0.8, "beta2": 0.9, "epsilon": 0.01, **PENALTIES}),
+    (
+        "Yogi",
+        {"learning_rate": falling(0.05), "beta1": 0.8, "beta2": 0.9, "epsilon": 0.01, **PENALTIES},
+    ),
     ("Yogi", {"beta1": 0.0, "initial_accumulator_value": 0.5, "activation": "tanh", "beta2": 0.9}),
     ("LazyAdam", {**ADAM, "amsgrad": True}),
     ("AdamW", {"weight_decay": 0.01}),
-    ("AdamW", {**ADAM, "weight_decay": falling(0.05), "amsgrad": True, "exclude_from_weight_decay": ["bias"]}),
+    (
+        "AdamW",
+        {
+            **ADAM,
+            "weight_decay": falling(0.05),
+            "amsgrad": True,
+            "exclude_from_weight_decay": ["bias"],
+        },
+    ),
     ("SGDW", {"weight_decay": 0.01}),
-    ("SGDW", {"weight_decay": falling(0.05), "learning_rate": falling(0.05), "momentum": 0.8, "nesterov": True}),
+    (
+        "SGDW",
+        {
+            "weight_decay": falling(0.05),
+            "learning_rate": falling(0.05),
+            "momentum": 0.8,
+            "nesterov": True,
+        },
+    ),
     ("ProximalAdagrad", {}),
-    ("ProximalAdagrad", {"learning_rate": falling(0.3), "initial_accumulator_value": 0.5, **PENALTIES}),
+    (
+        "ProximalAdagrad",
+        {"learning_rate": falling(0.3), "initial_accumulator_value": 0.5, **PENALTIES},
+    ),
     ("ConditionalGradient", {"learning_rate": 0.95}),
     ("ConditionalGradient", {"learning_rate": 0.9, "lambda_": 2.0, "epsilon": 0.1}),
     ("ConditionalGradient", {"learning_rate": 0.9, "lambda_": 2.0, "ord": "nuclear"}),
@@ -55,7 +88,10 @@ DENSE = [
     ("Lookahead", {"optimizer": INNER}),
     ("Lookahead", {"optimizer": INNER, "sync_period": 3, "slow_step_size": 0.3}),
     ("MovingAverage", {"optimizer": INNER}),
-    ("MovingAverage", {"optimizer": INNER, "average_decay": 0.6, "start_step": 5, "dynamic_decay": True}),
+    (
+        "MovingAverage",
+        {"optimizer": INNER, "average_decay": 0.6, "start_step": 5, "dynamic_decay": True},
+    ),
     ("MovingAverage", {"optimizer": INNER, "num_updates": 20}),
     ("SWA", {"optimizer": INNER}),
     ("SWA", {"optimizer": INNER, "start_averaging": 2, "average_period": 3}),
@@ -88,11 +124,21 @@ def make(name, arguments):
 
 
 def trajectory(optimizer, sparse=False, frozen=()):
-    variables = [tf.Variable(w, name=n) for n, w in zip(problem.SHAPES, problem.initial_weights(), strict=True)]
+    variables = [
+        tf.Variable(w, name=n)
+        for n, w in zip(problem.SHAPES, problem.initial_weights(), strict=True)
+    ]
     for step in range(problem.STEPS):
         given = problem.gradients(step, [variable.numpy() for variable in variables], sparse)
-        given = [tf.IndexedSlices(*map(tf.constant, g)) if isinstance(g, tuple) else tf.constant(g) for g in given]
-        pairs = [pair for name, *pair in zip(problem.SHAPES, given, variables, strict=True) if name not in frozen]
+        given = [
+            tf.IndexedSlices(*map(tf.constant, g)) if isinstance(g, tuple) else tf.constant(g)
+            for g in given
+        ]
+        pairs = [
+            pair
+            for name, *pair in zip(problem.SHAPES, given, variables, strict=True)
+            if name not in frozen
+        ]
         optimizer.apply_gradients(pairs)
         if isinstance(optimizer, tfa.optimizers.AveragedOptimizerWrapper):
             yield problem.flat(optimizer.get_slot(variable, "average") for variable in variables)
@@ -104,17 +150,29 @@ def main():
     cases = []
     for sparse, group in ((False, DENSE), (True, SPARSE)):
         for name, arguments in group:
-            frozen = ["conv/kernel"] * (arguments.get("ord") == "nuclear")  # Addons crashes above rank 2.
+            frozen = ["conv/kernel"] * (
+                arguments.get("ord") == "nuclear"
+            )  # Addons crashes above rank 2.
             case = {"class": name, "arguments": arguments, "sparse": sparse, "frozen": frozen}
             cases.append((case, list(trajectory(make(name, arguments), sparse, frozen))))
     problem.save("addons", f"tensorflow-addons {tfa.__version__}", cases)
 
     rates = []
     for name, arguments in SCHEDULES:
-        arguments = {"initial_learning_rate": 0.1, "maximal_learning_rate": 0.9, "step_size": 3.5, **arguments}
+        arguments = {
+            "initial_learning_rate": 0.1,
+            "maximal_learning_rate": 0.9,
+            "step_size": 3.5,
+            **arguments,
+        }
         more = {"scale_fn": lambda x: 1 / (1 + x)} if name == "CyclicalLearningRate" else {}
         schedule = getattr(tfa.optimizers, name)(**arguments, **more)
-        rates.append(({"class": name, "arguments": arguments}, [schedule(np.float32(s)) for s in range(problem.STEPS)]))
+        rates.append(
+            (
+                {"class": name, "arguments": arguments},
+                [schedule(np.float32(s)) for s in range(problem.STEPS)],
+            )
+        )
     problem.save("schedules", f"tensorflow-addons {tfa.__version__}", rates)
 
 

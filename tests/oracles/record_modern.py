@@ -60,7 +60,10 @@ def with_optax(make, rate, shapes=None, **arguments):
     weights = for_optax(problem.initial_weights())
     state = transform.init(weights)
     for step in range(problem.STEPS):
-        plain = [np.reshape(np.asarray(w), shape) for w, shape in zip(weights, problem.SHAPES.values(), strict=True)]
+        plain = [
+            np.reshape(np.asarray(w), shape)
+            for w, shape in zip(weights, problem.SHAPES.values(), strict=True)
+        ]
         updates, state = transform.update(for_optax(problem.gradients(step, plain)), state, weights)
         weights = optax.apply_updates(weights, updates)
         yield problem.flat(weights)
@@ -75,14 +78,22 @@ def cases():
     b12 = {"b1": 0.8, "b2": 0.95, "eps": 1e-3}
     decay = {"weight_decay": 0.1}
 
-    yield "NovoGrad", {**ours, **decay, "variant": "paper"}, with_optax(optax.novograd, rate, **b12, **decay)
+    yield (
+        "NovoGrad",
+        {**ours, **decay, "variant": "paper"},
+        with_optax(optax.novograd, rate, **b12, **decay),
+    )
     both = {**decay, "grad_averaging": True, "amsgrad": True}
     yield (
         "NovoGrad",
         {**ours, **both, "variant": "paper"},
         with_torch(timm("nvnovograd").NvNovoGrad, rate, **betas, **both),
     )
-    yield "Signum", {"learning_rate": rate, "momentum": 0.7}, with_torch(pytorch_optimizer.SignSGD, rate, momentum=0.7)
+    yield (
+        "Signum",
+        {"learning_rate": rate, "momentum": 0.7},
+        with_torch(pytorch_optimizer.SignSGD, rate, momentum=0.7),
+    )
 
     lars = timm("lars").Lars
     yield "LARS", {}, with_torch(lars, 1.0, momentum=0.9, always_adapt=True)
@@ -100,7 +111,9 @@ def cases():
     yield "Adan", {}, with_torch(adan, 1e-3)
     for no_prox, cautious in ((False, False), (True, True)):
         both = {**decay, "no_prox": no_prox}
-        reference = with_torch(adan, rate, betas=(0.8, 0.95, 0.9), eps=1e-3, caution=cautious, **both)
+        reference = with_torch(
+            adan, rate, betas=(0.8, 0.95, 0.9), eps=1e-3, caution=cautious, **both
+        )
         yield "Adan", {**ours, **both, "beta_3": 0.9, "cautious": cautious}, reference
 
     yield "ADOPT", {}, with_optax(optax.contrib.adopt, 1e-3)
@@ -119,11 +132,23 @@ def cases():
         return 0.5 ** (1 / (low + (high - low) * jnp.minimum(count / 16, 1) + 1))
 
     reference = with_optax(
-        optax.contrib.ademamix, rate, **b12, **decay, b3=warming_beta_3, alpha=optax.linear_schedule(0, 3, 10)
+        optax.contrib.ademamix,
+        rate,
+        **b12,
+        **decay,
+        b3=warming_beta_3,
+        alpha=optax.linear_schedule(0, 3, 10),
     )
     yield (
         "AdEMAMix",
-        {**ours, **decay, "beta_3": 0.99, "alpha": 3, "alpha_warmup_steps": 10, "beta_3_warmup_steps": 16},
+        {
+            **ours,
+            **decay,
+            "beta_3": 0.99,
+            "alpha": 3,
+            "alpha_warmup_steps": 10,
+            "beta_3_warmup_steps": 16,
+        },
         reference,
     )
 
@@ -145,9 +170,17 @@ def cases():
 
     both = {**decay, "warmup_steps": 5, "r": 0.5, "weight_lr_power": 1.5}
     for evaluates in (False, True):
-        adamw, sgd, mode = schedulefree.AdamWScheduleFree, schedulefree.SGDScheduleFree, {"evaluates": evaluates}
+        adamw, sgd, mode = (
+            schedulefree.AdamWScheduleFree,
+            schedulefree.SGDScheduleFree,
+            {"evaluates": evaluates},
+        )
         yield "ScheduleFreeAdamW", mode, with_torch(adamw, 0.0025, **mode)
-        yield "ScheduleFreeAdamW", {**ours, **both, **mode}, with_torch(adamw, rate, **betas, **both, **mode)
+        yield (
+            "ScheduleFreeAdamW",
+            {**ours, **both, **mode},
+            with_torch(adamw, rate, **betas, **both, **mode),
+        )
         yield "ScheduleFreeSGD", mode, with_torch(sgd, 1.0, **mode)
         yield (
             "ScheduleFreeSGD",
@@ -166,10 +199,27 @@ def cases():
         "adam_weight_decay": 0.3,
     }
     reference = with_optax(
-        optax.contrib.muon, rate, [(12,), (3,), (6, 4), (6, 2)], beta=0.8, eps=1e-3, adam_b1=0.7, adam_b2=0.9, **both
+        optax.contrib.muon,
+        rate,
+        [(12,), (3,), (6, 4), (6, 2)],
+        beta=0.8,
+        eps=1e-3,
+        adam_b1=0.7,
+        adam_b2=0.9,
+        **both,
     )
-    named = {"learning_rate": rate, "momentum": 0.8, "epsilon": 1e-3, "adam_beta_1": 0.7, "adam_beta_2": 0.9}
-    yield "Muon", {**both, **named, "exclude_layers": "dense", "exclude_embeddings": False}, reference
+    named = {
+        "learning_rate": rate,
+        "momentum": 0.8,
+        "epsilon": 1e-3,
+        "adam_beta_1": 0.7,
+        "adam_beta_2": 0.9,
+    }
+    yield (
+        "Muon",
+        {**both, **named, "exclude_layers": "dense", "exclude_embeddings": False},
+        reference,
+    )
 
     # A longer axis would start with a covariance of low rank, whose eigenvectors are not unique.
     both = {"max_precondition_dim": 4}
@@ -178,18 +228,29 @@ def cases():
     yield "SOAP", {**ours, **both}, with_torch(pytorch_optimizer.SOAP, rate, **betas, **both)
 
     # timm adds epsilon after correcting for bias and Keras before, so it is tiny here.
-    reference = with_torch(timm("adamw").AdamWLegacy, rate, betas=(0.8, 0.95), eps=1e-9, caution=True, **decay)
+    reference = with_torch(
+        timm("adamw").AdamWLegacy, rate, betas=(0.8, 0.95), eps=1e-9, caution=True, **decay
+    )
     yield "Adam", {**ours, **decay, "epsilon": 1e-9, "cautious": True}, reference
-    reference = with_torch(timm("lamb").Lamb, rate, **betas, **decay, caution=True, max_grad_norm=None)
+    reference = with_torch(
+        timm("lamb").Lamb, rate, **betas, **decay, caution=True, max_grad_norm=None
+    )
     yield "LAMB", {**ours, **decay, "cautious": True}, reference
 
 
 def main():
     recorded = []
     for name, arguments, path in cases():
-        case = {"class": name, "arguments": {key: value for key, value in arguments.items() if key != "evaluates"}}
+        case = {
+            "class": name,
+            "arguments": {key: value for key, value in arguments.items() if key != "evaluates"},
+        }
         recorded.append(({**case, "evaluates": arguments.get("evaluates", False)}, list(path)))
-    problem.save("modern", ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES), recorded)
+    problem.save(
+        "modern",
+        ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES),
+        recorded,
+    )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,19 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tests.support import HOSTS, NEW_HOSTS, assert_same, fit, library, small_model, space, step, stock, values, variable
+from tests.support import (
+    HOSTS,
+    NEW_HOSTS,
+    assert_same,
+    fit,
+    library,
+    small_model,
+    space,
+    step,
+    stock,
+    values,
+    variable,
+)
 
 MAIN = HOSTS[0]
 
@@ -142,7 +154,9 @@ def test_a_name_has_one_owner():
             tfa.register_optimizer(name)(lambda learning_rate, hparams: 2)
     tfa.register_optimizer("NovoGrad", override=True)(again)
     assert small_model(MAIN, "Novograd").optimizer._rule_class is again
-    assert library(MAIN).utils.get_registered_object("tfa_optreg>NovoGrad") is tfa.optimizers.NovoGrad
+    assert (
+        library(MAIN).utils.get_registered_object("tfa_optreg>NovoGrad") is tfa.optimizers.NovoGrad
+    )
 
 
 def test_threads_each_get_an_instance_of_one_class():
@@ -176,11 +190,17 @@ def test_import_usr_dir(package, monkeypatch):
 
 
 def test_a_failed_usr_dir_leaves_no_trace(package):
-    (package / "__init__.py").write_text("import sys; sys.path.append('x'); from . import plain; raise KeyError")
+    (package / "__init__.py").write_text(
+        "import sys; sys.path.append('x'); from . import plain; raise KeyError"
+    )
     path = list(sys.path)
     with pytest.raises(KeyError):
         tfa.import_usr_dir(package)
-    assert sys.path == path and tfa.list_optimizers("plain") == [] and "my optimizers.plain" not in sys.modules
+    assert (
+        sys.path == path
+        and tfa.list_optimizers("plain") == []
+        and "my optimizers.plain" not in sys.modules
+    )
     with pytest.raises(FileNotFoundError, match="no folder"):
         tfa.import_usr_dir(package / "missing")
     with pytest.raises(ImportError, match="already imported"):
@@ -197,7 +217,8 @@ def test_entry_points(tmp_path, first):
         "[tfa_optreg.optimizers]\nbroken = missing\nplain = good:Plain\nplainer = bare:factory"
     )
     done = support.run_python(
-        f"import {first}, tfa_optreg; print(tfa_optreg.list_optimizers('plain*'))", PYTHONPATH=str(tmp_path)
+        f"import {first}, tfa_optreg; print(tfa_optreg.list_optimizers('plain*'))",
+        PYTHONPATH=str(tmp_path),
     )
     assert done.stdout == "['Plain', 'plainer']\n"
     assert done.stderr.count("failed:") == 1 and "'broken'" in done.stderr
@@ -205,14 +226,25 @@ def test_entry_points(tmp_path, first):
 
 @pytest.mark.slow
 def test_the_command_line(package):
-    listed = support.run_python("-m", "tfa_optreg", "list", "*l*a*", "--usr_dir", package, TF_CPP_MIN_LOG_LEVEL="0")
-    assert listed.stderr == "" and listed.stdout.split()[:4] == ["NAME", "ALIASES", "HOSTS", "SUMMARY"]
+    listed = support.run_python(
+        "-m", "tfa_optreg", "list", "*l*a*", "--usr_dir", package, TF_CPP_MIN_LOG_LEVEL="0"
+    )
+    assert listed.stderr == "" and listed.stdout.split()[:4] == [
+        "NAME",
+        "ALIASES",
+        "HOSTS",
+        "SUMMARY",
+    ]
     assert any(
         line.startswith("Plain") and ", ".join(HOSTS) in line and line.endswith("Goes downhill.")
         for line in listed.stdout.splitlines()
     )
     wrong = support.run_python("-m", "tfa_optreg", "show", "Novagrad", check=False)
-    assert (wrong.returncode, wrong.stdout, wrong.stderr.count("\n")) == (1, "", 1) and "'NovoGrad'" in wrong.stderr
+    assert (wrong.returncode, wrong.stdout, wrong.stderr.count("\n")) == (
+        1,
+        "",
+        1,
+    ) and "'NovoGrad'" in wrong.stderr
 
 
 def test_every_page_of_the_command_line():
@@ -220,4 +252,6 @@ def test_every_page_of_the_command_line():
 
     for name in tfa.list_optimizers(host=MAIN):
         page = cli.page(name)
-        assert "Arguments" in page and (name not in support.RULES or ("https://" in page and " = " in page))
+        assert "Arguments" in page and (
+            name not in support.RULES or ("https://" in page and " = " in page)
+        )

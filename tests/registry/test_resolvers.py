@@ -42,14 +42,23 @@ def test_every_listed_name_resolves():
 def test_the_estimator_contract(resolve, host):
     made = resolve(" NOVO-grad ", 0)
     assert type(made) is space(host).NovoGrad and rate(made) == 0
-    assert resolve("Novograd", 0) is not made and resolve(made) is made and resolve(lambda: made) is made
+    assert (
+        resolve("Novograd", 0) is not made
+        and resolve(made) is made
+        and resolve(lambda: made) is made
+    )
     assert type(resolve("COCOB")) is space(host).COCOB
-    with pytest.raises(ValueError, match=r"^Unsupported optimizer name: Novagrad\. Did you mean 'NovoGrad'.*Adagrad"):
+    with pytest.raises(
+        ValueError,
+        match=r"^Unsupported optimizer name: Novagrad\. Did you mean 'NovoGrad'.*Adagrad",
+    ):
         resolve("Novagrad", 0.1)
     for wrong in (None, 3, lambda: "adam"):
         with pytest.raises(ValueError, match=r"^The given object is not"):
             resolve(wrong)
-    with pytest.raises(ValueError, match=rf"^The given object is not.*tfa_optreg\.optimizers\.{host}"):
+    with pytest.raises(
+        ValueError, match=rf"^The given object is not.*tfa_optreg\.optimizers\.{host}"
+    ):
         resolve(space(MAIN if host == "v1" else "v1").NovoGrad())
 
 
@@ -101,14 +110,18 @@ def test_the_hosts_own_names_stay_its_own(host):
         assert type(tfa.create_optimizer(name, host=host)) is getattr(stock(host), cls)
     assert type(library(host).optimizers.get("tfa_optreg>Adam")) is space(host).Adam
     assert type(library(host).optimizers.get("tfa_optreg>AdamW")) is space(host).AdamW
-    assert type(tfa.create_optimizer("LAMB", host=host)) is getattr(stock(host), "Lamb", space(host).LAMB)
+    assert type(tfa.create_optimizer("LAMB", host=host)) is getattr(
+        stock(host), "Lamb", space(host).LAMB
+    )
     for spelling in ("NovoGrad", "Novograd", "novograd", "novo_grad", "NOVOGRAD"):
         assert type(library(host).optimizers.get(spelling)) is space(host).NovoGrad
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
 def test_other_strings_that_equal_a_name_still_load_as_strings(host):
-    assert library(host).utils.deserialize_keras_object({"label": "momentum"}) == {"label": "momentum"}
+    assert library(host).utils.deserialize_keras_object({"label": "momentum"}) == {
+        "label": "momentum"
+    }
 
 
 def test_create_optimizer_takes_every_form():
@@ -127,7 +140,9 @@ def test_create_optimizer_takes_every_form():
         made = tfa.create_optimizer(form, 1, beta_1=0.5)
         assert (type(made), rate(made), made.beta_1) == (cls, 1, 0.5)
     assert rate(tfa.create_optimizer(forms[-1])) == 0.5
-    assert rate(tfa.create_optimizer(lambda rate, hparams: cls(rate * hparams), 0.5, hparams=4)) == 2
+    assert (
+        rate(tfa.create_optimizer(lambda rate, hparams: cls(rate * hparams), 0.5, hparams=4)) == 2
+    )
     assert tfa.create_optimizer(made) is made
     assert rate(tfa.create_optimizer("sgd", lr=1)) == 1
     assert tfa.create_optimizer("ranger", sync_period=3, beta_1=0.5).optimizer.beta_1 == 0.5

@@ -16,7 +16,9 @@ from tests.support import HOSTS, KERAS_HOSTS, ON_TENSORFLOW, space, values
 def make(host, name, arguments):
     def real(value):
         if isinstance(value, dict) and "falling" in value:
-            return support.library(host).optimizers.schedules.ExponentialDecay(value["falling"], 1, 0.9)
+            return support.library(host).optimizers.schedules.ExponentialDecay(
+                value["falling"], 1, 0.9
+            )
         return make(host, value["class"], value["arguments"]) if isinstance(value, dict) else value
 
     return getattr(space(host), name)(**{key: real(value) for key, value in arguments.items()})
@@ -30,7 +32,11 @@ def trajectory(host, optimizer, sparse=False, frozen=(), evaluates=False, **more
         trained = [index for index, name in enumerate(problem.SHAPES) if name not in frozen]
         support.step(optimizer, [given[i] for i in trained], [weights[i] for i in trained], **more)
         if step in problem.KEPT:
-            with tfa.optimizers.averaged_weights(weights, optimizer) if evaluates else contextlib.nullcontext():
+            with (
+                tfa.optimizers.averaged_weights(weights, optimizer)
+                if evaluates
+                else contextlib.nullcontext()
+            ):
                 path.append(problem.flat(values(weights)))
     return np.array(path)
 
@@ -41,7 +47,10 @@ def assert_follows(actual, expected, share):
     ends = np.cumsum([np.prod(shape) for shape in problem.SHAPES.values()])[:-1]
     assert np.linalg.norm(expected[-1] - start) > 1e-3
     for name, error, moved in zip(
-        problem.SHAPES, np.split(actual - expected, ends, 1), np.split(expected - start, ends, 1), strict=True
+        problem.SHAPES,
+        np.split(actual - expected, ends, 1),
+        np.split(expected - start, ends, 1),
+        strict=True,
     ):
         assert (np.linalg.norm(error, axis=1) <= share * np.linalg.norm(moved, axis=1)).all(), name
 
@@ -53,7 +62,10 @@ def recorded(file, share):
             if ON_TENSORFLOW or not case.get("sparse"):
                 # The quick run has each class's last case, uncompiled. Other hosts are compared with the first
                 # in the contract suite, so the slow run gives them only that case too.
-                name, is_last = f"{file}{index}-{case['class']}-{host}", last[case["class"]] == index
+                name, is_last = (
+                    f"{file}{index}-{case['class']}-{host}",
+                    last[case["class"]] == index,
+                )
                 marks = [pytest.mark.slow, *[pytest.mark.xla] * (host == HOSTS[0])]
                 if host == HOSTS[0] or is_last:
                     yield pytest.param(host, case, expected, share, id=name, marks=marks)
@@ -68,17 +80,32 @@ def recorded(file, share):
 def test_recorded_trajectory(host, case, expected, share):
     optimizer = make(host, case["class"], case["arguments"])
     evaluates = case.get("evaluates") or case["class"] in ("MovingAverage", "SWA")
-    assert_follows(trajectory(host, optimizer, case.get("sparse"), case.get("frozen", ()), evaluates), expected, share)
+    assert_follows(
+        trajectory(host, optimizer, case.get("sparse"), case.get("frozen", ()), evaluates),
+        expected,
+        share,
+    )
 
 
 @pytest.mark.parametrize("host", support.NEW_HOSTS)
 @pytest.mark.parametrize(
     "more",
-    [{}, {"amsgrad": True, "weight_decay": 0.2}, {"use_ema": True, "ema_momentum": 0.7, "ema_overwrite_frequency": 4}],
+    [
+        {},
+        {"amsgrad": True, "weight_decay": 0.2},
+        {"use_ema": True, "ema_momentum": 0.7, "ema_overwrite_frequency": 4},
+    ],
 )
 def test_adam_is_keras_adam(host, more):
     rate = support.library(host).optimizers.schedules.ExponentialDecay(0.05, 1, 0.9)
-    arguments = {"learning_rate": rate, "beta_1": 0.8, "beta_2": 0.95, "epsilon": 1e-3, "clipnorm": 2.0, **more}
+    arguments = {
+        "learning_rate": rate,
+        "beta_1": 0.8,
+        "beta_2": 0.95,
+        "epsilon": 1e-3,
+        "clipnorm": 2.0,
+        **more,
+    }
     expected = trajectory(host, support.stock(host).Adam(**arguments))
     assert_follows(trajectory(host, space(host).Adam(**arguments)), expected, 1e-5)
 
@@ -107,17 +134,31 @@ def test_cyclical_rates(host, case, expected):
 
 
 def test_every_rule_has_an_oracle():
-    covered = {case["class"] for file in ("addons", "modern", "everyday") for case, _ in problem.load(file)}
-    assert {rule.__name__ for rule in support.RULES.values()} - covered == {"AdagradDA"}  # Its oracle runs above.
+    covered = {
+        case["class"] for file in ("addons", "modern", "everyday") for case, _ in problem.load(file)
+    }
+    assert {rule.__name__ for rule in support.RULES.values()} - covered == {
+        "AdagradDA"
+    }  # Its oracle runs above.
 
 
 @support.needs_keras3
-@pytest.mark.parametrize("name", [name for name, rule in support.RULES.items() if rule._has_keras_signature])
+@pytest.mark.parametrize(
+    "name", [name for name, rule in support.RULES.items() if rule._has_keras_signature]
+)
 def test_keras_s_signature_is_ours(name):
     name = support.RULES[name].__name__
-    classes = getattr(support.stock("keras3"), name.removeprefix("Rowwise")), getattr(space("keras3"), name)
-    theirs, ours = ([(p.name, p.default) for p in inspect.signature(cls).parameters.values()] for cls in classes)
-    assert ours[: len(theirs) - 2] == theirs[:-2] and ours[len(theirs) - 2][0] == theirs[-2][0] == "name"
+    classes = (
+        getattr(support.stock("keras3"), name.removeprefix("Rowwise")),
+        getattr(space("keras3"), name),
+    )
+    theirs, ours = (
+        [(p.name, p.default) for p in inspect.signature(cls).parameters.values()] for cls in classes
+    )
+    assert (
+        ours[: len(theirs) - 2] == theirs[:-2]
+        and ours[len(theirs) - 2][0] == theirs[-2][0] == "name"
+    )
 
 
 @pytest.mark.parametrize("host", support.NEW_HOSTS)
@@ -125,6 +166,10 @@ def test_keras_s_signature_is_ours(name):
 def test_schedules_before_and_after_saving(host, case, expected):
     utils, schedule = support.library(host).utils, make(host, case["class"], case["arguments"])
     assert type(schedule) is getattr(getattr(tfa.schedules, host), case["class"])
-    loaded = utils.deserialize_keras_object(json.loads(json.dumps(utils.serialize_keras_object(schedule))))
+    loaded = utils.deserialize_keras_object(
+        json.loads(json.dumps(utils.serialize_keras_object(schedule)))
+    )
     for each in (schedule, loaded):
-        np.testing.assert_allclose(values(each(step) for step in problem.KEPT), expected, 1e-5, 1e-7)
+        np.testing.assert_allclose(
+            values(each(step) for step in problem.KEPT), expected, 1e-5, 1e-7
+        )

@@ -8,7 +8,17 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tests.support import HOSTS, NEW_HOSTS, assert_close, assert_same, library, needs_tensorflow, space, step, values
+from tests.support import (
+    HOSTS,
+    NEW_HOSTS,
+    assert_close,
+    assert_same,
+    library,
+    needs_tensorflow,
+    space,
+    step,
+    values,
+)
 from tfa_optreg import ops
 
 MAIN = HOSTS[0]
@@ -34,9 +44,21 @@ def test_the_other_functions():
 
 def test_random_numbers_have_their_distribution_and_are_the_same_in_every_library():
     like = np.zeros((200, 500), "float32")
-    first, second, uniform = ops.random_normal(like, 1), ops.random_normal(like, 2), ops.random_uniform(like, 1)
-    assert_close([first.mean(), first.std(), (first**4).mean() / 3, uniform.mean()], [0, 1, 1, 0.5], 0.015)
-    assert max(abs(np.mean(first * other)) for other in (second, np.roll(first, 1), np.roll(first, 1, 0))) < 0.015
+    first, second, uniform = (
+        ops.random_normal(like, 1),
+        ops.random_normal(like, 2),
+        ops.random_uniform(like, 1),
+    )
+    assert_close(
+        [first.mean(), first.std(), (first**4).mean() / 3, uniform.mean()], [0, 1, 1, 0.5], 0.015
+    )
+    assert (
+        max(
+            abs(np.mean(first * other))
+            for other in (second, np.roll(first, 1), np.roll(first, 1, 0))
+        )
+        < 0.015
+    )
     assert_close(values([ops.random_normal(support.tensor(like), 1)]), [first], 1e-4)
 
 
@@ -51,11 +73,17 @@ class Noisy(tfa.Rule):
 @pytest.mark.parametrize("host", HOSTS)
 def test_randomness_depends_on_the_seed_the_step_and_the_variable_and_resumes(host):
     def draws(seed, resumes=False):
-        optimizer, weights = tfa.create_optimizer(Noisy, host=host, seed=seed), support.variables(host, [MATRIX] * 2)
+        optimizer, weights = (
+            tfa.create_optimizer(Noisy, host=host, seed=seed),
+            support.variables(host, [MATRIX] * 2),
+        )
         step(optimizer, [MATRIX] * 2, weights)
         first = values(weights)
         if resumes:
-            saved, optimizer = optimizer.get_weights(), type(optimizer).from_config(optimizer.get_config())
+            saved, optimizer = (
+                optimizer.get_weights(),
+                type(optimizer).from_config(optimizer.get_config()),
+            )
             optimizer.set_weights(saved)
             weights = support.variables(host, first, "xy")
         step(optimizer, [MATRIX] * 2, weights[::-1])
@@ -80,7 +108,9 @@ def counting(slot):
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("slot", [tfa.Slot("n", axes=(0,)), tfa.Slot("n", (3,)), tfa.Slot("n", (3, 1))])
+@pytest.mark.parametrize(
+    "slot", [tfa.Slot("n", axes=(0,)), tfa.Slot("n", (3,)), tfa.Slot("n", (3, 1))]
+)
 def test_a_slot_for_each_row_follows_the_rows(slot):
     optimizer, table = counting(slot), support.variable(MAIN, np.zeros((3, 2), "float32"))
     for rows in ([2], [2, 0, 1], [1, 2]):
@@ -90,7 +120,10 @@ def test_a_slot_for_each_row_follows_the_rows(slot):
 
 @needs_tensorflow
 def test_shapes_that_cannot_be_handled_are_refused():
-    table, gradient = support.variable(MAIN, np.zeros((3, 3), "float32")), (np.ones((3, 3), "float32"), [2, 0, 1])
+    table, gradient = (
+        support.variable(MAIN, np.zeros((3, 3), "float32")),
+        (np.ones((3, 3), "float32"), [2, 0, 1]),
+    )
     for slot, message in (
         (tfa.Slot("n", (3,)), "cannot tell whether"),
         (tfa.Slot("n", axes=(2,)), "keeps axes"),
@@ -130,8 +163,13 @@ def test_what_a_rule_knows_of_a_variable_stays_out_of_its_config():
 @pytest.mark.parametrize("name", ["SM3", "Adafactor", "RowwiseAdagrad"])
 def test_under_xla_reductions_along_axes_leave_out_the_padding(name):
     def trained_with(jit_compile):
-        optimizer, table = support.make(name, MAIN, lr=0.1, lazy_update=True), support.variable(MAIN, MATRIX)
-        apply = support.tf.function(lambda *gradient: step(optimizer, [gradient], [table]), jit_compile=jit_compile)
+        optimizer, table = (
+            support.make(name, MAIN, lr=0.1, lazy_update=True),
+            support.variable(MAIN, MATRIX),
+        )
+        apply = support.tf.function(
+            lambda *gradient: step(optimizer, [gradient], [table]), jit_compile=jit_compile
+        )
         for rows in ([2, 0, 2], [1, 1, 1], [0, 1, 0]):
             apply(support.tf.constant(np.sin(MATRIX + sum(rows))), support.tf.constant(rows))
         return values([table])
@@ -159,7 +197,9 @@ def test_real_layers_are_seen_as_their_matrices_and_vectors(host, name):
     ]
     flat = layers.Reshape((25, 6))(x)
     outputs = [attention(flat, flat), parts[1](x), parts[2](x), parts[3](x[:, :4, :4])]
-    model = library(host).Model(x, outputs + ([grouped(4, 2, 1)(flat, flat)] if grouped else []), name="embedding_net")
+    model = library(host).Model(
+        x, outputs + ([grouped(4, 2, 1)(flat, flat)] if grouped else []), name="embedding_net"
+    )
     real = {
         (6, 2, 4): (6, 8),
         (6, 1, 4): (6, 4),
@@ -184,7 +224,10 @@ def test_real_layers_are_seen_as_their_matrices_and_vectors(host, name):
 @pytest.mark.parametrize("name", ["SOAP", "Adafactor", "SM3"])
 def test_rules_that_work_axis_by_axis_fit_an_attention_kernel(name):
     target = np.random.RandomState(1).normal(size=MATRIX.shape).astype("float32")
-    optimizer, weight = support.make(name, MAIN, lr=0.2), support.variable(MAIN, MATRIX, "query/kernel")
+    optimizer, weight = (
+        support.make(name, MAIN, lr=0.2),
+        support.variable(MAIN, MATRIX, "query/kernel"),
+    )
     for _ in range(40):
         step(optimizer, [values([weight])[0] - target], [weight])
     assert np.mean((values([weight])[0] - target) ** 2) < 0.3 * np.mean((MATRIX - target) ** 2)
@@ -192,8 +235,13 @@ def test_rules_that_work_axis_by_axis_fit_an_attention_kernel(name):
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_a_plain_name_gives_ours_only_where_it_would_have_raised(host):
-    assert not type(tfa.create_optimizer("adagrad", 0.1, host=host)).__module__.startswith("tfa_optreg")
-    assert type(tfa.create_optimizer("adagrad", 0.1, host=host, lazy_update=True)) is space(host).Adagrad
+    assert not type(tfa.create_optimizer("adagrad", 0.1, host=host)).__module__.startswith(
+        "tfa_optreg"
+    )
+    assert (
+        type(tfa.create_optimizer("adagrad", 0.1, host=host, lazy_update=True))
+        is space(host).Adagrad
+    )
     assert tfa.create_optimizer("momentum", 0.1, host=host, skip_nonfinite=True).get_config()[
         "momentum"
     ] == pytest.approx(0.9)
@@ -208,7 +256,11 @@ def test_a_plain_name_gives_ours_only_where_it_would_have_raised(host):
 
 @needs_tensorflow
 def test_plain_sgd_touches_only_the_batch():
-    tf, optimizer, table = support.tf, space(MAIN).SGD(), support.variable(MAIN, np.ones((1000, 4), "float32"))
+    tf, optimizer, table = (
+        support.tf,
+        space(MAIN).SGD(),
+        support.variable(MAIN, np.ones((1000, 4), "float32")),
+    )
     graph = (
         tf.function(lambda: step(optimizer, [(np.ones((2, 4), "float32"), [1, 1])], [table]))
         .get_concrete_function()
@@ -230,20 +282,31 @@ def test_muon_in_bfloat16_takes_nearly_the_same_steps():
     assert 1e-4 < np.linalg.norm(results[1] - results[0]) / np.linalg.norm(results[0]) < 0.15
 
 
-@pytest.mark.parametrize(("own", "moves"), [("set", [0.5, 0.5]), ("scaled", [0.25, 1]), ("schedule", [0, 1])])
+@pytest.mark.parametrize(
+    ("own", "moves"), [("set", [0.5, 0.5]), ("scaled", [0.25, 1]), ("schedule", [0, 1])]
+)
 def test_an_argument_that_a_rule_gives_one_variable_counts(own, moves):
     @dataclass(frozen=True)
     class Own(tfa.Rule):
         learning_rate: tfa.Rate = 1.0
 
         def for_variable(self, path, shape):
-            rates = {"set": 0.5, "scaled": self.learning_rate / 4, "schedule": tfa.schedules.WarmUp(1.0, 1)}
-            return dataclasses.replace(self, learning_rate=rates[own]) if path.endswith("a") else self
+            rates = {
+                "set": 0.5,
+                "scaled": self.learning_rate / 4,
+                "schedule": tfa.schedules.WarmUp(1.0, 1),
+            }
+            return (
+                dataclasses.replace(self, learning_rate=rates[own]) if path.endswith("a") else self
+            )
 
         def update(self, weight, gradient, state, step):
             return weight - self.learning_rate * gradient, {}
 
-    optimizer, weights = tfa.create_optimizer(Own, host=HOSTS[0]), support.variables(HOSTS[0], [0.0, 0.0])
+    optimizer, weights = (
+        tfa.create_optimizer(Own, host=HOSTS[0]),
+        support.variables(HOSTS[0], [0.0, 0.0]),
+    )
     for rate in (1, 4):
         optimizer.learning_rate = rate
         support.step(optimizer, [-1.0, -1.0], weights)
@@ -268,7 +331,11 @@ def test_a_cap_or_floor_on_one_variable_s_rate_warns_that_it_cannot_follow(limit
 
 @pytest.mark.parametrize(
     ("pct_start", "rates"),
-    [(0.0, [0.9755284, 0.5000020, 4e-6]), (0.05, [0.9931807, 0.5412915, 4e-6]), (1.0, [0.04, 0.4366489, 1])],
+    [
+        (0.0, [0.9755284, 0.5000020, 4e-6]),
+        (0.05, [0.9931807, 0.5412915, 4e-6]),
+        (1.0, [0.04, 0.4366489, 1]),
+    ],
 )
 def test_one_cycle_has_pytorch_s_numbers_at_the_edges(pct_start, rates):
     schedule = tfa.schedules.OneCycle(1, 10, pct_start)

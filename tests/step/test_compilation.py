@@ -7,7 +7,17 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tests.support import HOSTS, KERAS_HOSTS, assert_close, fit, make, small_model, step, values, variable
+from tests.support import (
+    HOSTS,
+    KERAS_HOSTS,
+    assert_close,
+    fit,
+    make,
+    small_model,
+    step,
+    values,
+    variable,
+)
 
 tf = pytest.importorskip("tensorflow")
 MAIN = HOSTS[0]
@@ -32,12 +42,17 @@ def spy():
 
 def compiled_calls(optimizer, weights):
     graph = (
-        tf.function(lambda: step(optimizer, [np.ones(weight.shape, "float32") for weight in weights], weights))
+        tf.function(
+            lambda: step(
+                optimizer, [np.ones(weight.shape, "float32") for weight in weights], weights
+            )
+        )
         .get_concrete_function()
         .graph
     )
     return sum(
-        "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile") for op in graph.get_operations()
+        "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")
+        for op in graph.get_operations()
     )
 
 
@@ -72,7 +87,9 @@ def test_run_functions_eagerly_runs_the_rule_eagerly(spy):
 def test_fit_gives_the_same_with_and_without_xla(host):
     results = []
     for inner, outer in ((False, False), (True, False), (True, True)):
-        model = small_model(host, make("NovoGrad", host, learning_rate=0.05, jit_compile=inner), jit_compile=outer)
+        model = small_model(
+            host, make("NovoGrad", host, learning_rate=0.05, jit_compile=inner), jit_compile=outer
+        )
         fit(model, 2)
         results.append(model.get_weights())
     assert_close(results[1], results[0])
@@ -88,7 +105,9 @@ def test_the_number_of_rows_causes_no_new_trace(spy, lazy, traced):
     def apply(rows):
         step(optimizer, [(tf.ones([tf.size(rows), 2]), rows), 1.0], weights)
 
-    apply = tf.function(apply, input_signature=[tf.TensorSpec([None], "int32")]) if traced else apply
+    apply = (
+        tf.function(apply, input_signature=[tf.TensorSpec([None], "int32")]) if traced else apply
+    )
     apply(tf.constant([0, 0, 0]))
     traces = spy.calls.count(False)
     for rows in ([1, 2, 3], [4, 4, 5], [8], list(range(9)) * 40):
@@ -121,7 +140,9 @@ def test_more_variables_of_one_shape_than_a_kernel_takes():
     assert_close(*results)
 
 
-@pytest.mark.parametrize("name", ["Yogi", "RectifiedAdam", pytest.param("Muon", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["Yogi", "RectifiedAdam", pytest.param("Muon", marks=pytest.mark.slow)]
+)
 def test_a_sweep_over_numbers_compiles_nothing_new_and_a_live_optimizer_keeps_its_kernels(name):
     from tfa_optreg.step import kernel
 
@@ -142,16 +163,24 @@ def test_a_sweep_over_numbers_compiles_nothing_new_and_a_live_optimizer_keeps_it
 
 def test_a_rule_that_is_slow_inside_xla_says_so():
     optimizer, weight = make("SOAP", MAIN), variable(MAIN, np.ones((2, 2), "float32"))
-    traced = tf.function(lambda: step(optimizer, [np.ones((2, 2), "float32")], [weight]), jit_compile=True)
+    traced = tf.function(
+        lambda: step(optimizer, [np.ones((2, 2), "float32")], [weight]), jit_compile=True
+    )
     with pytest.warns(UserWarning, match="SOAP is very slow.*jit_compile=False"):
         traced.get_concrete_function()
 
 
 @pytest.mark.parametrize("has_instructions", [False, True])
-def test_bfloat16_products_are_compiled_only_where_the_cpu_has_no_instructions_for_them(has_instructions, monkeypatch):
-    monkeypatch.setattr("tfa_optreg.step.tensorflow_engine._cpu_has_bfloat16", lambda: has_instructions)
+def test_bfloat16_products_are_compiled_only_where_the_cpu_has_no_instructions_for_them(
+    has_instructions, monkeypatch
+):
+    monkeypatch.setattr(
+        "tfa_optreg.step.tensorflow_engine._cpu_has_bfloat16", lambda: has_instructions
+    )
     weights = [variable(MAIN, np.ones((3, 2), "float32"))]
-    assert compiled_calls(make("Muon", MAIN, ns_dtype="bfloat16"), weights) == (not has_instructions)
+    assert compiled_calls(make("Muon", MAIN, ns_dtype="bfloat16"), weights) == (
+        not has_instructions
+    )
 
 
 def test_bfloat16_products_warn_where_neither_xla_nor_the_cpu_helps(monkeypatch):

@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.support import HOSTS, ON_TENSORFLOW, assert_close, library, make, needs_tensorflow, state, step, values
+from tests.support import (
+    HOSTS,
+    ON_TENSORFLOW,
+    assert_close,
+    library,
+    make,
+    needs_tensorflow,
+    state,
+    step,
+    values,
+)
 from tfa_optreg.step import fused
 
 MAIN = HOSTS[0]
@@ -25,11 +35,17 @@ OPTIONS = {
 
 
 def kernel_of(entry):
-    return entry.tensorflow if ON_TENSORFLOW else support.keras.backend.backend() == "torch" and entry.torch
+    return (
+        entry.tensorflow
+        if ON_TENSORFLOW
+        else support.keras.backend.backend() == "torch" and entry.torch
+    )
 
 
 @pytest.mark.parametrize("option", OPTIONS)
-@pytest.mark.parametrize("name", [rule.__name__ for rule, entry in fused.TABLE.items() if kernel_of(entry)])
+@pytest.mark.parametrize(
+    "name", [rule.__name__ for rule, entry in fused.TABLE.items() if kernel_of(entry)]
+)
 def test_a_kernel_is_its_rule(name, option, monkeypatch):
     used, find = [], fused.entry
 
@@ -37,7 +53,10 @@ def test_a_kernel_is_its_rule(name, option, monkeypatch):
         monkeypatch.setattr(fused, "entry", entry)
         rate = library(MAIN).optimizers.schedules.PolynomialDecay(0.1, 5, 0.0)
         changed = CHANGED.get(name, {}) if option != "plain" or name == "RMSprop" else {}
-        optimizer, random = make(name, MAIN, lr=rate, **changed, **OPTIONS[option]), np.random.RandomState(0)
+        optimizer, random = (
+            make(name, MAIN, lr=rate, **changed, **OPTIONS[option]),
+            np.random.RandomState(0),
+        )
         weights = support.variables(MAIN, random.normal(size=(3, 4, 3)).astype("float32"))
         for index, size in enumerate(
             [1e-30, 0, 1e30, 1, 1e25, 0, 1] if option == "extreme" else [1, 3, 0.1, 1, 2, 1, 1]
@@ -54,7 +73,9 @@ def test_a_kernel_is_its_rule(name, option, monkeypatch):
     )
     assert any(used) and not any(np.isnan(value).any() for value in weights + slots)
     assert_close(weights, expected)
-    if option != "extreme":  # There, one side holds an infinity where the other holds the largest float.
+    if (
+        option != "extreme"
+    ):  # There, one side holds an infinity where the other holds the largest float.
         assert_close(slots, their_slots)
 
 
@@ -64,8 +85,13 @@ def test_beside_xla_only_large_variables_are_fused_and_a_decay_may_start_later()
     shapes = [(256, 128), (4, 3)]
 
     def trained(is_traced):
-        optimizer, random = make("Adam", MAIN, lr=0.1, jit_compile=is_traced), np.random.RandomState(0)
-        weights = support.variables(MAIN, [random.normal(size=shape).astype("float32") for shape in shapes])
+        optimizer, random = (
+            make("Adam", MAIN, lr=0.1, jit_compile=is_traced),
+            np.random.RandomState(0),
+        )
+        weights = support.variables(
+            MAIN, [random.normal(size=shape).astype("float32") for shape in shapes]
+        )
 
         def apply(gradients):
             step(optimizer, gradients, weights)
@@ -73,10 +99,16 @@ def test_beside_xla_only_large_variables_are_fused_and_a_decay_may_start_later()
         apply = support.tf.function(apply) if is_traced else apply
         for decay in (0.0, 0.0, 0.5, 0.0):
             optimizer.weight_decay = decay
-            gradients = [support.tensor(random.normal(size=shape).astype("float32")) for shape in shapes]
+            gradients = [
+                support.tensor(random.normal(size=shape).astype("float32")) for shape in shapes
+            ]
             apply(gradients)
-        return values(weights), is_traced and apply.get_concrete_function(gradients).graph.as_graph_def()
+        return values(weights), is_traced and apply.get_concrete_function(
+            gradients
+        ).graph.as_graph_def()
 
     weights, graph = trained(True)
-    assert [node.op for f in graph.library.function for node in f.node_def].count("ResourceApplyAdam") == 1
+    assert [node.op for f in graph.library.function for node in f.node_def].count(
+        "ResourceApplyAdam"
+    ) == 1
     assert_close(weights, trained(False)[0])

@@ -24,9 +24,17 @@ MAIN = HOSTS[0]
 every_host = pytest.mark.parametrize("host", HOSTS)
 
 
-def descend(host, steps=1, gradients=([3.0, -4.0], [12.0]), paths=("dense/kernel", "dense/bias"), **arguments):
+def descend(
+    host,
+    steps=1,
+    gradients=([3.0, -4.0], [12.0]),
+    paths=("dense/kernel", "dense/bias"),
+    **arguments,
+):
     """How far plain SGD moves two variables that start at 1."""
-    weights = support.variables(host, [np.ones(len(gradient), "float32") for gradient in gradients], paths)
+    weights = support.variables(
+        host, [np.ones(len(gradient), "float32") for gradient in gradients], paths
+    )
     optimizer = space(host).SGDW(**{"weight_decay": 0, **arguments})
     for _ in range(steps):
         step(optimizer, gradients, weights)
@@ -43,7 +51,10 @@ def descend(host, steps=1, gradients=([3.0, -4.0], [12.0]), paths=("dense/kernel
         ({"clipvalue": 3, "clipnorm": 2**0.5}, [[1, -1], [2**0.5]]),
         ({"lr_multipliers": {"bias": 0.5, "dense": 2}}, [[6, -8], [6]]),
         ({"weight_decay": 0.5, "exclude_from_weight_decay": " dense/bias "}, [[3.5, -3.5], [12]]),
-        ({"weight_decay": 0.5, "exclude_from_weight_decay": [re.compile("BIAS", re.I)]}, [[3.5, -3.5], [12]]),
+        (
+            {"weight_decay": 0.5, "exclude_from_weight_decay": [re.compile("BIAS", re.I)]},
+            [[3.5, -3.5], [12]],
+        ),
     ],
 )
 def test_one_step(host, arguments, expected):
@@ -68,13 +79,18 @@ def test_rates_of_every_form(host):
 @support.needs_tensorflow
 def test_schedules_may_want_a_float_or_an_integer_step():
     tf = support.tf
-    for schedule in (lambda step: tf.math.rsqrt(1 + 3 * step), lambda step: tf.gather([1.0, 0.5], step)):
+    for schedule in (
+        lambda step: tf.math.rsqrt(1 + 3 * step),
+        lambda step: tf.gather([1.0, 0.5], step),
+    ):
         assert_close(descend(MAIN, 2, lr=schedule)[1:], [[18]])
 
 
 @every_host
 def test_decay_and_momentum_take_schedules(host):
-    moved = descend(host, 2, lr=1, momentum=lambda step: 0.5 * step, weight_decay=lambda step: 0.25 * (1 - step))
+    moved = descend(
+        host, 2, lr=1, momentum=lambda step: 0.5 * step, weight_decay=lambda step: 0.25 * (1 - step)
+    )
     assert_close(moved[1:], [[0.25 + 12 + 18]])
 
 
@@ -88,7 +104,9 @@ def test_constraints_follow_the_step(host):
 
 @every_host
 def test_patterns_that_match_nothing_warn_and_bad_ones_raise(host):
-    with pytest.warns(UserWarning, match="'bais' in exclude_from_weight_decay matches no variable.*dense/kernel"):
+    with pytest.warns(
+        UserWarning, match="'bais' in exclude_from_weight_decay matches no variable.*dense/kernel"
+    ):
         descend(host, exclude_from_weight_decay="bais")
     with pytest.warns(UserWarning, match="'head' in lr_multipliers"):
         descend(host, lr_multipliers={"head": 2})
@@ -101,9 +119,18 @@ def test_patterns_that_match_nothing_warn_and_bad_ones_raise(host):
 @pytest.mark.long
 def test_the_exclusion_method_survives_a_reload(host, tmp_path):
     model = small_model(host, make("Adam", host, learning_rate=0.1, weight_decay=0.5))
-    model.optimizer.exclude_from_weight_decay(var_list=model.layers[-1].weights, var_names=["hidden/bias"])
+    model.optimizer.exclude_from_weight_decay(
+        var_list=model.layers[-1].weights, var_names=["hidden/bias"]
+    )
     same = small_model(
-        host, make("Adam", host, learning_rate=0.1, weight_decay=0.5, exclude_from_weight_decay=["head", "hidden/bias"])
+        host,
+        make(
+            "Adam",
+            host,
+            learning_rate=0.1,
+            weight_decay=0.5,
+            exclude_from_weight_decay=["head", "hidden/bias"],
+        ),
     )
     fit(model)
     model.save(tmp_path / "m.keras")
@@ -136,8 +163,14 @@ def test_bad_variables_and_gradients_are_refused(host):
 def test_precisions_mix_in_one_step(host):
     dtypes = ["float16", "bfloat16", "float32", "float64"]
     weights = support.variables(host, [np.zeros(4, dtype) for dtype in dtypes])
-    step(space(host).SGDW(0, 1, global_clipnorm=4), [np.full(4, 512, dtype) for dtype in dtypes], weights)
-    assert [(value.dtype.name, value[0]) for value in values(weights)] == [(dtype, -1) for dtype in dtypes]
+    step(
+        space(host).SGDW(0, 1, global_clipnorm=4),
+        [np.full(4, 512, dtype) for dtype in dtypes],
+        weights,
+    )
+    assert [(value.dtype.name, value[0]) for value in values(weights)] == [
+        (dtype, -1) for dtype in dtypes
+    ]
 
 
 @support.needs_tensorflow
@@ -151,7 +184,9 @@ def test_float64_keeps_its_digits_and_float16_its_decay():
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
-@pytest.mark.parametrize("policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", ["Novograd", "Lookahead"])
 @pytest.mark.long
 def test_mixed_precision_follows_float32(host, policy, name):
@@ -172,8 +207,14 @@ def test_mixed_precision_follows_float32(host, policy, name):
         if host == "keras3" and chosen == "mixed_float16":
             model.optimizer.initial_scale = 256.0
         elif chosen == "mixed_float16":
-            model.compile(keras.mixed_precision.LossScaleOptimizer(optimizer(), initial_scale=256), "mse")
-        fit(model, 2, callbacks=[keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / 2)])
+            model.compile(
+                keras.mixed_precision.LossScaleOptimizer(optimizer(), initial_scale=256), "mse"
+            )
+        fit(
+            model,
+            2,
+            callbacks=[keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / 2)],
+        )
         assert values([model.optimizer.learning_rate])[0] == pytest.approx(0.005)
         results.append(model.get_weights())
     assert_close(*results, 5e-3)
@@ -211,5 +252,7 @@ def test_ema_is_what_fit_leaves(host):
         model.layers[0].trainable = False  # Keras 3's own Adam is wrong on repeated rows.
         model.compile(model.optimizer, "mse")
         swap = [library(host).callbacks.SwapEMAWeights()] if host == "keras3" else []
-        model.losses_seen = fit(model, 2, validation_data=(support.X, support.Y), callbacks=swap).history["val_loss"]
+        model.losses_seen = fit(
+            model, 2, validation_data=(support.X, support.Y), callbacks=swap
+        ).history["val_loss"]
     assert_close(*([*model.get_weights(), np.array(model.losses_seen)] for model in models), 1e-4)

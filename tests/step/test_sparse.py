@@ -4,7 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import support
-from tests.support import HOSTS, NEW_HOSTS, assert_close, assert_same, densified, make, state, step, values, variable
+from tests.support import (
+    HOSTS,
+    NEW_HOSTS,
+    assert_close,
+    assert_same,
+    densified,
+    make,
+    state,
+    step,
+    values,
+    variable,
+)
 
 tf = pytest.importorskip("tensorflow")
 MAIN = HOSTS[0]
@@ -14,14 +25,22 @@ TABLE = np.arange(1, 11, dtype="float32").reshape(5, 2)
 @st.composite
 def histories(draw):
     shape = draw(st.sampled_from([(1,), (5,), (2, 3), (9, 2), (4, 2, 3)]))
-    steps = draw(st.lists(st.none() | st.lists(st.integers(0, shape[0] - 1), max_size=12), min_size=1, max_size=4))
-    random, dtype = np.random.RandomState(draw(st.integers(0, 99))), draw(st.sampled_from(["int32", "int64"]))
+    steps = draw(
+        st.lists(
+            st.none() | st.lists(st.integers(0, shape[0] - 1), max_size=12), min_size=1, max_size=4
+        )
+    )
+    random, dtype = (
+        np.random.RandomState(draw(st.integers(0, 99))),
+        draw(st.sampled_from(["int32", "int64"])),
+    )
 
     def normal(size):
         return random.normal(size=size).astype("float32")
 
     return normal(shape), [
-        normal(shape) if r is None else (normal((len(r), *shape[1:])), np.array(r, dtype)) for r in steps
+        normal(shape) if r is None else (normal((len(r), *shape[1:])), np.array(r, dtype))
+        for r in steps
     ]
 
 
@@ -34,9 +53,18 @@ def histories(draw):
 def test_sparse_equals_dense(history, name, host, clipping):
     initial, gradients = history
     results = []
-    for given_ in (gradients, [densified(g, initial.shape) if isinstance(g, tuple) else g for g in gradients]):
+    for given_ in (
+        gradients,
+        [densified(g, initial.shape) if isinstance(g, tuple) else g for g in gradients],
+    ):
         optimizer = make(
-            name, host, learning_rate=0.1, amsgrad=True, weight_decay=0.1, lazy_update=False, **{clipping: 1}
+            name,
+            host,
+            learning_rate=0.1,
+            amsgrad=True,
+            weight_decay=0.1,
+            lazy_update=False,
+            **{clipping: 1},
         )
         weight = variable(host, initial)
         for gradient in given_:
@@ -68,7 +96,10 @@ def test_lazy_novograd_follows_its_formula(history, host):
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_row_outside_raises_before_anything_changes(host, lazy, traced):
-    optimizer, weights = make("NovoGrad", host, lazy_update=lazy), support.variables(host, [TABLE, TABLE])
+    optimizer, weights = (
+        make("NovoGrad", host, lazy_update=lazy),
+        support.variables(host, [TABLE, TABLE]),
+    )
 
     def apply(rows):
         step(optimizer, [TABLE, (TABLE[:2], rows)], weights)
@@ -85,7 +116,9 @@ def test_a_row_outside_raises_before_anything_changes(host, lazy, traced):
 @pytest.mark.parametrize("lazy", [False, True])
 def test_under_xla_a_row_outside_is_dropped(lazy):
     optimizer, weight = make("LAMB", MAIN, lazy_update=lazy), variable(MAIN, TABLE)
-    compiled = tf.function(lambda rows: step(optimizer, [(TABLE, rows)], [weight]), jit_compile=True)
+    compiled = tf.function(
+        lambda rows: step(optimizer, [(TABLE, rows)], [weight]), jit_compile=True
+    )
     compiled(tf.constant([7, 1, -1, 1, 5]))
     if lazy:
         compiled(tf.constant([7, 8, -1, -2, 5]))
@@ -94,7 +127,9 @@ def test_under_xla_a_row_outside_is_dropped(lazy):
     assert_close(values([weight]), values([expected]))
 
 
-@pytest.mark.parametrize("name", [name for name, rule in support.RULES.items() if rule.supports_lazy])
+@pytest.mark.parametrize(
+    "name", [name for name, rule in support.RULES.items() if rule.supports_lazy]
+)
 def test_no_rows_change_no_weight(name):
     more = {"ord": "nuclear"} if name == "ConditionalGradient" else {}
     optimizer, weight = make(name, MAIN, lazy_update=True, **more), variable(MAIN, TABLE)
@@ -106,7 +141,12 @@ def test_no_rows_change_no_weight(name):
 @pytest.mark.parametrize("host", NEW_HOSTS)
 @pytest.mark.parametrize("lazy", [False, True])
 def test_accumulation_moves_the_rows_seen_in_its_cycle(host, lazy):
-    arguments = {"learning_rate": 0.1, "weight_decay": 0.1, "lazy_update": lazy, "global_clipnorm": 1}
+    arguments = {
+        "learning_rate": 0.1,
+        "weight_decay": 0.1,
+        "lazy_update": lazy,
+        "global_clipnorm": 1,
+    }
     optimizer, weights = (
         make("Adam", host, gradient_accumulation_steps=2, **arguments),
         support.variables(host, [TABLE] * 3),
@@ -143,7 +183,9 @@ def test_a_lazy_step_in_keras_3_never_copies_the_table():
         print(*map(tf.config.experimental.get_memory_info("CPU:0").get, ("current", "peak")))
     """
     # TensorFlow's usual allocator keeps no statistics.
-    current, peak = map(int, support.run_python(program, TF_CPU_ALLOCATOR_USE_BFC="true").stdout.split())
+    current, peak = map(
+        int, support.run_python(program, TF_CPU_ALLOCATOR_USE_BFC="true").stdout.split()
+    )
     assert current > 2**25 and peak - current < 2**24
 
 
@@ -151,10 +193,16 @@ def test_a_lazy_step_in_keras_3_never_copies_the_table():
 def test_under_xla_norms_and_means_cover_only_the_real_rows(accumulation):
     def trained(jit_compile):
         arguments = {"lazy_update": True, "cautious": True, "weight_decay": 1}
-        optimizer = make("LAMB", MAIN, lr=0.1, gradient_accumulation_steps=accumulation, **arguments)
+        optimizer = make(
+            "LAMB", MAIN, lr=0.1, gradient_accumulation_steps=accumulation, **arguments
+        )
         weight = variable(MAIN, TABLE)
-        apply = tf.function(lambda *gradient: step(optimizer, [gradient], [weight]), jit_compile=jit_compile)
-        for index, rows in enumerate([[3, 1, 3, 3, 1], [1, 1, 1, 1, 1], [4, 0, 3, 0, 0], [3, 3, 1, 1, 1]]):
+        apply = tf.function(
+            lambda *gradient: step(optimizer, [gradient], [weight]), jit_compile=jit_compile
+        )
+        for index, rows in enumerate(
+            [[3, 1, 3, 3, 1], [1, 1, 1, 1, 1], [4, 0, 3, 0, 0], [3, 3, 1, 1, 1]]
+        ):
             apply(tf.constant(np.sin(TABLE * (1 + index))), tf.constant(rows))
         return values([weight])
 

@@ -7,7 +7,18 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tests.support import HOSTS, RULES, assert_close, assert_same, make, needs_tensorflow, state, step, values, variable
+from tests.support import (
+    HOSTS,
+    RULES,
+    assert_close,
+    assert_same,
+    make,
+    needs_tensorflow,
+    state,
+    step,
+    values,
+    variable,
+)
 from tfa_optreg.step import storage
 
 MAIN = HOSTS[0]
@@ -22,7 +33,11 @@ def normal(seed, shape=SHAPE):
 
 def train(optimizer, weight, seeds):
     for seed in seeds:
-        step(optimizer, [normal(seed, tuple(weight.shape)) + values([weight])[0].astype("float32")], [weight])
+        step(
+            optimizer,
+            [normal(seed, tuple(weight.shape)) + values([weight])[0].astype("float32")],
+            [weight],
+        )
     return values([weight])
 
 
@@ -78,7 +93,9 @@ def test_a_rule_follows_its_float32_self_and_resumes_exactly(name, host, form):
     (result,) = train(optimizer, weight, range(5, 8))
     assert_same(train(resumed, copy, range(5, 8)), [result])
     (exact,) = train(make(name, host, **arguments), variable(host, normal(0)), range(1, 8))
-    assert np.linalg.norm(result - exact) <= (0.05 if form == "bfloat16" else 0.2) * np.linalg.norm(exact - normal(0))
+    assert np.linalg.norm(result - exact) <= (0.05 if form == "bfloat16" else 0.2) * np.linalg.norm(
+        exact - normal(0)
+    )
 
 
 @every_form
@@ -91,7 +108,9 @@ def test_a_slow_mean_decays(form):
     )
 
 
-@pytest.mark.parametrize(("saved", "loaded"), [(None, "int8"), ("int8", "bfloat16"), ("bfloat16", None)])
+@pytest.mark.parametrize(
+    ("saved", "loaded"), [(None, "int8"), ("int8", "bfloat16"), ("bfloat16", None)]
+)
 def test_state_loads_into_another_dtype(saved, loaded, recwarn):
     source, target, weight = (
         make("Yogi", MAIN, state_dtype=saved),
@@ -102,7 +121,9 @@ def test_state_loads_into_another_dtype(saved, loaded, recwarn):
     target.build([weight])
     target.set_weights(source.get_weights())
     for name in ("m", "v"):
-        np.testing.assert_allclose(*values([each.get_slot(weight, name) for each in (target, source)]), 0.13, 1e-4)
+        np.testing.assert_allclose(
+            *values([each.get_slot(weight, name) for each in (target, source)]), 0.13, 1e-4
+        )
     assert not [warning for warning in recwarn if "Loading" in str(warning.message)]
 
 
@@ -113,7 +134,9 @@ def test_a_lazy_step_leaves_the_other_rows_bit_for_bit(form, jit_compile):
     optimizer, table = make("LazyAdam", MAIN, state_dtype=form), variable(MAIN, normal(0))
     train(optimizer, table, [1])
     before = [value for value in state(optimizer) + values([table]) if value.ndim]
-    support.tf.function(lambda: step(optimizer, [(normal(2)[:3], [1, 0, 1])], [table]), jit_compile=jit_compile)()
+    support.tf.function(
+        lambda: step(optimizer, [(normal(2)[:3], [1, 0, 1])], [table]), jit_compile=jit_compile
+    )()
     after = [value for value in state(optimizer) + values([table]) if value.ndim]
     assert [value[2:].tobytes() for value in after] == [value[2:].tobytes() for value in before]
     assert all((new[:2] != old[:2]).any() for new, old in zip(after, before, strict=True))
@@ -129,7 +152,14 @@ def test_replicas_stay_identical(mirrored):
     run = support.tf.function(lambda: mirrored.run(lambda: step(optimizer, [normal(1)], [weight])))
     run(), run()
     for each in (weight, *optimizer.variables):
-        assert_same(*([copy] for copy in values(mirrored.experimental_local_results(getattr(each, "_value", each)))))
+        assert_same(
+            *(
+                [copy]
+                for copy in values(
+                    mirrored.experimental_local_results(getattr(each, "_value", each))
+                )
+            )
+        )
 
 
 @every_form
@@ -137,13 +167,20 @@ def test_a_user_s_rule_sees_float32_and_can_keep_a_slot_whole(form):
     @dataclass(frozen=True)
     class Own(tfa.Rule):
         def slots(self):
-            return [tfa.Slot("unused"), tfa.Slot("sum", initial=1.0), tfa.Slot("exact", precision="float32")]
+            return [
+                tfa.Slot("unused"),
+                tfa.Slot("sum", initial=1.0),
+                tfa.Slot("exact", precision="float32"),
+            ]
 
         def update(self, weight, gradient, state, step):
             assert {tfa.ops.dtype(value) for value in state.values()} == {"float32"}
             return weight, {"sum": state["sum"] + gradient, "exact": gradient}
 
-    optimizer, weight = tfa.create_optimizer(Own, host=MAIN, state_dtype=form), variable(MAIN, normal(0))
+    optimizer, weight = (
+        tfa.create_optimizer(Own, host=MAIN, state_dtype=form),
+        variable(MAIN, normal(0)),
+    )
     step(optimizer, [normal(1)], [weight])
     total, exact = values([optimizer.get_slot(weight, name) for name in ("sum", "exact")])
     np.testing.assert_allclose(total, 1 + normal(1), 0.26)
@@ -167,7 +204,10 @@ def test_small_steps_add_up_with_stochastic_rounding_and_warn_without(dtype, sta
 
 
 def test_a_preconditioner_keeps_its_precision_where_it_has_the_weight_s_shape():
-    optimizer, (weight,) = make("SOAP", MAIN, state_dtype="int8"), support.variables(MAIN, [np.ones((32, 32), "f")])
+    optimizer, (weight,) = (
+        make("SOAP", MAIN, state_dtype="int8"),
+        support.variables(MAIN, [np.ones((32, 32), "f")]),
+    )
     optimizer.build([weight])
     shaped = [value.dtype.name for value in state(optimizer) if value.shape == (32, 32)]
     # Two covariances, two bases and the momentum that they rotate. Only the mean square is packed.
@@ -185,13 +225,18 @@ def test_a_momentum_keeps_its_small_values_beside_a_large_one_which_stays_fine(r
     assert np.abs(draws[:, :, :2] - 1).max() <= 1 / 8
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "Adam")) for name in RULES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "Adam")) for name in RULES]
+)
 def test_small_gradients_beside_large_ones_move_their_weights_as_with_float32_state(name):
     gradient = 1e-3 * (1 + np.abs(normal(1, (16, 64))))
     gradient[:, 0] = 100
 
     def moved(**arguments):
-        optimizer, weight = make(name, MAIN, **arguments), variable(MAIN, np.zeros((16, 64), "float32"))
+        optimizer, weight = (
+            make(name, MAIN, **arguments),
+            variable(MAIN, np.zeros((16, 64), "float32")),
+        )
         for _ in range(12):
             step(optimizer, [gradient], [weight])
         return np.abs(values([weight])[0][:, 1:]).mean()
@@ -202,7 +247,11 @@ def test_small_gradients_beside_large_ones_move_their_weights_as_with_float32_st
 @pytest.mark.parametrize("writer", ["lookahead", "groups", "ema", "constraint"])
 def test_every_write_of_a_bfloat16_weight_is_rounded_at_random(writer):
     def moved(dtype):
-        ema = {"use_ema": True, "ema_momentum": 0.7, "ema_overwrite_frequency": 3} if writer == "ema" else {}
+        ema = (
+            {"use_ema": True, "ema_momentum": 0.7, "ema_overwrite_frequency": 3}
+            if writer == "ema"
+            else {}
+        )
         optimizer = make("SGD", MAIN, lr=1e-4, stochastic_rounding=True, **ema)
         if writer == "groups":
             optimizer = support.space(MAIN).MultiOptimizer([(optimizer, ".*")])
@@ -226,11 +275,15 @@ class Growing(support.keras.constraints.Constraint):
 @every_form
 @pytest.mark.parametrize("is_sparse", [False, True][: 1 + support.ON_TENSORFLOW])
 def test_the_accumulator_has_16_bits_and_loses_no_small_gradient(form, is_sparse):
-    optimizer = make("SGD", MAIN, lr=8, state_dtype=form, gradient_accumulation_steps=8, lazy_update=is_sparse)
+    optimizer = make(
+        "SGD", MAIN, lr=8, state_dtype=form, gradient_accumulation_steps=8, lazy_update=is_sparse
+    )
     weight = variable(MAIN, np.zeros(SHAPE, "float32"))
     for size in [1, *[1e-3] * 7] * 2:
         gradient = np.full(SHAPE, size, "float32")
-        step(optimizer, [(gradient[1:], np.arange(1, SHAPE[0])) if is_sparse else gradient], [weight])
+        step(
+            optimizer, [(gradient[1:], np.arange(1, SHAPE[0])) if is_sparse else gradient], [weight]
+        )
     (result,) = values([weight])
     assert result[1:].mean() == pytest.approx(-2.014, abs=1e-3) and result[0].any() != is_sparse
     assert sum(value.nbytes for value in state(optimizer)) / np.prod(SHAPE) < 2.1
@@ -239,7 +292,8 @@ def test_the_accumulator_has_16_bits_and_loses_no_small_gradient(form, is_sparse
 @pytest.mark.parametrize(("saved", "loaded"), [(None, "int8"), ("bfloat16", None)])
 def test_a_half_filled_accumulator_loads_into_another_dtype(saved, loaded):
     source, target = (
-        make("SGD", MAIN, lr=2, gradient_accumulation_steps=2, state_dtype=form) for form in (saved, loaded)
+        make("SGD", MAIN, lr=2, gradient_accumulation_steps=2, state_dtype=form)
+        for form in (saved, loaded)
     )
     weight = variable(MAIN, normal(0))
     step(source, [normal(1)], [weight])
@@ -264,7 +318,9 @@ def test_small_state_trains_and_is_saved_in_a_v1_graph(form, host, tmp_path):
         path = checkpoint.save(f"{tmp_path}/c")
         session.run(update)
         checkpoint.restore(path).assert_consumed().run_restore_ops(session)
-        np.testing.assert_allclose(session.run(optimizer.get_slot(weights[0], "m")), 0.1 * normal(0), 0.13, 1e-3)
+        np.testing.assert_allclose(
+            session.run(optimizer.get_slot(weights[0], "m")), 0.1 * normal(0), 0.13, 1e-3
+        )
 
 
 @needs_tensorflow
@@ -288,7 +344,9 @@ def test_a_step_with_packed_or_scalar_slots_exports(name, form, host, tmp_path):
 
     module.update = update
     update(normal(1))
-    tf.saved_model.save(module, str(tmp_path), signatures={"update": update.get_concrete_function()})
+    tf.saved_model.save(
+        module, str(tmp_path), signatures={"update": update.get_concrete_function()}
+    )
     loaded = tf.saved_model.load(str(tmp_path))
     assert_close([loaded.update(normal(2))], [update(normal(2))])
     assert module.optimizer.get_slot_names() == ["m", "v"]

@@ -23,10 +23,18 @@ def groups(first, second):
 
 PAIRS = {
     "warm-up": lambda: (ours.ScheduleFreeAdamW(warmup_steps=100), ours.ScheduleFreeAdamW()),
-    "total_steps": lambda: (ours.Lookahead(ours.RectifiedAdam(total_steps=100)), ours.Lookahead(ours.RectifiedAdam())),
+    "total_steps": lambda: (
+        ours.Lookahead(ours.RectifiedAdam(total_steps=100)),
+        ours.Lookahead(ours.RectifiedAdam()),
+    ),
     "decay": lambda: (ours.SGD(decay=5), ours.SGD()),
-    "multiplier": lambda: tuple(ours.SGD(lr_multipliers={"head": f}) for f in (tfa.schedules.WarmUp(2, 9), 2)),
-    "groups": lambda: (groups(tfa.schedules.WarmUp(0.2, 9), schedules.CosineDecay(0.1, 9)), groups(0.2, 0.1)),
+    "multiplier": lambda: tuple(
+        ours.SGD(lr_multipliers={"head": f}) for f in (tfa.schedules.WarmUp(2, 9), 2)
+    ),
+    "groups": lambda: (
+        groups(tfa.schedules.WarmUp(0.2, 9), schedules.CosineDecay(0.1, 9)),
+        groups(0.2, 0.1),
+    ),
 }
 
 

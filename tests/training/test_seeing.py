@@ -35,15 +35,32 @@ def test_the_summary_sees_through_wrappers_and_groups(host):
     ours, lines = space(host), []
 
     def optimizer(model):
-        rest = ours.Adam(weight_decay=0.25, exclude_from_weight_decay="bias", lr_multipliers={model.layers[2]: 0.5})
-        return ours.Lookahead(ours.MultiOptimizer([(support.stock(host).SGD(), "embedding")], default=rest))
+        rest = ours.Adam(
+            weight_decay=0.25,
+            exclude_from_weight_decay="bias",
+            lr_multipliers={model.layers[2]: 0.5},
+        )
+        return ours.Lookahead(
+            ours.MultiOptimizer([(support.stock(host).SGD(), "embedding")], default=rest)
+        )
 
     model = small_model(host, optimizer)
     model.optimizer.summary(lines.append)
-    rows = {line.split()[0].removeprefix("small/"): line.split(")  ", 1)[-1].split() for line in lines[0].splitlines()}
+    rows = {
+        line.split()[0].removeprefix("small/"): line.split(")  ", 1)[-1].split()
+        for line in lines[0].splitlines()
+    }
     counter = 8 if support.ON_TENSORFLOW else 4
-    assert rows["hidden/kernel"] == ["Lookahead(Adam)", "0.5", "0.25", str(3 * 96 + 3 * counter), "B"]
-    assert rows["head/bias"][:3] == ["Lookahead(Adam)", "1", "0"] and "SGD" in " ".join(rows["embedding/embeddings"])
+    assert rows["hidden/kernel"] == [
+        "Lookahead(Adam)",
+        "0.5",
+        "0.25",
+        str(3 * 96 + 3 * counter),
+        "B",
+    ]
+    assert rows["head/bias"][:3] == ["Lookahead(Adam)", "1", "0"] and "SGD" in " ".join(
+        rows["embedding/embeddings"]
+    )
     assert "5 variables, 69 weights" in lines[0]
 
 
@@ -54,7 +71,12 @@ def test_a_custom_loop_reads_the_metrics(host):
     optimizer.track_metrics()
     for gradients in ([[6.0], [8.0]], [[np.nan], [0.0]], [[0.0], [2.0]]):
         step(optimizer, gradients, weights)
-    expected = {"gradient_norm": 6, "clipped_fraction": 0.5, "update_ratio": 6 / 15, "effective_learning_rate": 0.5}
+    expected = {
+        "gradient_norm": 6,
+        "clipped_fraction": 0.5,
+        "update_ratio": 6 / 15,
+        "effective_learning_rate": 0.5,
+    }
     assert optimizer.read_metrics() == pytest.approx(expected | {"skipped_steps": 1})
     assert np.isnan(optimizer.read_metrics()["gradient_norm"])
 
@@ -68,21 +90,28 @@ def test_the_effective_rate_and_the_update_ratio_of_a_large_variable():
         weight = support.variable(MAIN, initial)
         optimizer.track_metrics()
         step(optimizer, [gradient], [weight])
-        read, ratio = optimizer.read_metrics(), np.linalg.norm(values([weight])[0] - initial) / np.linalg.norm(initial)
-        assert read["effective_learning_rate"] == rate and read["update_ratio"] == pytest.approx(ratio, 0.03)
+        read, ratio = (
+            optimizer.read_metrics(),
+            np.linalg.norm(values([weight])[0] - initial) / np.linalg.norm(initial),
+        )
+        assert read["effective_learning_rate"] == rate and read["update_ratio"] == pytest.approx(
+            ratio, 0.03
+        )
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 def test_the_callback_logs_changes_nothing_and_is_not_saved(host, tmp_path):
     model, plain = (
-        small_model(host, space(host).Lookahead(space(host).LazyAdam(0.05, clipnorm=1e-3))) for _ in range(2)
+        small_model(host, space(host).Lookahead(space(host).LazyAdam(0.05, clipnorm=1e-3)))
+        for _ in range(2)
     )
     fit(model)
     logger = library(host).callbacks.CSVLogger(str(tmp_path / "log.csv"))
     history = fit(model, 2, callbacks=[logger, callbacks(host).OptimizerMetrics()]).history
     fit(plain, 3)
     assert_same(
-        model.get_weights() + support.state(model.optimizer), plain.get_weights() + support.state(plain.optimizer)
+        model.get_weights() + support.state(model.optimizer),
+        plain.get_weights() + support.state(plain.optimizer),
     )
     assert history["clipped_fraction"] == [1, 1] and 0 < history["update_ratio"][1] < 0.2
     with open(tmp_path / "log.csv") as file:
@@ -92,7 +121,11 @@ def test_the_callback_logs_changes_nothing_and_is_not_saved(host, tmp_path):
 @pytest.mark.parametrize("host", KERAS_HOSTS[:2])
 @pytest.mark.parametrize("jit_compile", [False, True] if support.ON_TENSORFLOW else ["auto"])
 def test_skipped_steps_in_a_row_warn_and_then_stop_a_fit(host, jit_compile):
-    model = small_model(host, space(host).SGD(skip_nonfinite=True, max_consecutive_skips=12), jit_compile=jit_compile)
+    model = small_model(
+        host,
+        space(host).SGD(skip_nonfinite=True, max_consecutive_skips=12),
+        jit_compile=jit_compile,
+    )
     with (
         pytest.warns(UserWarning, match="10 steps in a row"),
         pytest.raises(Exception, match="max_consecutive_skips: 12"),
@@ -103,7 +136,9 @@ def test_skipped_steps_in_a_row_warn_and_then_stop_a_fit(host, jit_compile):
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 def test_statistics_that_a_skipped_batch_has_spoiled_warn_and_can_be_recomputed(host):
     keras = support.library(host)
-    model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+    model = keras.Sequential(
+        [keras.Input(X.shape[1:]), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
+    )
     model.compile(space(host).SGD(skip_nonfinite=True), "mse")
     with pytest.warns(UserWarning, match="moving_mean.*fit_bn"):
         model.fit(X * np.nan, X[:, :1], verbose=0)
@@ -112,7 +147,10 @@ def test_statistics_that_a_skipped_batch_has_spoiled_warn_and_can_be_recomputed(
 
 
 def test_a_good_step_ends_a_run_of_skips():
-    optimizer, weight = space(MAIN).SGD(skip_nonfinite=True, max_consecutive_skips=2), support.variable(MAIN, [0.0])
+    optimizer, weight = (
+        space(MAIN).SGD(skip_nonfinite=True, max_consecutive_skips=2),
+        support.variable(MAIN, [0.0]),
+    )
     for gradient in (np.nan, 1.0, np.nan):
         step(optimizer, [[gradient]], [weight])
     with pytest.raises(RuntimeError, match="2 steps in a row"):
@@ -145,7 +183,9 @@ def test_layerwise_decay_and_a_scheduled_multiplier_survive_saving(host, tmp_pat
 def test_a_shadowed_pattern_warns_and_one_for_frozen_layers_does_not():
     model = small_model(MAIN)
     model.layers[0].trainable = False
-    model.compile(space(MAIN).SGD(lr_multipliers={"embedding": 0.1, "head": 2, "head/bias": 3}), "mse")
+    model.compile(
+        space(MAIN).SGD(lr_multipliers={"embedding": 0.1, "head": 2, "head/bias": 3}), "mse"
+    )
     with warned("'head/bias' in lr_multipliers has no effect"):
         ones(model)
 
@@ -157,7 +197,9 @@ def test_groups_have_a_default_and_a_joint_norm(host):
             (support.stock(host).SGD(1.0), [model.layers[0], model.layers[3].bias]),
             (space(host).SGD(2.0), "hidden"),
         ]
-        return space(host).MultiOptimizer(groups, default=space(host).SGD(3.0), global_clipnorm=69**0.5 / 2)
+        return space(host).MultiOptimizer(
+            groups, default=space(host).SGD(3.0), global_clipnorm=69**0.5 / 2
+        )
 
     model = small_model(host, optimizer)
     again = small_model(host, space(host).MultiOptimizer.from_config(model.optimizer.get_config()))
@@ -176,11 +218,23 @@ def test_doubtful_arguments_warn_when_they_are_given():
 def test_the_range_test_suggests_a_rate_and_leaves_everything_as_it_was(host):
     keras, x = library(host), np.random.RandomState(0).normal(size=(256, 4)).astype("float32")
     model = keras.Sequential(
-        [keras.layers.BatchNormalization(scale=False), keras.layers.Dense(1, kernel_initializer="zeros")]
+        [
+            keras.layers.BatchNormalization(scale=False),
+            keras.layers.Dense(1, kernel_initializer="zeros"),
+        ]
     )
-    model.compile(space(host).Lookahead(space(host).SGD(keras.optimizers.schedules.CosineDecay(0.01, 9))), "mse")
-    result = tfa.find_learning_rate(model, x, x.sum(1), steps=60, min_rate=1e-4, batch_size=64, verbose=0)
-    assert 0.01 < result.suggestion < 0.15 and len(result.rates) < 60 and result.losses[-1] > result.losses[0]
+    model.compile(
+        space(host).Lookahead(space(host).SGD(keras.optimizers.schedules.CosineDecay(0.01, 9))),
+        "mse",
+    )
+    result = tfa.find_learning_rate(
+        model, x, x.sum(1), steps=60, min_rate=1e-4, batch_size=64, verbose=0
+    )
+    assert (
+        0.01 < result.suggestion < 0.15
+        and len(result.rates) < 60
+        and result.losses[-1] > result.losses[0]
+    )
     model.fit(x, x.sum(1), verbose=0)
     before = model.get_weights() + model.optimizer.get_weights()
 
@@ -190,7 +244,11 @@ def test_the_range_test_suggests_a_rate_and_leaves_everything_as_it_was(host):
 
     with pytest.raises(KeyError):
         tfa.find_learning_rate(
-            model, x, x.sum(1), callbacks=[keras.callbacks.LambdaCallback(on_batch_end=fail)], verbose=0
+            model,
+            x,
+            x.sum(1),
+            callbacks=[keras.callbacks.LambdaCallback(on_batch_end=fail)],
+            verbose=0,
         )
     assert_same(model.get_weights() + model.optimizer.get_weights(), before)
     model.fit(x, x.sum(1), verbose=0)

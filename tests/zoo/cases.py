@@ -11,7 +11,15 @@ MAIN = support.HOSTS[0]
 KERAS = support.library(MAIN)
 FIRST_PARTS = "bias|beta|part0"  # A pattern that chooses some variables of most layers.
 # Outside `jit`, JAX compiles each operation for each shape. These exhibits have three shapes between them.
-FEW_SHAPES = ["Dense", "SimpleRNN", "BatchNormalization", "shared", "constrained", "Embedding", "tied"]
+FEW_SHAPES = [
+    "Dense",
+    "SimpleRNN",
+    "BatchNormalization",
+    "shared",
+    "constrained",
+    "Embedding",
+    "tied",
+]
 
 # A rate at which each step shows, and epsilons that are large enough to matter.
 _ADAM = {"learning_rate": 0.05, "beta_1": 0.7, "beta_2": 0.8, "epsilon": 1e-3}
@@ -29,7 +37,11 @@ RULES = {
     "RMSprop": {"learning_rate": 0.05, "rho": 0.8, "momentum": 0.6, "epsilon": 1e-3},
     "SGDW": {"learning_rate": 0.05, "momentum": 0.6, "weight_decay": 0.0},
     "Ftrl": {"learning_rate": 0.05, "l1_regularization_strength": 0.01, "beta": 0.1},
-    "ProximalAdagrad": {"learning_rate": 0.05, "l1_regularization_strength": 0.01, "l2_regularization_strength": 0.2},
+    "ProximalAdagrad": {
+        "learning_rate": 0.05,
+        "l1_regularization_strength": 0.01,
+        "l2_regularization_strength": 0.2,
+    },
 }
 _OTHERWISE = {"learning_rate": 0.05}
 
@@ -66,7 +78,10 @@ def shared_options(keras, layers):
         "schedule": {"learning_rate": schedules.ExponentialDecay(0.08, 1, 0.7)},
         "weight_decay": {"weight_decay": 0.1},
         "late_decay": {"weight_decay": schedules.PiecewiseConstantDecay([0], [0.0, 0.1])},
-        "exclusions": {"weight_decay": 0.1, "exclude_from_weight_decay": [FIRST_PARTS, *layers[:1]]},
+        "exclusions": {
+            "weight_decay": 0.1,
+            "exclude_from_weight_decay": [FIRST_PARTS, *layers[:1]],
+        },
         "lr_multipliers": {"lr_multipliers": {FIRST_PARTS: 2.0, **dict.fromkeys(layers[-1:], 0.3)}},
         "clipvalue": {"clipvalue": 0.2},
         "clipnorm": {"clipnorm": 0.5},
@@ -90,7 +105,12 @@ _RIVALS = [
     {"lazy", "not_lazy"},
 ]
 # The exhibits without which an option would change nothing.
-_NEEDS = {"bfloat16": "stored_table", "int8": "stored_table", "lazy": "Embedding", "not_lazy": "Embedding"}
+_NEEDS = {
+    "bfloat16": "stored_table",
+    "int8": "stored_table",
+    "lazy": "Embedding",
+    "not_lazy": "Embedding",
+}
 
 
 class Case(NamedTuple):
@@ -120,7 +140,11 @@ def shared_pairs(seed, options=SHARED_OPTIONS):
     for _ in players[1:]:
         pairs += zip(players[:half], reversed(players[half:]), strict=True)
         players.insert(1, players.pop())
-    return [pair for pair in pairs if None not in pair and not any(set(pair) <= rivals for rivals in _RIVALS)]
+    return [
+        pair
+        for pair in pairs
+        if None not in pair and not any(set(pair) <= rivals for rivals in _RIVALS)
+    ]
 
 
 def with_shared_pairs(rules, seed, count=None, options=SHARED_OPTIONS):

@@ -11,7 +11,9 @@ def operations(keras):
         return keras.ops
     import tensorflow as tf
 
-    return types.SimpleNamespace(matmul=tf.matmul, sin=tf.sin, sum=tf.reduce_sum, transpose=tf.transpose)
+    return types.SimpleNamespace(
+        matmul=tf.matmul, sin=tf.sin, sum=tf.reduce_sum, transpose=tf.transpose
+    )
 
 
 @functools.cache
@@ -28,7 +30,9 @@ def classes(keras):
 
         def build(self, _):
             self.parts = [
-                self.add_weight(name=f"part{index}", shape=tuple(shape), initializer="random_normal")
+                self.add_weight(
+                    name=f"part{index}", shape=tuple(shape), initializer="random_normal"
+                )
                 for index, shape in enumerate(self.shapes)
             ]
 

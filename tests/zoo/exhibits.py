@@ -14,7 +14,9 @@ from tests.zoo import custom
 from tfa_optreg.step import metrics, storage
 
 BACKEND = support.keras.backend.backend()
-LONGEST_PRECONDITIONED = 6  # SOAP's `max_precondition_dim` in these tests. Its default would take minutes.
+LONGEST_PRECONDITIONED = (
+    6  # SOAP's `max_precondition_dim` in these tests. Its default would take minutes.
+)
 
 
 class Exhibit(NamedTuple):
@@ -71,18 +73,30 @@ def stock(keras):
         **recurrent("GRUCell"),
         **recurrent("LSTMCell"),
         "RNN": Exhibit(lambda: layers.RNN(layers.SimpleRNNCell(4), go_backwards=True), SEQUENCE),
-        "StackedRNNCells": Exhibit(lambda: layers.RNN([layers.SimpleRNNCell(4), layers.SimpleRNNCell(4)]), SEQUENCE),
+        "StackedRNNCells": Exhibit(
+            lambda: layers.RNN([layers.SimpleRNNCell(4), layers.SimpleRNNCell(4)]), SEQUENCE
+        ),
         "Bidirectional": Exhibit(lambda: layers.Bidirectional(layers.SimpleRNN(4)), SEQUENCE),
         "TimeDistributed": Exhibit(lambda: layers.TimeDistributed(layers.Dense(4)), SEQUENCE),
-        "SpectralNormalization": Exhibit(lambda: layers.SpectralNormalization(layers.Dense(4)), VECTOR),
-        "Normalization": Exhibit(lambda: keras.Sequential([layers.Normalization(), layers.Dense(4)]), VECTOR),
+        "SpectralNormalization": Exhibit(
+            lambda: layers.SpectralNormalization(layers.Dense(4)), VECTOR
+        ),
+        "Normalization": Exhibit(
+            lambda: keras.Sequential([layers.Normalization(), layers.Dense(4)]), VECTOR
+        ),
         "Pipeline": Exhibit(lambda: layers.Pipeline([layers.Dense(4)]), VECTOR),
         "Embedding": Exhibit(lambda: layers.Embedding(12, 4), (3,), ids=12),
         "ReversibleEmbedding": Exhibit(lambda: layers.ReversibleEmbedding(12, 4), (3,), ids=12),
-        "Attention": Exhibit(lambda: layers.Attention(use_scale=True), SEQUENCE, copies=2, as_list=True),
-        "AdditiveAttention": Exhibit(lambda: layers.AdditiveAttention(), SEQUENCE, copies=2, as_list=True),
+        "Attention": Exhibit(
+            lambda: layers.Attention(use_scale=True), SEQUENCE, copies=2, as_list=True
+        ),
+        "AdditiveAttention": Exhibit(
+            lambda: layers.AdditiveAttention(), SEQUENCE, copies=2, as_list=True
+        ),
         "MultiHeadAttention": Exhibit(lambda: layers.MultiHeadAttention(2, 4), SEQUENCE, copies=2),
-        "GroupQueryAttention": Exhibit(lambda: layers.GroupQueryAttention(4, 2, 1), SEQUENCE, copies=2),
+        "GroupQueryAttention": Exhibit(
+            lambda: layers.GroupQueryAttention(4, 2, 1), SEQUENCE, copies=2
+        ),
     }
     for rank in (1, 2, 3):
         found |= plain(f"Conv{rank}D", _spatial(rank), 4, 2)
@@ -91,7 +105,9 @@ def stock(keras):
         found |= plain(f"DepthwiseConv{rank}D", _spatial(rank), 2)
         found |= plain(f"SeparableConv{rank}D", _spatial(rank), 4, 2)
         found |= plain(f"LocallyConnected{rank}D", _spatial(rank), 4, 2)
-    if keras is not support.library(support.HOSTS[0]):  # tf-keras's own fails where `tf.keras` is Keras 3.
+    if keras is not support.library(
+        support.HOSTS[0]
+    ):  # tf-keras's own fails where `tf.keras` is Keras 3.
         del found["SpectralNormalization"]
     return {name: exhibit for name, exhibit in found.items() if hasattr(layers, name)}
 
@@ -110,7 +126,9 @@ def foreign(keras):
         return layers.TorchModuleWrapper(torch.nn.Linear(4, 4))
 
     def jax_function():
-        return layers.JaxLayer(lambda params, inputs: inputs @ params["kernel"], params={"kernel": _square()})
+        return layers.JaxLayer(
+            lambda params, inputs: inputs @ params["kernel"], params={"kernel": _square()}
+        )
 
     def flax_module():
         import flax.linen
@@ -122,7 +140,9 @@ def foreign(keras):
         tf = support.tf
         module = tf.Module()
         module.kernel = tf.Variable(_square(), name="kernel")
-        module.serve = tf.function(lambda x: x @ module.kernel, input_signature=[tf.TensorSpec((None, 4))])
+        module.serve = tf.function(
+            lambda x: x @ module.kernel, input_signature=[tf.TensorSpec((None, 4))]
+        )
         with tempfile.TemporaryDirectory() as folder:
             tf.saved_model.save(module, folder)
             return layers.TFSMLayer(folder)
@@ -139,7 +159,9 @@ def foreign(keras):
         return {"TFSMLayer": Exhibit(saved_model, VECTOR)}
     if BACKEND == "torch":
         return {"TorchModuleWrapper": Exhibit(torch_module, VECTOR)}
-    with_flax = {"FlaxLayer": Exhibit(flax_module, VECTOR)} if importlib.util.find_spec("flax") else {}
+    with_flax = (
+        {"FlaxLayer": Exhibit(flax_module, VECTOR)} if importlib.util.find_spec("flax") else {}
+    )
     return {"JaxLayer": Exhibit(jax_function, VECTOR), **with_flax}
 
 
@@ -176,7 +198,9 @@ def low_rank(keras):
         return {}
     return {
         "lora_dense": Exhibit(lambda: layers.Dense(4, lora_rank=2), VECTOR),
-        "lora_einsum": Exhibit(lambda: layers.EinsumDense("ab,bcd->acd", (2, 4), lora_rank=2), VECTOR),
+        "lora_einsum": Exhibit(
+            lambda: layers.EinsumDense("ab,bcd->acd", (2, 4), lora_rank=2), VECTOR
+        ),
         "lora_conv": Exhibit(lambda: layers.Conv1D(4, 2, lora_rank=2), SEQUENCE),
         "lora_embedding": Exhibit(lambda: layers.Embedding(12, 4, lora_rank=2), (3,), ids=12),
         "lora_attention": Exhibit(attention, SEQUENCE),
@@ -198,9 +222,18 @@ def thresholds(keras):
     """Variables on both sides of each size at which a step changes its ways."""
     longest = LONGEST_PRECONDITIONED
     shapes = {
-        "smallest_stored": [_matrix(storage.SMALLEST_VARIABLE - 1), _matrix(storage.SMALLEST_VARIABLE)],
-        "shortest_row": [_stored_rows(storage._SHORTEST_ROW - 1), _stored_rows(storage._SHORTEST_ROW)],
-        "block": [_stored_rows(length) for length in (storage._BLOCK - 1, storage._BLOCK + 1, 2 * storage._BLOCK)],
+        "smallest_stored": [
+            _matrix(storage.SMALLEST_VARIABLE - 1),
+            _matrix(storage.SMALLEST_VARIABLE),
+        ],
+        "shortest_row": [
+            _stored_rows(storage._SHORTEST_ROW - 1),
+            _stored_rows(storage._SHORTEST_ROW),
+        ],
+        "block": [
+            _stored_rows(length)
+            for length in (storage._BLOCK - 1, storage._BLOCK + 1, 2 * storage._BLOCK)
+        ],
         "sample": [_matrix(metrics._SAMPLE), _matrix(metrics._SAMPLE + 1)],
         "preconditioned": [(longest, longest + 1), (longest + 1, longest + 1)],
     }
@@ -212,9 +245,13 @@ def thresholds(keras):
         shapes["most_weights"] = [_matrix(most // 2)] * 3 + [_matrix(most + 1)]
         shapes["most_variables"] = [(4,)] * (engine._MOST_VARIABLES_IN_A_CALL + 1)
     shaped = custom.classes(keras)["Shaped"]
-    found = {name: Exhibit(functools.partial(shaped, sizes), VECTOR) for name, sizes in shapes.items()}
+    found = {
+        name: Exhibit(functools.partial(shaped, sizes), VECTOR) for name, sizes in shapes.items()
+    }
     rows, length = _stored_rows(storage._BLOCK)
-    return found | {"stored_table": Exhibit(lambda: keras.layers.Embedding(rows, length), (3,), ids=rows)}
+    return found | {
+        "stored_table": Exhibit(lambda: keras.layers.Embedding(rows, length), (3,), ids=rows)
+    }
 
 
 @functools.cache

@@ -34,7 +34,9 @@ def subclassed(keras, is_backwards):
 
 
 def nested_and_shared(keras, is_backwards):
-    first, second, shared = _in_order([keras.layers.Dense(4, activation="tanh") for _ in range(3)], is_backwards)
+    first, second, shared = _in_order(
+        [keras.layers.Dense(4, activation="tanh") for _ in range(3)], is_backwards
+    )
     inner = _chained(keras, [first, second])
     return _chained(keras, [shared, inner, shared]), first, shared
 

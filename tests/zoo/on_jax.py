@@ -20,7 +20,9 @@ def cheap_initializers(seed):
 
     with contextlib.ExitStack() as patches:
         for name in _RANDOM if keras.backend.backend() == "jax" else ():
-            patches.enter_context(mock.patch.object(getattr(keras.initializers, name), "__call__", draw))
+            patches.enter_context(
+                mock.patch.object(getattr(keras.initializers, name), "__call__", draw)
+            )
         yield
 
 

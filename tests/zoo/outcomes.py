@@ -59,5 +59,7 @@ def assert_moved_alike(sample, actual, expected, shares=1e-4):
 
 def assert_same_state(actual, expected):
     """Slots that show in the weights only later, such as an average or a cycle's sum, must be right too."""
-    for index, (one, other) in enumerate(zip(support.state(actual), support.state(expected), strict=True)):
+    for index, (one, other) in enumerate(
+        zip(support.state(actual), support.state(expected), strict=True)
+    ):
         assert _norm(one - other) <= 1e-4 * _norm(other) + 1e-6, index

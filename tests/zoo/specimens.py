@@ -27,7 +27,10 @@ def densified(gradient):
 
 
 def as_arrays(gradients):
-    return [g if isinstance(g, np.ndarray | np.generic) else support.as_numpy(densified(g)) for g in gradients]
+    return [
+        g if isinstance(g, np.ndarray | np.generic) else support.as_numpy(densified(g))
+        for g in gradients
+    ]
 
 
 def assign(variables, values):
@@ -48,7 +51,11 @@ def _backward_function(layer, loss_of, example):
     def on_torch(arguments):
         import torch
 
-        return list(torch.autograd.grad(loss_of(layer(*arguments)), [variable.value for variable in variables]))
+        return list(
+            torch.autograd.grad(
+                loss_of(layer(*arguments)), [variable.value for variable in variables]
+            )
+        )
 
     if BACKEND == "jax":
         return on_jax.backward_function(layer, loss_of, example)
@@ -77,7 +84,10 @@ def specimen(keras, name):
     first = backward(batches[0])
     # The second pass is from a little way downhill, where no LoRA factor is zero, and so both have a gradient.
     slopes = as_arrays(first)
-    assign(variables, [value - 0.02 * np.sign(slope) for value, slope in zip(start, slopes, strict=True)])
+    assign(
+        variables,
+        [value - 0.02 * np.sign(slope) for value, slope in zip(start, slopes, strict=True)],
+    )
     second = backward(batches[1])
     assign(variables, start)
     return Specimen(layer, variables, start, [first, second])
@@ -95,14 +105,19 @@ def gathered(keras, names):
 
 def _scaled(gradient, factor):
     if is_sparse(gradient):
-        return support.tf.IndexedSlices(gradient.values * factor, gradient.indices, gradient.dense_shape)
+        return support.tf.IndexedSlices(
+            gradient.values * factor, gradient.indices, gradient.dense_shape
+        )
     return np.asarray(gradient * factor) if BACKEND == "jax" else gradient * factor
 
 
 def gradient_steps(sample, count, spoiled=None):
     """Gradients for that many steps, which change in size, sign and rows. One at step `spoiled` is not finite."""
     factors = [1.0, 0.7, -0.4, 2.0, 0.03, -1.3, 0.9]
-    steps = [[_scaled(gradient, factors[index]) for gradient in sample.passes[index % 2]] for index in range(count)]
+    steps = [
+        [_scaled(gradient, factors[index]) for gradient in sample.passes[index % 2]]
+        for index in range(count)
+    ]
     if spoiled is not None:
         steps[spoiled][-1] = _scaled(steps[spoiled][-1], float("nan"))
     return steps

@@ -25,7 +25,10 @@ _OTHERS = """
     RandomRotation RandomSaturation RandomSharpness RandomShear RandomTranslation RandomWidth RandomZoom ReLU
     RepeatVector Rescaling Reshape Resizing Softmax Solarization Subtract ThresholdedReLU UnitNormalization
 """
-WEIGHTLESS = {*_OTHERS.split(), *(f"{name}{rank}D" for name in _IN_EACH_RANK.split() for rank in (1, 2, 3))}
+WEIGHTLESS = {
+    *_OTHERS.split(),
+    *(f"{name}{rank}D" for name in _IN_EACH_RANK.split() for rank in (1, 2, 3)),
+}
 ABSTRACT = {"Layer", "Wrapper", "AbstractRNNCell"}
 # What these keep is counted from data, and never reaches an optimizer.
 VOCABULARIES = {"IntegerLookup", "StringLookup", "TextVectorization"}
@@ -33,32 +36,59 @@ if KERAS.__version__.startswith("2."):
     WEIGHTLESS -= {"Discretization"}
     VOCABULARIES |= {"Discretization"}
 # The zoo has each of these on the backend that it belongs to.
-BACKEND_OF = {"TFSMLayer": "tensorflow", "TorchModuleWrapper": "torch", "JaxLayer": "jax", "FlaxLayer": "jax"}
+BACKEND_OF = {
+    "TFSMLayer": "tensorflow",
+    "TorchModuleWrapper": "torch",
+    "JaxLayer": "jax",
+    "FlaxLayer": "jax",
+}
 
 
 def public_classes():
     found = {name: getattr(KERAS.layers, name) for name in dir(KERAS.layers)}
-    return {name: cls for name, cls in found.items() if inspect.isclass(cls) and issubclass(cls, KERAS.layers.Layer)}
+    return {
+        name: cls
+        for name, cls in found.items()
+        if inspect.isclass(cls) and issubclass(cls, KERAS.layers.Layer)
+    }
 
 
 def test_every_public_layer_is_in_the_zoo_or_has_nothing_to_train():
     elsewhere = {name for name, backend in BACKEND_OF.items() if backend != BACKEND}
     optional = {"FlaxLayer"}
-    known = {*exhibits.layer_kinds(KERAS), *WEIGHTLESS, *ABSTRACT, *VOCABULARIES, *elsewhere, *optional}
+    known = {
+        *exhibits.layer_kinds(KERAS),
+        *WEIGHTLESS,
+        *ABSTRACT,
+        *VOCABULARIES,
+        *elsewhere,
+        *optional,
+    }
     classes = public_classes()
-    known_classes = {cls for name, cls in classes.items() if name in known}  # Many classes have a second name.
+    known_classes = {
+        cls for name, cls in classes.items() if name in known
+    }  # Many classes have a second name.
     unknown = [name for name, cls in classes.items() if cls not in known_classes]
-    assert not unknown, "Add these to tests/zoo/exhibits.py or, if they have no weights, to WEIGHTLESS."
+    assert not unknown, (
+        "Add these to tests/zoo/exhibits.py or, if they have no weights, to WEIGHTLESS."
+    )
 
 
 def test_no_weightless_layer_makes_a_weight():
     def makes_weights(cls):
         own = [base for base in cls.__mro__ if base not in KERAS.layers.Layer.__mro__]
-        methods = [inspect.unwrap(value) for base in own for value in vars(base).values() if inspect.isfunction(value)]
+        methods = [
+            inspect.unwrap(value)
+            for base in own
+            for value in vars(base).values()
+            if inspect.isfunction(value)
+        ]
         return any("add_weight" in method.__code__.co_names for method in methods)
 
     assert makes_weights(KERAS.layers.Conv2D)
-    assert not [name for name, cls in public_classes().items() if name in WEIGHTLESS and makes_weights(cls)]
+    assert not [
+        name for name, cls in public_classes().items() if name in WEIGHTLESS and makes_weights(cls)
+    ]
 
 
 def test_each_exhibit_holds_the_class_that_it_is_named_after():
@@ -74,7 +104,11 @@ def test_every_variable_has_gradients_that_vary():
         first, second = map(specimens.as_arrays, specimens.specimen(KERAS, name).passes)
         assert first, name
         # A bias on attention's keys has no effect.
-        felt = [(one, other) for one, other in zip(first, second, strict=True) if abs(other).max() > 1e-5]
+        felt = [
+            (one, other)
+            for one, other in zip(first, second, strict=True)
+            if abs(other).max() > 1e-5
+        ]
         assert len(felt) >= len(first) - 1, name
         assert all((one != other).any() for one, other in felt), name
 
@@ -82,5 +116,7 @@ def test_every_variable_has_gradients_that_vary():
 @support.needs_tensorflow
 @pytest.mark.parametrize("name", ["Embedding", "stored_table"])
 def test_a_table_s_gradient_is_sparse_and_its_rows_change(name):
-    first, second = (set(gradient.indices.numpy()) for (gradient,) in specimens.specimen(KERAS, name).passes)
+    first, second = (
+        set(gradient.indices.numpy()) for (gradient,) in specimens.specimen(KERAS, name).passes
+    )
     assert first - second and second - first

@@ -11,7 +11,10 @@ from tests.zoo.outcomes import assert_moved_alike, copies, outcome, steps_for
 pytestmark = support.needs_keras3
 
 # Our AdamW follows Addons, whose decay ignores the rate. Keras's Muon and ScheduleFreeAdamW have other arguments.
-KERAS_NAMES = {name: name for name in ("Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "Nadam", "Lion")}
+KERAS_NAMES = {
+    name: name
+    for name in ("Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "Nadam", "Lion")
+}
 KERAS_NAMES |= {"Ftrl": "Ftrl", "Adafactor": "Adafactor", "LAMB": "Lamb"}
 CLIPS = ["clipvalue", "clipnorm", "global_clipnorm"]
 OTHERS = ["weight_decay", "schedule", "exclusions", "use_ema"]
@@ -20,12 +23,19 @@ OWN = [("Adam", "amsgrad"), ("SGD", "nesterov"), ("RMSprop", "centered")]
 
 def slow_cases():
     """Each rule with a way of clipping and one more option. Keras takes only one way of clipping at a time."""
-    plans = [(rule, (CLIPS[i % len(CLIPS)], OTHERS[i % len(OTHERS)])) for i, rule in enumerate(KERAS_NAMES)]
+    plans = [
+        (rule, (CLIPS[i % len(CLIPS)], OTHERS[i % len(OTHERS)]))
+        for i, rule in enumerate(KERAS_NAMES)
+    ]
     # Keras decays before LAMB's step, where the paper's decay is part of it.
     plans = [(rule, options[:1] if rule == "LAMB" else options) for rule, options in plans]
     plans += [(rule, (own, "weight_decay")) for rule, own in OWN]
     plans = plans[::2] if BACKEND == "jax" else plans
-    names = ["Dense", "SimpleRNN", "BatchNormalization"] if BACKEND == "jax" else exhibits.layer_kinds(cases.KERAS)
+    names = (
+        ["Dense", "SimpleRNN", "BatchNormalization"]
+        if BACKEND == "jax"
+        else exhibits.layer_kinds(cases.KERAS)
+    )
     # Keras takes its average before a constraint, and we take ours after it.
     among = [name for name in names if name != "constrained"]
     found = cases.dealt(plans, seed=8, share=4 if BACKEND == "torch" else 2, among=among)
@@ -59,4 +69,6 @@ def test_a_rule_is_keras_s(case):
 
 def test_every_rule_with_keras_s_signature_is_compared():
     ours = {rule.__name__ for rule in support.RULES.values() if rule._has_keras_signature}
-    assert {name for name in ours if hasattr(cases.KERAS.optimizers, name)} - {"AdamW"} <= set(KERAS_NAMES)
+    assert {name for name in ours if hasattr(cases.KERAS.optimizers, name)} - {"AdamW"} <= set(
+        KERAS_NAMES
+    )

@@ -20,7 +20,9 @@ def clipped(gradients, clipvalue=None, clipnorm=None, global_clipnorm=None, **_)
     if clipvalue:
         gradients = [np.clip(gradient, -clipvalue, clipvalue) for gradient in gradients]
     if clipnorm:
-        gradients = [gradient * clipnorm / max(norm([gradient]), clipnorm) for gradient in gradients]
+        gradients = [
+            gradient * clipnorm / max(norm([gradient]), clipnorm) for gradient in gradients
+        ]
     if global_clipnorm:
         scale = global_clipnorm / max(norm(gradients), global_clipnorm)
         gradients = [gradient * scale for gradient in gradients]
@@ -28,14 +30,19 @@ def clipped(gradients, clipvalue=None, clipnorm=None, global_clipnorm=None, **_)
 
 
 def wide_steps(sample, arguments):
-    return [[g.astype("float64") for g in specimens.as_arrays(step)] for step in steps_for(sample, arguments)]
+    return [
+        [g.astype("float64") for g in specimens.as_arrays(step)]
+        for step in steps_for(sample, arguments)
+    ]
 
 
 def descent(sample, arguments):
     """The weights before and after each step of SGD."""
     path = [sample.start]
     for gradients in wide_steps(sample, arguments):
-        moves = [arguments["learning_rate"] * gradient for gradient in clipped(gradients, **arguments)]
+        moves = [
+            arguments["learning_rate"] * gradient for gradient in clipped(gradients, **arguments)
+        ]
         path.append([weight - move for weight, move in zip(path[-1], moves, strict=True)])
     return path
 
@@ -61,13 +68,18 @@ def test_clipping(options):
 @pytest.mark.slow
 def test_adam_on_every_layer():
     names = [name for name in exhibits.layer_kinds(KERAS) if name != "constrained"]
-    if exhibits.BACKEND == "jax":  # There each backward pass has to be compiled, so a quarter of them must do.
+    if (
+        exhibits.BACKEND == "jax"
+    ):  # There each backward pass has to be compiled, so a quarter of them must do.
         names = dict.fromkeys([*names[::4], *exhibits.foreign(KERAS)])
     case = Case("Adam", (), tuple(names))
     found = outcome(case, ways.cheaply)
     arguments = case.arguments([])
     histories = zip(*wide_steps(found.sample, arguments), strict=True)
-    expected = [adam(start, history, **arguments) for start, history in zip(found.sample.start, histories, strict=True)]
+    expected = [
+        adam(start, history, **arguments)
+        for start, history in zip(found.sample.start, histories, strict=True)
+    ]
     assert_moved_alike(found.sample, found.weights, expected)
 
 

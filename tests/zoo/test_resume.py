@@ -12,7 +12,9 @@ from tests.zoo.cases import KERAS, MAIN
 from tests.zoo.exhibits import BACKEND
 from tests.zoo.outcomes import assert_moved_alike, copies
 
-pytestmark = pytest.mark.filterwarnings("error:Loading the state", "error:The optimizer's config", "error:The pattern")
+pytestmark = pytest.mark.filterwarnings(
+    "error:Loading the state", "error:The optimizer's config", "error:The pattern"
+)
 
 ROUTES = [".keras", ".weights.h5"]
 BATCHES = np.random.RandomState(0).normal(size=(4, 2, 8, 4)).astype("float32")
@@ -35,7 +37,9 @@ def groups(host, one, other, **more):
         (make("Adam", host, **ADAM, **more), one),
         (make("SGD", host, learning_rate=0.1, momentum=0.8, **more), pattern_for(other)),
     ]
-    return space(host).MultiOptimizer(chosen, default=make("Adagrad", host, learning_rate=0.1, **more))
+    return space(host).MultiOptimizer(
+        chosen, default=make("Adagrad", host, learning_rate=0.1, **more)
+    )
 
 
 def compiled(host, architecture, optimizer_for, is_backwards, **more):
@@ -75,7 +79,9 @@ def both_ends(host, architecture, optimizer_for, path, is_in_first_cycle):
     at_the_break = train(model, BATCHES[:done])
     if is_in_first_cycle:
         assert_same(at_the_break, start)
-    resumed = resumed_from(host, model, path, lambda: compiled(host, architecture, optimizer_for, False, **more))
+    resumed = resumed_from(
+        host, model, path, lambda: compiled(host, architecture, optimizer_for, False, **more)
+    )
     return train(resumed, BATCHES[done:]), train(model, BATCHES[done:])
 
 
@@ -99,18 +105,27 @@ def resume_cases():
                 )
 
 
-@pytest.mark.parametrize(("host", "architecture", "optimizer_for", "route", "is_in_first_cycle"), list(resume_cases()))
-def test_layers_made_in_any_order(host, architecture, optimizer_for, route, is_in_first_cycle, tmp_path):
-    assert_same(*both_ends(host, architecture, optimizer_for, tmp_path / f"model{route}", is_in_first_cycle))
+@pytest.mark.parametrize(
+    ("host", "architecture", "optimizer_for", "route", "is_in_first_cycle"), list(resume_cases())
+)
+def test_layers_made_in_any_order(
+    host, architecture, optimizer_for, route, is_in_first_cycle, tmp_path
+):
+    assert_same(
+        *both_ends(host, architecture, optimizer_for, tmp_path / f"model{route}", is_in_first_cycle)
+    )
 
 
 @needs_keras3
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("optimizer_for", "route", "is_in_first_cycle"), [(multipliers, ".keras", False), (groups, ".weights.h5", True)]
+    ("optimizer_for", "route", "is_in_first_cycle"),
+    [(multipliers, ".keras", False), (groups, ".weights.h5", True)],
 )
 def test_lora_in_training(optimizer_for, route, is_in_first_cycle, tmp_path):
-    assert_close(*both_ends(MAIN, models.lora, optimizer_for, tmp_path / f"model{route}", is_in_first_cycle))
+    assert_close(
+        *both_ends(MAIN, models.lora, optimizer_for, tmp_path / f"model{route}", is_in_first_cycle)
+    )
 
 
 class InterruptionError(Exception):
@@ -119,24 +134,32 @@ class InterruptionError(Exception):
 
 @pytest.mark.slow
 def test_backup_and_restore(tmp_path):
-    x, y = np.concatenate(BATCHES[:3], axis=1)  # The backup is made three batches into a cycle of four.
+    x, y = np.concatenate(
+        BATCHES[:3], axis=1
+    )  # The backup is made three batches into a cycle of four.
 
     def interrupt(epoch, _):
         if epoch == 1:
             raise InterruptionError
 
     def run(model, *callbacks):
-        history = model.fit(x, y, batch_size=8, epochs=2, shuffle=False, verbose=0, callbacks=list(callbacks))
+        history = model.fit(
+            x, y, batch_size=8, epochs=2, shuffle=False, verbose=0, callbacks=list(callbacks)
+        )
         return history.epoch
 
     def new_model(is_backwards):
-        return compiled(MAIN, models.blocks, multipliers, is_backwards, gradient_accumulation_steps=4)
+        return compiled(
+            MAIN, models.blocks, multipliers, is_backwards, gradient_accumulation_steps=4
+        )
 
     unbroken, broken, resumed = new_model(True), new_model(True), new_model(False)
     broken.set_weights(unbroken.get_weights())
     backups = KERAS.callbacks.BackupAndRestore
     with pytest.raises(InterruptionError):
-        run(broken, backups(str(tmp_path)), KERAS.callbacks.LambdaCallback(on_epoch_begin=interrupt))
+        run(
+            broken, backups(str(tmp_path)), KERAS.callbacks.LambdaCallback(on_epoch_begin=interrupt)
+        )
     assert run(resumed, backups(str(tmp_path))) == [1]
     assert run(unbroken) == [0, 1]
     assert_same(resumed.get_weights(), unbroken.get_weights())
@@ -147,10 +170,14 @@ def side_by_side(names, is_backwards):
     known = exhibits.layer_kinds(KERAS)
     layers = {name: known[name].make() for name in (names[::-1] if is_backwards else names)}
     inputs = [specimens.symbolic_input(KERAS, known[name]) for name in names]
-    outputs = [layers[name](*known[name].arguments(x)) for name, x in zip(names, inputs, strict=True)]
+    outputs = [
+        layers[name](*known[name].arguments(x)) for name, x in zip(names, inputs, strict=True)
+    ]
     model = KERAS.Model(inputs, outputs)
     chosen = {layers[names[0]]: 3.0, layers[names[-1]]: 0.2}
-    model.compile(make("Adam", MAIN, **ADAM, lr_multipliers=chosen, gradient_accumulation_steps=2), "mse")
+    model.compile(
+        make("Adam", MAIN, **ADAM, lr_multipliers=chosen, gradient_accumulation_steps=2), "mse"
+    )
     return model
 
 
@@ -166,7 +193,9 @@ def assert_resumes(names, path, done, share):
     steps = specimens.gradient_steps(sample, 4)
     with on_jax.cheap_initializers(seed=0):
         model = side_by_side(names, is_backwards=True)
-        sample = sample._replace(variables=model.trainable_variables, start=copies(model.trainable_variables))
+        sample = sample._replace(
+            variables=model.trainable_variables, start=copies(model.trainable_variables)
+        )
         replay(model, steps[:done])
         resumed = resumed_from(MAIN, model, path, lambda: side_by_side(names, is_backwards=False))
     actual, expected = replay(resumed, steps[done:]), replay(model, steps[done:])
@@ -191,15 +220,23 @@ def test_a_share_of_the_zoo_in_the_first_cycle(route, part, tmp_path):
 @pytest.mark.parametrize("route", ROUTES_FOR_THE_ZOO)
 def test_every_kind_of_lora(route, tmp_path):
     # Keras's config of attention does not say that its projections have LoRA.
-    names = [name for name in exhibits.low_rank(KERAS) if route != ".keras" or name != "lora_attention"]
+    names = [
+        name for name in exhibits.low_rank(KERAS) if route != ".keras" or name != "lora_attention"
+    ]
     assert_resumes(names, tmp_path / f"model{route}", done=3, share=1e-4)
 
 
 def test_a_new_head_does_not_inherit_from_an_old_one_whose_bias_was_zero_too():
     def with_head(name):
-        layers = [KERAS.Input((4,)), KERAS.layers.Dense(3, name="body"), KERAS.layers.Dense(4, name=name)]
+        layers = [
+            KERAS.Input((4,)),
+            KERAS.layers.Dense(3, name="body"),
+            KERAS.layers.Dense(4, name=name),
+        ]
         model = KERAS.Sequential(layers)
-        model.compile(make("SGD", MAIN, learning_rate=0.1, gradient_accumulation_steps=2), **COMPILE)
+        model.compile(
+            make("SGD", MAIN, learning_rate=0.1, gradient_accumulation_steps=2), **COMPILE
+        )
         return model
 
     old, new = with_head("old_head"), with_head("new_head")

@@ -17,7 +17,18 @@ HAS_KERAS3 = "keras3" in support.HOSTS  # The older TensorFlow gets fewer cases.
 FUSED_RULES = [rule.__name__ for rule, entry in fused.TABLE.items() if ways.fused_function(entry)]
 STORED_FORMS = ["bfloat16", "int8"] if HAS_KERAS3 else ["int8"]
 BY_ROW_RULES = ["SGD", "Adagrad", "RowwiseAdagrad"]
-COMPILED_RULES = ["Adam", "LAMB", "SGD", "NovoGrad", "Adagrad", "RMSprop", "Adafactor", "AdaBelief", "SM3", "Nadam"]
+COMPILED_RULES = [
+    "Adam",
+    "LAMB",
+    "SGD",
+    "NovoGrad",
+    "Adagrad",
+    "RMSprop",
+    "Adafactor",
+    "AdaBelief",
+    "SM3",
+    "Nadam",
+]
 # The rule's own options for which its fused kernel would be wrong. Then only the result is checked.
 UNFUSED = {"cautious", "centered", "no_momentum", "paper", "small_start"}
 
@@ -34,7 +45,9 @@ def allowed_shares(plain):
     state_dtype = plain.optimizer.get_config().get("state_dtype")
     dense = {None: 1e-4, "bfloat16": 1e-3, "int8": 5e-3}[state_dtype]
     by_row = {None: 1e-4, "bfloat16": 1e-2, "int8": 1e-1}[state_dtype]
-    return [by_row if specimens.is_sparse(gradient) else dense for gradient in plain.sample.passes[0]]
+    return [
+        by_row if specimens.is_sparse(gradient) else dense for gradient in plain.sample.passes[0]
+    ]
 
 
 def compared(case, way):
@@ -54,7 +67,9 @@ def fused_cases():
         count, share = None, 2
     else:
         count, share = 30 if HAS_KERAS3 else 8, 1
-    plans = with_own_options(FUSED_RULES, seed=1) + with_shared_pairs(FUSED_RULES, seed=1, count=count)
+    plans = with_own_options(FUSED_RULES, seed=1) + with_shared_pairs(
+        FUSED_RULES, seed=1, count=count
+    )
     # A lazy table alone might never reach a fused kernel.
     return dealt(plans, seed=1, share=share, always=["LayerNormalization"])
 
@@ -78,7 +93,11 @@ def test_fused_kernels(case):
 def other_hosts_cases():
     plans = [("Adam", ("amsgrad", "exclusions")), ("NovoGrad", ("lazy", "lr_multipliers"))]
     hosts = enumerate(support.KERAS_HOSTS[1:])
-    return [case for seed, host in hosts for case in dealt(plans, seed, share=1, always=["Dense"], host=host)]
+    return [
+        case
+        for seed, host in hosts
+        for case in dealt(plans, seed, share=1, always=["Dense"], host=host)
+    ]
 
 
 @listed(slow=other_hosts_cases())
@@ -88,9 +107,15 @@ def test_fused_kernels_on_the_older_hosts(case):
 
 def by_row_cases():
     # The sum of a cycle is dense unless the step is lazy.
-    options = [option for option in cases.SHARED_OPTIONS if option not in ("lazy", "not_lazy", "accumulation")]
+    options = [
+        option
+        for option in cases.SHARED_OPTIONS
+        if option not in ("lazy", "not_lazy", "accumulation")
+    ]
     plans = with_shared_pairs(BY_ROW_RULES, seed=4, count=12 if HAS_KERAS3 else 6, options=options)
-    found = dealt(plans, seed=4, share=1, among=["Dense", "tied", "stored_table"], always=["Embedding"])
+    found = dealt(
+        plans, seed=4, share=1, among=["Dense", "tied", "stored_table"], always=["Embedding"]
+    )
     return [case._replace(more=(("lazy_update", False),)) for case in found]
 
 
@@ -103,7 +128,13 @@ def test_the_shortcut_by_rows(case):
 def compiled_cases(seed, count, among=None):
     """`count` pairs of shared options, and two with one of the rule's own."""
     own = with_own_options(["Adam"], seed)
-    return dealt(own + with_shared_pairs(COMPILED_RULES, seed, count), seed, share=1, among=among, always=["Dense"])
+    return dealt(
+        own + with_shared_pairs(COMPILED_RULES, seed, count),
+        seed,
+        share=1,
+        among=among,
+        always=["Dense"],
+    )
 
 
 @needs_tensorflow
@@ -137,7 +168,12 @@ def test_jit_on_jax(case):
 
 THRESHOLDS = [
     Case("Adam", ("int8",), ("smallest_stored", "shortest_row", "block")),
-    Case("SOAP", (), ("preconditioned",), more=(("max_precondition_dim", exhibits.LONGEST_PRECONDITIONED),)),
+    Case(
+        "SOAP",
+        (),
+        ("preconditioned",),
+        more=(("max_precondition_dim", exhibits.LONGEST_PRECONDITIONED),),
+    ),
     Case("Adam", ("late_decay",), ("fewest_to_fuse",)),
     Case("Nadam", (), ("most_weights", "most_variables")),
 ]

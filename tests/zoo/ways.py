@@ -41,7 +41,9 @@ def plainly(optimizer, variables, steps):
     """The rule as it is written, one operation at a time. The optimizer must have `jit_compile=False`."""
     assert not optimizer.get_config()["jit_compile"]
     with _unfused():
-        return eagerly(optimizer, variables, steps if optimizer.lazy_update else specimens.as_dense(steps))
+        return eagerly(
+            optimizer, variables, steps if optimizer.lazy_update else specimens.as_dense(steps)
+        )
 
 
 def by_fused_kernels(optimizer, variables, steps):

@@ -30,12 +30,19 @@ class DecoupledWeightDecayExtension:
     iterations: Any
 
     def __init__(
-        self, weight_decay: Any, exclude_from_weight_decay: Patterns = None, *args: Any, **kwargs: Any
+        self,
+        weight_decay: Any,
+        exclude_from_weight_decay: Patterns = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         if isinstance(self, Facade):
             if "weight_decay" in kinds(self._rule_class):
                 raise TypeError(f"{self._rule_class.__name__} has a weight_decay of its own.")
-            kwargs |= {"weight_decay": weight_decay, "exclude_from_weight_decay": exclude_from_weight_decay}
+            kwargs |= {
+                "weight_decay": weight_decay,
+                "exclude_from_weight_decay": exclude_from_weight_decay,
+            }
             super().__init__(*args, **kwargs)
             return
         weight_decay = clean("weight_decay", weight_decay, Rate)
@@ -65,22 +72,39 @@ class DecoupledWeightDecayExtension:
             variables = [variable for variable in variables if runtime.key(variable) in keys]
         else:
             allowed = getattr(self, "_use_weight_decay", lambda _: True)
-            variables = [v for v in variables if allowed(v) and not matches(self._undecayed, path_of(v))]
+            variables = [
+                v for v in variables if allowed(v) and not matches(self._undecayed, path_of(v))
+            ]
 
         recipe = tasks.Recipe(Rule())
-        items = [tasks.Item(recipe, variable, dtype=tasks.working_dtype(variable)) for variable in variables]
+        items = [
+            tasks.Item(recipe, variable, dtype=tasks.working_dtype(variable))
+            for variable in variables
+        ]
         dtype = tasks.widest(items)
 
         def decay(pick: Pick) -> None:
             engine = runtime.engine(compiles=True)
-            numbers = {"weight_decay": values.current(amount, engine.read(count), engine, dtype), "step": 0, "done": 0}
-            engine.run(tasks.decay, [item._replace(variable=pick(item.variable)) for item in items], numbers)
+            numbers = {
+                "weight_decay": values.current(amount, engine.read(count), engine, dtype),
+                "step": 0,
+                "done": 0,
+            }
+            engine.run(
+                tasks.decay,
+                [item._replace(variable=pick(item.variable)) for item in items],
+                numbers,
+            )
 
         return runtime.on_copies(variables, decay)
 
     @unconverted
     def apply_gradients(
-        self, grads_and_vars: Any, name: str | None = None, decay_var_list: Any = None, **kwargs: Any
+        self,
+        grads_and_vars: Any,
+        name: str | None = None,
+        decay_var_list: Any = None,
+        **kwargs: Any,
     ) -> Any:
         """Takes a step. `decay_var_list`, if given, lists the only variables to decay in it."""
         parent, host = super().apply_gradients, self._keras()  # type: ignore[misc]
@@ -91,7 +115,9 @@ class DecoupledWeightDecayExtension:
             if host.lists_rate():
                 return parent(pairs, **kwargs)
             host.build_stock(self, [variable for _, variable in pairs])
-            decayed = self._apply_weight_decay([variable for gradient, variable in pairs if gradient is not None])
+            decayed = self._apply_weight_decay(
+                [variable for gradient, variable in pairs if gradient is not None]
+            )
             with host.runtime.after(decayed):
                 return parent(pairs, name, **kwargs)
         finally:
@@ -114,12 +140,16 @@ class DecoupledWeightDecayExtension:
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().get_config()  # type: ignore[misc]
         if not isinstance(self, Facade):
-            config["weight_decay"] = serialization.encode(self._keras(), "weight_decay", self.weight_decay)
+            config["weight_decay"] = serialization.encode(
+                self._keras(), "weight_decay", self.weight_decay
+            )
             config["exclude_from_weight_decay"] = sorted(self._undecayed)
         return config
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> Any:
         return cls(**serialization.decode_all(cls._keras(), config, custom_objects))
 
 
@@ -130,12 +160,20 @@ def extend_with_decoupled_weight_decay(base_optimizer: type) -> type:
     """
     host = hosts.of_class(base_optimizer) if isinstance(base_optimizer, type) else None
     if not isinstance(host, KerasHost):
-        raise TypeError(f"base_optimizer must be a Keras optimizer class. Received: {base_optimizer!r}")
+        raise TypeError(
+            f"base_optimizer must be a Keras optimizer class. Received: {base_optimizer!r}"
+        )
 
     def __init__(
-        self: Any, weight_decay: Any, *args: Any, exclude_from_weight_decay: Any = None, **kwargs: Any
+        self: Any,
+        weight_decay: Any,
+        *args: Any,
+        exclude_from_weight_decay: Any = None,
+        **kwargs: Any,
     ) -> None:
-        DecoupledWeightDecayExtension.__init__(self, weight_decay, exclude_from_weight_decay, *args, **kwargs)
+        DecoupledWeightDecayExtension.__init__(
+            self, weight_decay, exclude_from_weight_decay, *args, **kwargs
+        )
 
     owner = "Our" if issubclass(base_optimizer, Facade) else ""
     name = f"{owner}{base_optimizer.__name__}WithDecoupledWeightDecay"

@@ -14,7 +14,9 @@ from tfa_optreg.rules.arguments import cached
 from tfa_optreg.rules.base import Rule
 
 _NAMES = "AdaBelief AdamW COCOB ConditionalGradient LAMB LazyAdam NovoGrad ProximalAdagrad RectifiedAdam SGDW Yogi"
-_RULES = [rule for rule in rules.BUILT_IN if rule.__name__ in _NAMES.split()] + list(rules.AROUND_OTHERS)
+_RULES = [rule for rule in rules.BUILT_IN if rule.__name__ in _NAMES.split()] + list(
+    rules.AROUND_OTHERS
+)
 
 # Whose slots are listed variable by variable, not slot by slot as ours are.
 _BY_VARIABLE = ("Yogi", "COCOB")
@@ -28,10 +30,16 @@ def loaders(host: str, make_class: Callable[[type[Rule], str], Any]) -> dict[str
 
 @cached
 def _loader(rule: type[Rule], cls: Any) -> type:
-    def from_config(_: type, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
+    def from_config(
+        _: type, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> Any:
         config = dict(config)
         if rule in rules.AROUND_OTHERS:  # Copies of the inner optimizer's.
-            config = {name: value for name, value in config.items() if name not in ("learning_rate", "decay")}
+            config = {
+                name: value
+                for name, value in config.items()
+                if name not in ("learning_rate", "decay")
+            }
         if hosts.is_keras3(cls._host.library):
             for holder in [config, *(config.get("optimizer_specs") or ())]:
                 if "optimizer" in holder:
@@ -46,12 +54,21 @@ def _loader(rule: type[Rule], cls: Any) -> type:
 def _for_keras3(saved: dict[str, Any]) -> dict[str, Any]:
     """The config of a wrapper's inner optimizer, with a stock legacy one replaced by its equal."""
     name, config = saved["class_name"], dict(saved["config"])
-    if name in ("Adam", "SGD"):  # Ours take `decay`, and treat sparse gradients as the legacy ones do.
+    if name in (
+        "Adam",
+        "SGD",
+    ):  # Ours take `decay`, and treat sparse gradients as the legacy ones do.
         name, more = ("Adam", {}) if name == "Adam" else ("SGDW", {"weight_decay": 0.0})
-        return {"class_name": name, "registered_name": f"tfa_optreg>{name}", "config": config | more}
+        return {
+            "class_name": name,
+            "registered_name": f"tfa_optreg>{name}",
+            "config": config | more,
+        }
     if name in (*_KERAS3_BY_VARIABLE, "RMSprop", "Nadam"):
         if config.pop("decay", 0) or name == "Nadam":
-            raise ValueError(f"Keras 3 has no equal of this legacy {name}. Load with tf-keras, or compile=False.")
+            raise ValueError(
+                f"Keras 3 has no equal of this legacy {name}. Load with tf-keras, or compile=False."
+            )
         return {"class_name": name, "config": config}
     return saved
 
@@ -73,7 +90,10 @@ def _converted(root: Stepper, values: list[np.ndarray]) -> list[np.ndarray]:
     while len(core.inners) == 1:
         wrappers, (optimizer, core, _) = wrappers + 1, core.inners[0]
     heads = [entry for _, entry in root.all_entries() if entry.role in (Role.COUNT, Role.RATE)]
-    head, slots = [values[0], *(root.runtime.numpy(entry.variable) for entry in heads[1:])], values[1:]
+    head, slots = (
+        [values[0], *(root.runtime.numpy(entry.variable) for entry in heads[1:])],
+        values[1:],
+    )
     if not slots or not (root.platform.lists_rate() or isinstance(core, Stepper)):
         return head + slots
     if isinstance(core, Stepper) and core.kind == "NovoGrad":
@@ -85,7 +105,10 @@ def _converted(root: Stepper, values: list[np.ndarray]) -> list[np.ndarray]:
             inner = _transposed(inner, _slot_count(core, optimizer))
         # Addons stores some scalars as a whole variable filled with that number.
         is_scalar = [slot.shape == () for slot in core.settings.rule.slots() for _ in range(count)]
-        inner = [np.max(value) if scalar else value for value, scalar in zip(inner, is_scalar, strict=False)]
+        inner = [
+            np.max(value) if scalar else value
+            for value, scalar in zip(inner, is_scalar, strict=False)
+        ]
     elif type(optimizer).__name__ in _KERAS3_BY_VARIABLE:
         inner = _transposed(inner, count)
     return head + outer + inner

@@ -34,7 +34,17 @@ SUBMODULES = {
 }
 
 # The parts of Addons that are not optimizers, and what to use for their best-known names.
-NOT_PORTED = ("activations", "image", "layers", "losses", "metrics", "rnn", "seq2seq", "text", "utils")
+NOT_PORTED = (
+    "activations",
+    "image",
+    "layers",
+    "losses",
+    "metrics",
+    "rnn",
+    "seq2seq",
+    "text",
+    "utils",
+)
 REPLACEMENTS = {
     "activations.gelu": "keras.activations.gelu(x, approximate=True)",
     "activations.mish": "keras.activations.mish",
@@ -62,7 +72,9 @@ def refusal(part: str, name: str) -> Exception:
 
 def submodule(package: str, path: str) -> types.ModuleType | None:
     """The module at one of Addons' paths, or None if Addons had none there."""
-    return importlib.import_module(f"{package}.{path}") if path in (*SUBMODULES, *NOT_PORTED) else None
+    return (
+        importlib.import_module(f"{package}.{path}") if path in (*SUBMODULES, *NOT_PORTED) else None
+    )
 
 
 def _lookup(package: str, path: str) -> tuple[Callable[[str], Any], list[str]] | None:
@@ -72,7 +84,9 @@ def _lookup(package: str, path: str) -> tuple[Callable[[str], Any], list[str]] |
     def ported(name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return submodule(package, f"{path}.{name}") or getattr(importlib.import_module(f"{OURS}.{source}"), name)
+        return submodule(package, f"{path}.{name}") or getattr(
+            importlib.import_module(f"{OURS}.{source}"), name
+        )
 
     def refused(name: str) -> Any:
         raise AttributeError(name) if name.startswith("_") else refusal(part, name)
@@ -91,10 +105,16 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, package: str) -> None:
         self.package = package
 
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(
+        self, fullname: str, path: Any = None, target: Any = None
+    ) -> importlib.machinery.ModuleSpec | None:
         package, _, rest = fullname.partition(".")
-        is_served = package == self.package and (_lookup(package, rest) is not None or fullname == THEIRS)
-        return importlib.machinery.ModuleSpec(fullname, self, is_package=True) if is_served else None
+        is_served = package == self.package and (
+            _lookup(package, rest) is not None or fullname == THEIRS
+        )
+        return (
+            importlib.machinery.ModuleSpec(fullname, self, is_package=True) if is_served else None
+        )
 
     def exec_module(self, module: types.ModuleType) -> None:
         found = _lookup(self.package, module.__name__.partition(".")[2])
@@ -107,7 +127,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return importlib.import_module(f"{THEIRS}.{name}")
 
         # Our classes are registered already.
-        vars(module).update(__getattr__=part, __version__="0.23.0", register_all=lambda *_, **__: None)
+        vars(module).update(
+            __getattr__=part, __version__="0.23.0", register_all=lambda *_, **__: None
+        )
 
 
 def serve() -> None:

@@ -54,7 +54,9 @@ class Arguments:
         values, self._has_variables = self.settings.values(), True
         for name in self._platform.held_arguments(self.settings.varying()):
             # Keras 3 and 2 keep a place for the rate, whatever it is now.
-            if name not in self.held and (isinstance(values[name], float) or self._platform.lists_rate()):
+            if name not in self.held and (
+                isinstance(values[name], float) or self._platform.lists_rate()
+            ):
                 number = values[name] if isinstance(values[name], float) else 0.0
                 self.held[name] = self._platform.new_argument(self.name, name, number)
         for name in self.adjustable():
@@ -67,7 +69,11 @@ class Arguments:
 
     def adjustable(self) -> list[str]:
         values = self.settings.values()
-        return [name for name in self.settings.varying() if not self.is_held(name) and not is_variable(values[name])]
+        return [
+            name
+            for name in self.settings.varying()
+            if not self.is_held(name) and not is_variable(values[name])
+        ]
 
     def present(self, name: str) -> Any:
         """An argument as a config or a copy takes it. This makes no variable."""
@@ -81,13 +87,22 @@ class Arguments:
         if self.is_held(name):
             self.make_variables()
         value = self.present(name)
-        return Number.of(value, assign) if isinstance(value, float) and name in self.settings.varying() else value
+        return (
+            Number.of(value, assign)
+            if isinstance(value, float) and name in self.settings.varying()
+            else value
+        )
 
     def for_step(self) -> dict[str, Any]:
         values = self.settings.values()
-        found = {name: self.held[name] if self.is_held(name) else values[name] for name in self.settings.varying()}
+        found = {
+            name: self.held[name] if self.is_held(name) else values[name]
+            for name in self.settings.varying()
+        }
         given = {name: 0.0 if values[name] is None else values[name] for name in self.adjustable()}
-        return found | {name: Adjustable(value, self.changes[name]) for name, value in given.items()}
+        return found | {
+            name: Adjustable(value, self.changes[name]) for name, value in given.items()
+        }
 
     def configure(self, settings: Settings, name: str) -> None:
         """Takes settings in which one argument is new. No step may have been traced."""
@@ -103,7 +118,11 @@ class Arguments:
     def can_adjust(self, name: str, value: Any) -> bool:
         """Whether a step that is already traced can follow this value."""
         may_be_none = name == "weight_decay"
-        return name in self.settings.varying() and not is_function(value) and (value is not None or may_be_none)
+        return (
+            name in self.settings.varying()
+            and not is_function(value)
+            and (value is not None or may_be_none)
+        )
 
     def adjust(self, name: str, value: Any) -> Any:
         """Changes an argument through its variable. `value` is a number or a tensor."""
@@ -112,5 +131,11 @@ class Arguments:
         self.make_variables()
         if self.is_held(name) or is_variable(given):
             return runtime.store(self.held[name] if self.is_held(name) else given, value)
-        value = np.float32(value) if isinstance(value, float) else runtime.engine().read(value, "float32")
-        return runtime.store(self.changes[name], ops.cast(ops.where(value > 0, value, -1.0), "float32"))
+        value = (
+            np.float32(value)
+            if isinstance(value, float)
+            else runtime.engine().read(value, "float32")
+        )
+        return runtime.store(
+            self.changes[name], ops.cast(ops.where(value > 0, value, -1.0), "float32")
+        )

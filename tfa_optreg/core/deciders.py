@@ -30,7 +30,9 @@ def of(arguments: Arguments, state: State, count: Any) -> Deciders:
         slots = item.slots | item.option_slots
         names = (tasks.COUNT, step.SEEN, *item.recipe.rule._branching_slots)
         variables += [slots[name] for name in names if name in slots]
-    distinct = {id(value): value for value in values if value is not None and not isinstance(value, float)}.values()
+    distinct = {
+        id(value): value for value in values if value is not None and not isinstance(value, float)
+    }.values()
     functions = [(value, count) for value in distinct if is_function(value)]
     variables += [value for value in distinct if not is_function(value)]
     return Deciders(variables, functions, [], tasks.widest(state.items.values()))

@@ -27,7 +27,12 @@ class GroupStepper(Driver):
     hidden = ("optimizer_specs",)
 
     def __init__(
-        self, settings: Settings, platform: Platform, name: str, inners: Sequence[Inner], groups: list[list[Any]]
+        self,
+        settings: Settings,
+        platform: Platform,
+        name: str,
+        inners: Sequence[Inner],
+        groups: list[list[Any]],
     ) -> None:
         super().__init__(settings, platform, name, inners)
         self.groups = groups
@@ -40,7 +45,9 @@ class GroupStepper(Driver):
         """Without a default, a mistyped pattern shows as a variable in no group."""
         for index, members in enumerate(self.members()):
             if self.default not in (None, index) and not members:
-                warnings.warn(f"Group {index} of this MultiOptimizer matches no variable.", stacklevel=2)
+                warnings.warn(
+                    f"Group {index} of this MultiOptimizer matches no variable.", stacklevel=2
+                )
 
     def selectors(self) -> list[str | Chosen]:
         return [selector for group in self.groups for selector in group]
@@ -55,8 +62,13 @@ class GroupStepper(Driver):
             for index, group in enumerate(self.groups):
                 group.append(Chosen(tuple(v for v in variables if self._chosen[key(v)] == index)))
         if new := [variable for variable in variables if key(variable) not in self._chosen]:
-            self._chosen |= {key(v): self._group_of(path) for v, path in zip(new, self._paths(new), strict=True)}
-        return [(inner, [v for v in variables if self._chosen[key(v)] == i]) for i, inner in enumerate(self.inners)]
+            self._chosen |= {
+                key(v): self._group_of(path) for v, path in zip(new, self._paths(new), strict=True)
+            }
+        return [
+            (inner, [v for v in variables if self._chosen[key(v)] == i])
+            for i, inner in enumerate(self.inners)
+        ]
 
     def _group_of(self, path: str) -> int:
         found = [index for index, group in enumerate(self.groups) if matches(group, path)]
@@ -68,17 +80,24 @@ class GroupStepper(Driver):
                 if found
                 else "is in no group; add its layer to one, freeze it, or pass a default"
             )
-            raise ValueError(f"MultiOptimizer needs each variable in exactly one group, but {path} {problem}.")
+            raise ValueError(
+                f"MultiOptimizer needs each variable in exactly one group, but {path} {problem}."
+            )
         return found[0]
 
     def members(self) -> list[list[Any]]:
         """The known variables of each group."""
         known = self.known_variables()
         places = [
-            [self._chosen[key]] if key in self._chosen else [i for i, g in enumerate(self.groups) if matches(g, path)]
+            [self._chosen[key]]
+            if key in self._chosen
+            else [i for i, g in enumerate(self.groups) if matches(g, path)]
             for key, path in zip(map(self.runtime.key, known), self._paths(known), strict=True)
         ]
-        return [[v for v, found in zip(known, places, strict=True) if i in found] for i in range(len(self.groups))]
+        return [
+            [v for v, found in zip(known, places, strict=True) if i in found]
+            for i in range(len(self.groups))
+        ]
 
     def _member_paths(self) -> list[list[str]]:
         """The same as paths, which a config has before the variables are known."""
@@ -92,7 +111,9 @@ class GroupStepper(Driver):
             {
                 "optimizer": inner.optimizer,
                 "weights": paths,
-                "selectors": [selections.saved(selector, known, self.runtime.key) for selector in group],
+                "selectors": [
+                    selections.saved(selector, known, self.runtime.key) for selector in group
+                ],
                 "is_default": index == self.default,
             }
             for index, (inner, group, paths) in enumerate(
@@ -102,13 +123,17 @@ class GroupStepper(Driver):
         own = {"optimizer_specs": specs, "global_clipnorm": self.settings.options.global_clipnorm}
         return own | self.listing(known).config()
 
-    def _step(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
+    def _step(
+        self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any
+    ) -> Any:
         if self.settings.options.global_clipnorm or self.totals:
             gradients = self._measured_and_clipped(gradients, variables, aggregate)
         with self.reading_ahead(gradients):
             return self._step_groups(gradients, variables, aggregate, decayed)
 
-    def _step_groups(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
+    def _step_groups(
+        self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any
+    ) -> Any:
         runtime, counter = self.runtime, self.iterations
 
         def inner_steps() -> Any:
@@ -127,33 +152,56 @@ class GroupStepper(Driver):
         with runtime.after(result):
             return self.on_steps([self.state.items[runtime.key(variables[0])]], count)
 
-    def _measured_and_clipped(self, gradients: list[Any], variables: list[Any], aggregate: bool) -> list[Any]:
+    def _measured_and_clipped(
+        self, gradients: list[Any], variables: list[Any], aggregate: bool
+    ) -> list[Any]:
         """Each replica scales its own gradients by the norm of their sum, because the groups will sum them again."""
-        engine, items = self.runtime.engine(), [self.state.items[self.runtime.key(v)] for v in variables]
+        engine, items = (
+            self.runtime.engine(),
+            [self.state.items[self.runtime.key(v)] for v in variables],
+        )
         options, summed = self.settings.options, self.runtime.combined(gradients, None, aggregate)
-        with engine.checked([item._replace(gradient=g) for item, g in zip(items, summed, strict=True)]) as given:
+        with engine.checked(
+            [item._replace(gradient=g) for item, g in zip(items, summed, strict=True)]
+        ) as given:
             moving = [item for item in given if not item.is_scale]
             if self.totals and moving:
-                self.on_steps(items[:1], lambda local, _: metrics.add_gradients(engine, local.totals, moving, options))
+                self.on_steps(
+                    items[:1],
+                    lambda local, _: metrics.add_gradients(engine, local.totals, moving, options),
+                )
             if not options.global_clipnorm:
                 return gradients
             factor = Step(engine, self.settings.rule, options, {}, given).gradient_scale(moving)
-        return [g if item.is_scale else engine.scaled(g, factor) for item, g in zip(items, gradients, strict=True)]
+        return [
+            g if item.is_scale else engine.scaled(g, factor)
+            for item, g in zip(items, gradients, strict=True)
+        ]
 
     def _rates(self) -> list[float]:
         engine = self.runtime.engine()
-        rates = [(inner.optimizer.learning_rate, engine.read(inner.node.iterations)) for inner in self.inners]
-        return [float(self.runtime.numpy(current(rate, count, engine, "float32"))) for rate, count in rates]
+        rates = [
+            (inner.optimizer.learning_rate, engine.read(inner.node.iterations))
+            for inner in self.inners
+        ]
+        return [
+            float(self.runtime.numpy(current(rate, count, engine, "float32")))
+            for rate, count in rates
+        ]
 
     def get(self, name: str) -> Any:
         """The rate is the first among the groups that is not zero. Each group skips steps for itself."""
         if name == RATE:
-            return Number.of(next(filter(None, self._rates()), 0.0), lambda value: self.set(RATE, value))
+            return Number.of(
+                next(filter(None, self._rates()), 0.0), lambda value: self.set(RATE, value)
+            )
         if name in self.hidden:
             pairs = zip(self.inners, self._member_paths(), strict=True)
             return [{"optimizer": inner.optimizer, "weights": paths} for inner, paths in pairs]
         if name == "skipped_steps":
-            return sum(int(self.runtime.numpy(getattr(inner.optimizer, name, 0))) for inner in self.inners)
+            return sum(
+                int(self.runtime.numpy(getattr(inner.optimizer, name, 0))) for inner in self.inners
+            )
         return self.settings.values()[name]
 
     def set(self, name: str, value: Any) -> None:
@@ -162,12 +210,23 @@ class GroupStepper(Driver):
             return super().set(name, value)
         if name != RATE:
             if value != self.get(name):
-                warnings.warn(f"{name} has no effect on a MultiOptimizer. Set it on a group's optimizer.", stacklevel=2)
+                warnings.warn(
+                    f"{name} has no effect on a MultiOptimizer. Set it on a group's optimizer.",
+                    stacklevel=2,
+                )
             return
         value, rates = arguments.Number(0).clean(RATE, value), self._rates()
-        if fixed := [inner.node.kind for inner in self.inners if not hasattr(inner.optimizer.learning_rate, "assign")]:
-            raise TypeError(f"The groups' rates cannot be set, because {fixed[0]} has a schedule or no rate.")
+        if fixed := [
+            inner.node.kind
+            for inner in self.inners
+            if not hasattr(inner.optimizer.learning_rate, "assign")
+        ]:
+            raise TypeError(
+                f"The groups' rates cannot be set, because {fixed[0]} has a schedule or no rate."
+            )
         if any(rates):  # Remembered, so that a warm-up from zero keeps them.
             self._proportions = [rate / next(filter(None, rates)) for rate in rates]
-        for inner, proportion in zip(self.inners, self._proportions or [1.0] * len(rates), strict=True):
+        for inner, proportion in zip(
+            self.inners, self._proportions or [1.0] * len(rates), strict=True
+        ):
             inner.optimizer.learning_rate = value * proportion

@@ -26,9 +26,14 @@ class Name(NamedTuple):
 
 def names(paths: Sequence[str], shapes: Sequence[tuple[int, ...]] | None = None) -> list[Name]:
     parts = [[numbered(part) for part in reversed(path.split("/"))] for path in paths]
-    ranks = {index: rank for rank, index in enumerate(sorted(range(len(paths)), key=parts.__getitem__))}
+    ranks = {
+        index: rank for rank, index in enumerate(sorted(range(len(paths)), key=parts.__getitem__))
+    }
     stems = ["/".join(text for text, _ in reversed(part[:2])) for part in parts]
-    return [Name(stem, ranks[index], shapes[index] if shapes else ()) for index, stem in enumerate(stems)]
+    return [
+        Name(stem, ranks[index], shapes[index] if shapes else ())
+        for index, stem in enumerate(stems)
+    ]
 
 
 def numbered(part: str) -> tuple[str, int]:
@@ -55,7 +60,9 @@ Names: TypeAlias = Mapping[int, Name]
 class Order(enum.Enum):
     """What tells apart variables that have one stem and shape."""
 
-    NAMES = enum.auto()  # The numbers in their names, which follow the order in which layers were made.
+    NAMES = (
+        enum.auto()
+    )  # The numbers in their names, which follow the order in which layers were made.
     PLACES = enum.auto()  # Their places in the list, which follow a model's structure.
     NOTHING = enum.auto()
 
@@ -68,7 +75,9 @@ def grouped(items: Iterable[tuple[int, Hashable]]) -> dict[Hashable, list[int]]:
     return groups
 
 
-def pair_groups(saved: Mapping[Hashable, list[int]], present: Mapping[Hashable, list[int]]) -> Pairs:
+def pair_groups(
+    saved: Mapping[Hashable, list[int]], present: Mapping[Hashable, list[int]]
+) -> Pairs:
     """Pairs off in order, wherever both sides have equally many of one key."""
     pairs: Pairs = {}
     for key, indices in present.items():
@@ -78,7 +87,9 @@ def pair_groups(saved: Mapping[Hashable, list[int]], present: Mapping[Hashable, 
 
 
 def _alike(side: Names, order: Order) -> dict[Hashable, list[int]]:
-    indices = sorted(side) if order is Order.PLACES else sorted(side, key=lambda index: side[index].rank)
+    indices = (
+        sorted(side) if order is Order.PLACES else sorted(side, key=lambda index: side[index].rank)
+    )
     return grouped((index, (side[index].stem, side[index].shape)) for index in indices)
 
 
@@ -88,7 +99,9 @@ def pair_by_name(saved: Names, present: Names, order: Order = Order.NAMES) -> Pa
     if order is Order.NOTHING:
         ours = {key: indices for key, indices in ours.items() if len(indices) == 1}
     pairs = pair_groups(theirs, ours)
-    if order is Order.PLACES and any(name.is_idle for name in saved.values()):  # Freezing moves a variable's place.
+    if order is Order.PLACES and any(
+        name.is_idle for name in saved.values()
+    ):  # Freezing moves a variable's place.
         return dict(pairs.items() & pair_by_name(saved, present).items())
     return pairs
 
@@ -97,7 +110,9 @@ def trusted_order(saved: Names, present: Names, certain: Pairs, in_model: bool) 
     """An order that none of the certain pairs speaks against. In a model, places count for more than names."""
     places_agree = _is_rising([certain[index] for index in sorted(certain)])
     groups = _alike({index: present[index] for index in certain}, Order.NAMES).values()
-    names_agree = all(_is_rising([saved[certain[index]].rank for index in group]) for group in groups)
+    names_agree = all(
+        _is_rising([saved[certain[index]].rank for index in group]) for group in groups
+    )
     if places_agree and (in_model or not names_agree):
         return Order.PLACES
     return Order.NAMES if names_agree else Order.NOTHING
@@ -108,14 +123,25 @@ def _is_rising(numbers: list[int]) -> bool:
 
 
 def pair_by_value(
-    saved: Names, prints: np.ndarray, present: Names, samples: Mapping[int, Any], known: Pairs, in_model: bool
+    saved: Names,
+    prints: np.ndarray,
+    present: Names,
+    samples: Mapping[int, Any],
+    known: Pairs,
+    in_model: bool,
 ) -> Pairs:
     """The `known` pairs, and more by fingerprints. `samples` has the other present variables', in their types."""
     pairs, ties = dict(known), []
     for dtype in {sample.dtype for sample in samples.values()}:
         free = saved.keys() - set(pairs.values())
-        theirs = grouped((i, (saved[i].shape, prints[i].astype(dtype).tobytes())) for i in sorted(free))
-        ours = grouped((i, (present[i].shape, samples[i].tobytes())) for i in samples if samples[i].dtype == dtype)
+        theirs = grouped(
+            (i, (saved[i].shape, prints[i].astype(dtype).tobytes())) for i in sorted(free)
+        )
+        ours = grouped(
+            (i, (present[i].shape, samples[i].tobytes()))
+            for i in samples
+            if samples[i].dtype == dtype
+        )
         for key, indices in ours.items():
             found, sample = theirs.get(key, []), samples[indices[0]]
             if len(found) > len(indices):
@@ -129,14 +155,19 @@ def pair_by_value(
     pairs |= _pair_by_layer(saved, present, pairs, ties)
     for found, indices in ties:
         taken = set(pairs.values())
-        rest = {i: saved[i] for i in found if i not in taken}, {i: present[i] for i in indices if i not in pairs}
+        rest = (
+            {i: saved[i] for i in found if i not in taken},
+            {i: present[i] for i in indices if i not in pairs},
+        )
         pairs |= pair_by_name(*rest, order)
     return pairs
 
 
 def _layers(side: Names) -> dict[int, Hashable]:
     """A key for each variable's layer. The third of four "dense/bias" shares one with the third of four kernels."""
-    by_stem = grouped((index, side[index].stem) for index in sorted(side, key=lambda index: side[index].rank))
+    by_stem = grouped(
+        (index, side[index].stem) for index in sorted(side, key=lambda index: side[index].rank)
+    )
     return {
         index: (str(stem).rpartition("/")[0], place, len(indices))
         for stem, indices in by_stem.items()
@@ -145,7 +176,9 @@ def _layers(side: Names) -> dict[int, Hashable]:
     }
 
 
-def _pair_by_layer(saved: Names, present: Names, certain: Pairs, ties: list[tuple[list[int], list[int]]]) -> Pairs:
+def _pair_by_layer(
+    saved: Names, present: Names, certain: Pairs, ties: list[tuple[list[int], list[int]]]
+) -> Pairs:
     """Tells equal variables apart by their layers' others, as two biases of zeros by their kernels."""
     theirs, ours = _layers(saved), _layers(present)
     same_layer = {ours[i]: theirs[j] for i, j in certain.items() if i in ours and j in theirs}

@@ -31,7 +31,9 @@ class _Waiting:
 
     state: Saved
     with_weights: bool
-    trial: dict[int, tuple[np.ndarray, np.ndarray]]  # By a variable's id: its value before, and the one tried.
+    trial: dict[
+        int, tuple[np.ndarray, np.ndarray]
+    ]  # By a variable's id: its value before, and the one tried.
 
 
 class Loader:
@@ -45,7 +47,9 @@ class Loader:
         self.trains_model = False
         self.convert: Callable[[list[np.ndarray]], list[np.ndarray]] | None = None
         self.waiting: _Waiting | None = None
-        self._unclaimed: Saved | None = None  # From a checkpoint, for variables that did not exist yet.
+        self._unclaimed: Saved | None = (
+            None  # From a checkpoint, for variables that did not exist yet.
+        )
 
     def arrays(self) -> Iterator[np.ndarray]:
         """The state as `load_arrays` takes it, one array at a time."""
@@ -70,7 +74,12 @@ class Loader:
         self._restore_head(Saved({}), count=False, arguments=False)  # Ends an earlier wait.
         if variables := self.model_variables():
             # A list may come before the weights that identify it.
-            is_early = not (with_weights or root.state.items or state.late or self._by_value(state, variables, {}))
+            is_early = not (
+                with_weights
+                or root.state.items
+                or state.late
+                or self._by_value(state, variables, {})
+            )
             if not is_early:
                 root.build(variables)
         if root.state.items or self._is_foreign(state) or not (state.names or state.late):
@@ -95,9 +104,14 @@ class Loader:
             with self._runtime.creating():
                 self._decide(self.waiting.state, self.waiting.with_weights)
         elif self._unclaimed is not None and len(self._root.state.items) > len(known):
-            located = {self._runtime.key(v): place for place, v in self._unclaimed.located(self._root).items()}
+            located = {
+                self._runtime.key(v): place
+                for place, v in self._unclaimed.located(self._root).items()
+            }
             with self._runtime.creating():
-                state = self._unclaimed.late(self._root) if self._unclaimed.late else self._unclaimed
+                state = (
+                    self._unclaimed.late(self._root) if self._unclaimed.late else self._unclaimed
+                )
                 for key, entries in self._by_owner().items():
                     if key in located and key not in known:
                         self._restore(state, entries, located[key])
@@ -117,7 +131,9 @@ class Loader:
         candidates = list(model.trainable_variables if has_model else offered)
         pairs = self._by_value(state, candidates, {})
         # A list may come before the weights that identify it, and must then go on waiting.
-        finds_all = all(name.is_idle or place in pairs.values() for place, name in enumerate(state.names))
+        finds_all = all(
+            name.is_idle or place in pairs.values() for place, name in enumerate(state.names)
+        )
         is_final = finds_all or (waiting.with_weights and has_model)
         return [candidates[index] for index in sorted(pairs)] if is_final else []
 
@@ -130,7 +146,9 @@ class Loader:
         """Says whose the waiting state is, in case the optimizer goes on to train any of those variables."""
 
         def located(root: Stepper) -> dict[int, Any]:
-            is_same = not root.state.items or root.state.items.keys() & set(map(self._runtime.key, variables()))
+            is_same = not root.state.items or root.state.items.keys() & set(
+                map(self._runtime.key, variables())
+            )
             return dict(enumerate(variables())) if is_same else {}
 
         if self.waiting is not None:
@@ -143,14 +161,20 @@ class Loader:
 
     def model_variables(self) -> list[Any]:
         model = self._root.model
-        return list(model.trainable_variables) if self.trains_model and model is not None and model.built else []
+        return (
+            list(model.trainable_variables)
+            if self.trains_model and model is not None and model.built
+            else []
+        )
 
     def _is_foreign(self, state: Saved) -> bool:
         return state.kinds not in (None, [node.kind for node in self._root.tree()])
 
     def _entries(self, roles: Sequence[Role]) -> list[tuple[Key, Entry]]:
         entries = self._root.all_entries()
-        return [(Key.of(place, e), e) for place, e in entries if e.role in roles and e.owner is None]
+        return [
+            (Key.of(place, e), e) for place, e in entries if e.role in roles and e.owner is None
+        ]
 
     def _by_owner(self) -> dict[Hashable, list[tuple[int, Entry]]]:
         found: dict[Hashable, list[tuple[int, Entry]]] = {key: [] for key in self._root.state.items}
@@ -161,23 +185,33 @@ class Loader:
 
     def _store(self, entry: Entry, value: Value) -> None:
         array, dtype = np.asarray(value.read()), ops.dtype(entry.variable)
-        if "int" in dtype and array.dtype.kind == "f":  # The mean of equal counts may fall just short.
+        if (
+            "int" in dtype and array.dtype.kind == "f"
+        ):  # The mean of equal counts may fall just short.
             array = np.rint(array)
         self._runtime.store(entry.variable, array.astype(dtype))
 
-    def _by_value(self, state: Saved, variables: Sequence[Any], pairs: dict[int, int]) -> dict[int, int]:
+    def _by_value(
+        self, state: Saved, variables: Sequence[Any], pairs: dict[int, int]
+    ) -> dict[int, int]:
         """These pairs from present to saved, and more by fingerprints."""
         if state.prints is None or len(pairs) == len(state.names):
             return pairs
         samples = {
-            index: self._runtime.numpy(identity.fingerprint(self._runtime.sampled(v))).astype(ops.dtype(v))
+            index: self._runtime.numpy(identity.fingerprint(self._runtime.sampled(v))).astype(
+                ops.dtype(v)
+            )
             for index, v in enumerate(variables)
             if index not in pairs
         }
         theirs, ours = _rest(state, variables, {})
-        return identity.pair_by_value(theirs, state.prints, ours, samples, pairs, self._root.model is not None)
+        return identity.pair_by_value(
+            theirs, state.prints, ours, samples, pairs, self._root.model is not None
+        )
 
-    def _identify(self, state: Saved, variables: Sequence[Any]) -> tuple[dict[int, int], dict[int, int]]:
+    def _identify(
+        self, state: Saved, variables: Sequence[Any]
+    ) -> tuple[dict[int, int], dict[int, int]]:
         """Pairs from present to saved: the certain ones, and those of variables whose values are not the saved ones."""
         key = self._runtime.key
         located = {key(variable): place for place, variable in state.located(self._root).items()}
@@ -186,30 +220,47 @@ class Loader:
         everyone = self._by_value(state, [*variables, *frozen], pairs)
         pairs = {index: place for index, place in everyone.items() if index < len(variables)}
         theirs, ours = _rest(state, variables, pairs)
-        order = identity.trusted_order(*_rest(state, variables, {}), pairs, self._root.model is not None)
+        order = identity.trusted_order(
+            *_rest(state, variables, {}), pairs, self._root.model is not None
+        )
         by_name = identity.pair_by_name(theirs, ours, order)
-        is_whole = state.prints is not None and everyone == pairs and len(by_name) == len(theirs) == len(ours)
+        is_whole = (
+            state.prints is not None
+            and everyone == pairs
+            and len(by_name) == len(theirs) == len(ours)
+        )
         return pairs, by_name if is_whole else {}
 
     def _decide(self, state: Saved, with_weights: bool) -> None:
         root, key = self._root, self._runtime.key
         self._build_located(state)
-        unclaimed = state if not state.arrays and len(state.located(root)) < len(state.names) else None
+        unclaimed = (
+            state if not state.arrays and len(state.located(root)) < len(state.names) else None
+        )
         try:
             state = state.late(root) if state.late else state
         except RuntimeError:
             self._restore_head(Saved({}), count=False, arguments=False)
             raise
-        is_foreign, variables = self._is_foreign(state), [item.variable for item in root.state.items.values()]
+        is_foreign, variables = (
+            self._is_foreign(state),
+            [item.variable for item in root.state.items.values()],
+        )
         pairs, changed = ({}, {}) if is_foreign else self._identify(state, variables)
         notes = []
         if changed and not with_weights:
             pairs, changed = pairs | changed, {}
             if root.model is None:
-                notes.append("the weights are not those that it was saved with, so their names and order identify it")
+                notes.append(
+                    "the weights are not those that it was saved with, so their names and order identify it"
+                )
 
         by_owner, trained = self._by_owner(), {key(item.variable) for item in root.trained()}
-        restored = {i for i, place in pairs.items() if self._restore(state, by_owner[key(variables[i])], place)}
+        restored = {
+            i
+            for i, place in pairs.items()
+            if self._restore(state, by_owner[key(variables[i])], place)
+        }
         fresh = [variable for index, variable in enumerate(variables) if index not in restored]
         self._reset([pair for variable in fresh for pair in by_owner[key(variable)]])
         for shared, entry in self._entries((Role.SLOT, Role.TALLY, Role.ADDED)):
@@ -226,20 +277,26 @@ class Loader:
         self._unclaimed = unclaimed
 
         if is_foreign:
-            notes = [f"it was saved by {' over '.join(state.kinds or ())}, so all state starts fresh"]
+            notes = [
+                f"it was saved by {' over '.join(state.kinds or ())}, so all state starts fresh"
+            ]
         elif state.names and (anew := [path_of(v) for v in fresh if key(v) in trained]):
             reason = "have changed since" if changed else "have none that fits"
             notes.append(f"{len(anew)} variables {reason}, and start fresh: {anew[:5]}")
         if lost and not is_foreign:
             notes.append(f"the state of {lost} variables that are not trained here is dropped")
-        if spare := _spare_slots(state, [(by_owner[key(variables[i])], pairs[i]) for i in restored]):
+        if spare := _spare_slots(
+            state, [(by_owner[key(variables[i])], pairs[i]) for i in restored]
+        ):
             notes.append(f"the slots {spare} are not used here, and are dropped")
         if notes:
             kept = "step count and rate are" if is_fewer else "rate is" if lost else ""
             ending = f" The {kept} as configured." if kept else ""
             if new and not is_foreign:
                 ending += _IF_NOTHING_WAS_UNFROZEN
-            warnings.warn(f"Loading the state of {root.kind}: {'; '.join(notes)}.{ending}", stacklevel=2)
+            warnings.warn(
+                f"Loading the state of {root.kind}: {'; '.join(notes)}.{ending}", stacklevel=2
+            )
 
     def _build_located(self, state: Saved) -> None:
         """A checkpoint or a copy may know variables that the first call leaves out."""
@@ -258,12 +315,20 @@ class Loader:
         values = [state.values.get(Key.of(place, entry, owner)) for place, entry in entries]
         for place, node in enumerate(self._root.tree()):
             own = [(index, entry) for index, (where, entry) in enumerate(entries) if where == place]
-            if isinstance(node, Stepper) and any(values[i] is None and e.role is Role.SLOT for i, e in own):
-                arrays = {key.name: value.read() for key, value in state.of_owner(owner) if key.place == place}
+            if isinstance(node, Stepper) and any(
+                values[i] is None and e.role is Role.SLOT for i, e in own
+            ):
+                arrays = {
+                    key.name: value.read()
+                    for key, value in state.of_owner(owner)
+                    if key.place == place
+                }
                 arrays = node.converted(own[0][1].owner, arrays)
                 for index, entry in own:
                     values[index] = Value.of(arrays[entry.name]) if entry.name in arrays else None
-        if not all(_fits(v, e) or e.role is Role.TALLY for v, (_, e) in zip(values, entries, strict=True)):
+        if not all(
+            _fits(v, e) or e.role is Role.TALLY for v, (_, e) in zip(values, entries, strict=True)
+        ):
             return False
         for value, (place, entry) in zip(values, entries, strict=True):
             if value is not None or entry.name == COUNT:
@@ -274,7 +339,9 @@ class Loader:
         """A variable's own count, where none was saved."""
         node = list(self._root.tree())[place]
         counts = sorted(
-            (key.place, key) for key, _ in state.of_owner(None) if key.family == "count" and key.place >= place
+            (key.place, key)
+            for key, _ in state.of_owner(None)
+            if key.family == "count" and key.place >= place
         )
         rule = node.settings.rule if isinstance(node, Stepper) else None
         steps = int(state.values[counts[0][1]].read()) if counts else 0
@@ -299,11 +366,15 @@ class Loader:
         self.waiting = None
 
 
-def _rest(state: Saved, variables: Sequence[Any], pairs: dict[int, int]) -> tuple[dict[int, Any], dict[int, Any]]:
+def _rest(
+    state: Saved, variables: Sequence[Any], pairs: dict[int, int]
+) -> tuple[dict[int, Any], dict[int, Any]]:
     """The names of the saved and of the present variables that are not paired yet."""
     taken = set(pairs.values())
     theirs = {place: name for place, name in enumerate(state.names) if place not in taken}
-    return theirs, {index: name for index, name in enumerate(saved.described(variables)) if index not in pairs}
+    return theirs, {
+        index: name for index, name in enumerate(saved.described(variables)) if index not in pairs
+    }
 
 
 def _fits(value: Value | None, entry: Entry) -> bool:

@@ -36,7 +36,9 @@ def turn(node: Stepper, is_on: bool) -> None:
 def read(nodes: Sequence[Stepper]) -> dict[str, float]:
     """The means over the steps since the last reading. Groups count as parts of one vector."""
     if not nodes or not all(node.totals for node in nodes):
-        raise RuntimeError("Nothing is being measured. Call track_metrics() before the step is traced.")
+        raise RuntimeError(
+            "Nothing is being measured. Call track_metrics() before the step is traced."
+        )
     totals = {node: _take_totals(node) for node in nodes}
     stepped = [node for node in nodes if totals[node]["steps"]]
     rules = [node for node in stepped if isinstance(node, RuleStepper)]
@@ -46,7 +48,11 @@ def read(nodes: Sequence[Stepper]) -> dict[str, float]:
     def means(name: str, among: Sequence[Stepper]) -> list[float]:
         return [totals[node][name] / totals[node]["steps"] for node in among] or [math.nan]
 
-    skipped = [node.runtime.numpy(node.get("skipped_steps")) for node in nodes if isinstance(node, RuleStepper)]
+    skipped = [
+        node.runtime.numpy(node.get("skipped_steps"))
+        for node in nodes
+        if isinstance(node, RuleStepper)
+    ]
     weight_norm = math.hypot(*means("weight_norm", rules))
     return {
         "gradient_norm": math.hypot(*means("gradient_norm", outermost)),

@@ -15,7 +15,9 @@ class Role(enum.Enum):
     SLOT = "slot"  # A variable's, or shared.
     TALLY = "tally"  # A variable's own count or random stream, which a load can do without.
     CHANGE = "change"  # See `Adjustable`.
-    HYPER = "hyper"  # An argument that a legacy optimizer keeps in a variable, outside its `weights`.
+    HYPER = (
+        "hyper"  # An argument that a legacy optimizer keeps in a variable, outside its `weights`.
+    )
     ADDED = "added"  # A subclass's.
 
 
@@ -77,7 +79,9 @@ class Node:
     def all_entries(self) -> list[tuple[int, Entry]]:
         """The whole tree's state in its saved order, each entry with its optimizer's place in the tree."""
         sections = {Role.COUNT: 0, Role.RATE: 0, Role.SLOT: 1, Role.HYPER: 3}
-        entries = [(place, entry) for place, node in enumerate(self.tree()) for entry in node.entries()]
+        entries = [
+            (place, entry) for place, node in enumerate(self.tree()) for entry in node.entries()
+        ]
         return sorted(entries, key=lambda pair: sections.get(pair[1].role, 2))
 
 

@@ -20,7 +20,9 @@ def find(rule: Rule, path: str, shape: tuple[int, ...]) -> tuple[PerVariable, ..
     """The arguments that differ for this variable."""
     if type(rule).for_variable.__module__.startswith("tfa_optreg."):  # None of ours changes them.
         return ()
-    given = {name: getattr(rule, name) for name in varying(type(rule)) if getattr(rule, name) is not None}
+    given = {
+        name: getattr(rule, name) for name in varying(type(rule)) if getattr(rule, name) is not None
+    }
 
     def answer_to(values: dict[str, Any]) -> Rule:
         return rule._with(**values, variable_shape=shape).for_variable(path, shape)
@@ -33,7 +35,9 @@ def find(rule: Rule, path: str, shape: tuple[int, ...]) -> tuple[PerVariable, ..
         points = {probe: getattr(answer, name) for probe, answer in probed.items()}
         if isinstance(value, float):
             points[value] = own
-        if not all(isinstance(answer, int | float) for answer in points.values()):  # A schedule of its own, or None.
+        if not all(
+            isinstance(answer, int | float) for answer in points.values()
+        ):  # A schedule of its own, or None.
             found.append(PerVariable(name, own, 0.0))
         elif (line := _line_through(name, points)) is None:
             warnings.warn(

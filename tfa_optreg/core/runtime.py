@@ -26,7 +26,9 @@ class Runtime:
     is_stateless = False  # Whether a step sees only the variables that the optimizer lists.
     has_sparse_steps = False
 
-    def engine(self, options: Options | None = None, compiles: bool = False, kernels: Any = None) -> Engine:
+    def engine(
+        self, options: Options | None = None, compiles: bool = False, kernels: Any = None
+    ) -> Engine:
         raise NotImplementedError
 
     def key(self, variable: Any) -> Hashable:
@@ -63,14 +65,20 @@ class Runtime:
 
     def fill(self, variable: Any, initial: Any) -> None:
         """Assigns a number to every element, or another variable's value."""
-        value = np.full(ops.shape(variable), initial) if isinstance(initial, int | float) else self.numpy(initial)
+        value = (
+            np.full(ops.shape(variable), initial)
+            if isinstance(initial, int | float)
+            else self.numpy(initial)
+        )
         self.store(variable, value.astype(ops.dtype(variable)))
 
     def creating(self, beside: Any = None) -> contextlib.AbstractContextManager[Any]:
         """The scope in which to make state, next to the variable `beside` if that is given."""
         return contextlib.nullcontext()
 
-    def filling(self, number: Any, shape: tuple[int, ...], dtype: str) -> contextlib.AbstractContextManager[Any]:
+    def filling(
+        self, number: Any, shape: tuple[int, ...], dtype: str
+    ) -> contextlib.AbstractContextManager[Any]:
         """The scope in which to make a variable that starts as this number."""
         return contextlib.nullcontext()
 
@@ -122,7 +130,9 @@ class Platform(Protocol):
 
     ema_copies_first: bool  # See `KerasAverage`.
     saves_configs: bool
-    weights_keep_order: bool  # Whether a model's `weights` are in one order, whichever of its layers are frozen.
+    weights_keep_order: (
+        bool  # Whether a model's `weights` are in one order, whichever of its layers are frozen.
+    )
     count_name: str
 
     @property
@@ -138,7 +148,13 @@ class Platform(Protocol):
         """The scope in which an inner optimizer makes its state."""
 
     def new_variable(
-        self, optimizer: str, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None
+        self,
+        optimizer: str,
+        name: str,
+        initial: Any,
+        shape: tuple[int, ...],
+        dtype: str,
+        owner: Any = None,
     ) -> Any:
         """A slot of the variable `owner`, or a shared one. `initial` is a number or a variable."""
 

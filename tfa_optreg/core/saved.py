@@ -117,8 +117,17 @@ def snapshot(root: Stepper, every_argument: bool = False) -> Iterator[Any]:
     for key, entry in listed_entries(root, every_argument):
         listed.append([*key, ops.shape(entry.variable)])
         node = nodes[key.place]
-        if entry.role is Role.RATE and isinstance(node, Stepper) and not node.arguments.is_held(entry.name):
-            yield current(node.arguments.for_step()[entry.name], engine.read(node.iterations), engine, "float32")
+        if (
+            entry.role is Role.RATE
+            and isinstance(node, Stepper)
+            and not node.arguments.is_held(entry.name)
+        ):
+            yield current(
+                node.arguments.for_step()[entry.name],
+                engine.read(node.iterations),
+                engine,
+                "float32",
+            )
         else:
             yield entry.variable
     prints = [identity.fingerprint(runtime.sampled(variable)) for variable in variables]
@@ -128,7 +137,11 @@ def snapshot(root: Stepper, every_argument: bool = False) -> Iterator[Any]:
         name._replace(is_idle=key not in trained)
         for name, key in zip(described(variables), root.state.items, strict=True)
     ]
-    manifest = {"tfa_optreg_format": FORMAT, "kinds": [node.kind for node in nodes], "variables": names}
+    manifest = {
+        "tfa_optreg_format": FORMAT,
+        "kinds": [node.kind for node in nodes],
+        "variables": names,
+    }
     yield as_array(manifest | {"entries": listed})
 
 
@@ -150,7 +163,10 @@ def parse(arrays: Sequence[Value]) -> Saved:
     try:
         manifest = json.loads(arrays[-1].read().tobytes())
         version, kinds = manifest["tfa_optreg_format"], manifest["kinds"]
-        names = [Name(stem, rank, tuple(shape), idle) for stem, rank, shape, idle in manifest["variables"]]
+        names = [
+            Name(stem, rank, tuple(shape), idle)
+            for stem, rank, shape, idle in manifest["variables"]
+        ]
         shapes = {Key(*entry[:4]): tuple(entry[4]) for entry in manifest["entries"]}
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(f"its manifest cannot be read ({error!r})") from None
@@ -162,9 +178,14 @@ def parse(arrays: Sequence[Value]) -> Saved:
     for array, shape in zip(arrays, expected, strict=False):
         if array.shape != shape:
             raise damaged(f"it has shape {array.shape} where {shape} was saved")
-    return Saved(dict(zip(shapes, arrays, strict=False)), kinds, names, arrays[-2].read(), arrays=arrays)
+    return Saved(
+        dict(zip(shapes, arrays, strict=False)), kinds, names, arrays[-2].read(), arrays=arrays
+    )
 
 
 def in_memory(arrays: Sequence[Value]) -> list[Value]:
     """Arrays that stay as they are now, whatever happens to their file or their list."""
-    return [Value(array.shape, functools.partial(np.asarray, np.array(array.read()))) for array in arrays]
+    return [
+        Value(array.shape, functools.partial(np.asarray, np.array(array.read())))
+        for array in arrays
+    ]

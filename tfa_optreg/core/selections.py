@@ -51,7 +51,9 @@ def saved(selector: Any, known: Sequence[Any], key: Callable[[Any], Hashable]) -
         return {"variables": list(selector.places)}
     if isinstance(selector, Chosen):
         keys = set(map(key, selector.variables()))
-        return {"variables": [place for place, variable in enumerate(known) if key(variable) in keys]}
+        return {
+            "variables": [place for place, variable in enumerate(known) if key(variable) in keys]
+        }
     return selector
 
 
@@ -64,12 +66,19 @@ def loaded(value: Any) -> Any:
 
 def chosen_paths(selectors: Sequence[Any], paths: Sequence[str]) -> list[str]:
     """Those of a config's paths that its selectors choose."""
-    places = {place for selector in selectors if isinstance(selector, Unresolved) for place in selector.places}
+    places = {
+        place
+        for selector in selectors
+        if isinstance(selector, Unresolved)
+        for place in selector.places
+    }
     patterns = [selector for selector in selectors if isinstance(selector, str)]
     return [path for place, path in enumerate(paths) if place in places or matches(patterns, path)]
 
 
-def resolver(listing: Listing, variables: Sequence[Any], automatic: Collection[str] | None) -> Callable[[Any], Any]:
+def resolver(
+    listing: Listing, variables: Sequence[Any], automatic: Collection[str] | None
+) -> Callable[[Any], Any]:
     """A function that gives a selector from a config its meaning among the present variables.
 
     Args:
@@ -87,7 +96,9 @@ def resolver(listing: Listing, variables: Sequence[Any], automatic: Collection[s
     def chosen(selector: Any, pairs: identity.Pairs) -> list[int]:
         if isinstance(selector, Unresolved):
             return sorted(index for index, place in pairs.items() if place in selector.places)
-        earlier = [paths[pairs[index]] if index in pairs else path for index, path in enumerate(present)]
+        earlier = [
+            paths[pairs[index]] if index in pairs else path for index, path in enumerate(present)
+        ]
         return [index for index, path in enumerate(earlier) if re.search(selector, path)]
 
     def chosen_as_written(pattern: str) -> list[int]:
@@ -107,7 +118,10 @@ def resolver(listing: Listing, variables: Sequence[Any], automatic: Collection[s
             return selector
         if isinstance(selector, Unresolved) and selector.places and not indices:
             lost = chosen_paths([selector], paths)
-            warnings.warn(f"The optimizer's config chooses {lost[:5]}, which cannot be found here.", stacklevel=2)
+            warnings.warn(
+                f"The optimizer's config chooses {lost[:5]}, which cannot be found here.",
+                stacklevel=2,
+            )
         return Chosen(tuple(variables[index] for index in indices))
 
     return resolve
@@ -121,7 +135,8 @@ def _pairs(
     def without_automatic_numbers(path: str) -> Hashable:
         parts = [(part, identity.numbered(part)[0]) for part in path.split("/")]
         return tuple(
-            stem if automatic is None or stem.replace("_", "").lower() in automatic else part for part, stem in parts
+            stem if automatic is None or stem.replace("_", "").lower() in automatic else part
+            for part, stem in parts
         )
 
     def end_without_numbers(path: str) -> Hashable:
@@ -131,15 +146,23 @@ def _pairs(
     def whole(path: str) -> Hashable:
         return path
 
-    def groups(paths: Sequence[str], taken: Collection[int], likeness: Callable[[str], Hashable]) -> Any:
+    def groups(
+        paths: Sequence[str], taken: Collection[int], likeness: Callable[[str], Hashable]
+    ) -> Any:
         indices = [index for index in range(len(paths)) if index not in taken]
         if not by_place:
             # A reload keeps the outer layers' names, and makes the inner ones anew. So the outer ones count first.
             from_the_end = -1 if likeness is end_without_numbers else 1
-            indices.sort(key=lambda index: list(map(identity.numbered, paths[index].split("/")[::from_the_end])))
+            indices.sort(
+                key=lambda index: list(
+                    map(identity.numbered, paths[index].split("/")[::from_the_end])
+                )
+            )
         return identity.grouped((index, likeness(paths[index])) for index in indices)
 
     pairs: identity.Pairs = {}
     for likeness in (without_automatic_numbers, end_without_numbers, whole):
-        pairs |= identity.pair_groups(groups(saved, set(pairs.values()), likeness), groups(present, pairs, likeness))
+        pairs |= identity.pair_groups(
+            groups(saved, set(pairs.values()), likeness), groups(present, pairs, likeness)
+        )
     return pairs

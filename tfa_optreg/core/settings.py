@@ -34,21 +34,39 @@ class Settings:
         own = kinds(rule_class)
         rule = rule_class(**{name: values[name] for name in own})
         # A rule that declares the exclusions only gives them a place in its signature.
-        names = [name for name in kinds(Options) if name not in own or name == "exclude_from_weight_decay"]
+        names = [
+            name
+            for name in kinds(Options)
+            if name not in own or name == "exclude_from_weight_decay"
+        ]
         options = Options(
-            **{name: getattr(rule, name) if name in own else values[name] for name in names if name in values}
+            **{
+                name: getattr(rule, name) if name in own else values[name]
+                for name in names
+                if name in values
+            }
         )
         if options.lazy_update and not rule.supports_lazy:
-            raise ValueError(f"{rule_class.__name__} needs whole variables, so lazy_update must be False.")
+            raise ValueError(
+                f"{rule_class.__name__} needs whole variables, so lazy_update must be False."
+            )
         if options.decay and "learning_rate" not in own:
-            raise ValueError(f"{rule_class.__name__} has no learning rate to decay. Received: decay={options.decay}")
+            raise ValueError(
+                f"{rule_class.__name__} has no learning rate to decay. Received: decay={options.decay}"
+            )
         for slot in rule.shared_slots():
             if slot.shape or slot.axes or slot.initial == "weight":
-                raise ValueError(f"A shared slot is one number, but {rule_class.__name__} has {slot}.")
+                raise ValueError(
+                    f"A shared slot is one number, but {rule_class.__name__} has {slot}."
+                )
         return cls(rule, options, **more)
 
     def values(self) -> dict[str, Any]:
-        return {name: getattr(part, name) for part in (self.options, self.rule) for name in kinds(type(part))}
+        return {
+            name: getattr(part, name)
+            for part in (self.options, self.rule)
+            for name in kinds(type(part))
+        }
 
     def replaced(self, **changes: Any) -> "Settings":
         fresh = self.of(type(self.rule), self.values() | changes)
@@ -60,7 +78,9 @@ class Settings:
         is_zero = value is None or (isinstance(value, float) and not value)
         messages = [self.rule._doubt(name)]
         if name in self.rule._options_without_effect and not is_zero:
-            messages.append(f"{name} has no effect on {type(self.rule).__name__}. Received: {value!r}")
+            messages.append(
+                f"{name} has no effect on {type(self.rule).__name__}. Received: {value!r}"
+            )
         parts = [factor for _, factor in value] if name == "lr_multipliers" else [value]
         if is_saved and (name in self.varying() or name == "lr_multipliers"):
             messages += [_saving_problem(name, part) for part in parts if is_function(part)]
@@ -71,12 +91,19 @@ class Settings:
         """The arguments that may change from step to step."""
         own = [name for name in varying(type(self.rule)) if getattr(self.rule, name) is not None]
         is_driver = isinstance(self.rule, Follower | MultiOptimizer)
-        return own + [name for name in varying(Options) if name not in kinds(type(self.rule)) and not is_driver]
+        return own + [
+            name
+            for name in varying(Options)
+            if name not in kinds(type(self.rule)) and not is_driver
+        ]
 
     def selectors(self) -> dict[str, list[str | Chosen]]:
         """Every pattern and selection, by its argument's name."""
         values, names = self.values(), selecting(Options) + selecting(type(self.rule))
-        found = {name: [part[0] if isinstance(part, tuple) else part for part in values[name]] for name in names}
+        found = {
+            name: [part[0] if isinstance(part, tuple) else part for part in values[name]]
+            for name in names
+        }
         return found | {"var_list": list(self.undecayed)}
 
     def with_selectors(self, change: Callable[[Any], Any]) -> "Settings":
@@ -86,16 +113,29 @@ class Settings:
             return (change(part[0]), part[1]) if isinstance(part, tuple) else change(part)
 
         values = self.values()
-        changes = {name: tuple(map(changed, values[name])) for name in self.selectors() if name in values}
-        return dataclasses.replace(self.replaced(**changes), undecayed=tuple(map(change, self.undecayed)))
+        changes = {
+            name: tuple(map(changed, values[name])) for name in self.selectors() if name in values
+        }
+        return dataclasses.replace(
+            self.replaced(**changes), undecayed=tuple(map(change, self.undecayed))
+        )
 
     def rule_for(self, path: str, shape: tuple[int, ...]) -> Rule:
         rule = self.rule._with(variable_shape=shape).for_variable(path, shape)
-        return rule._with(variable_shape=shape)  # `dataclasses.replace` in `for_variable` would lose it.
+        return rule._with(
+            variable_shape=shape
+        )  # `dataclasses.replace` in `for_variable` would lose it.
 
     def factor(self, path: Path) -> Any:
         """A variable's multiplier, or None if it has none."""
-        factor = next((factor for selector, factor in self.options.lr_multipliers if matches([selector], path)), 1.0)
+        factor = next(
+            (
+                factor
+                for selector, factor in self.options.lr_multipliers
+                if matches([selector], path)
+            ),
+            1.0,
+        )
         return None if isinstance(factor, float) and factor == 1 else factor
 
     def recipe(self, path: Path, variable: Any) -> Recipe:

@@ -12,7 +12,12 @@ from tfa_optreg.core import selections
 from tfa_optreg.rules.arguments import kinds
 from tfa_optreg.step.options import Options
 
-KERAS_OPTIONS = ("gradient_accumulation_steps", "use_ema", "ema_momentum", "ema_overwrite_frequency")
+KERAS_OPTIONS = (
+    "gradient_accumulation_steps",
+    "use_ema",
+    "ema_momentum",
+    "ema_overwrite_frequency",
+)
 KERAS3_OPTIONS = (*KERAS_OPTIONS, "loss_scale_factor")
 COMMON_OPTIONS = tuple(name for name in kinds(Options) if name not in KERAS3_OPTIONS)
 _KERAS_ORDER = (
@@ -37,9 +42,17 @@ def refuse_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> 
     for name in given:
         if name not in known:
             if name == "mesh":
-                raise TypeError(f"{owner} takes no mesh, because tfa_optreg does not support DTensor.")
-            hint = " Only the keras3 or keras2 classes do." if name in KERAS3_OPTIONS else suggestion(name, known)
-            raise TypeError(f"{owner} takes no argument {name!r}.{hint} Its arguments are: {', '.join(known)}.")
+                raise TypeError(
+                    f"{owner} takes no mesh, because tfa_optreg does not support DTensor."
+                )
+            hint = (
+                " Only the keras3 or keras2 classes do."
+                if name in KERAS3_OPTIONS
+                else suggestion(name, known)
+            )
+            raise TypeError(
+                f"{owner} takes no argument {name!r}.{hint} Its arguments are: {', '.join(known)}."
+            )
 
 
 def doubt_lone_decay(owner: str, args: tuple[Any, ...], kwargs: Collection[str]) -> None:
@@ -53,21 +66,33 @@ def doubt_lone_decay(owner: str, args: tuple[Any, ...], kwargs: Collection[str])
         )
 
 
-def signature(cls: type, options: Iterable[str] = (), first: Iterable[Parameter] = ()) -> inspect.Signature:
+def signature(
+    cls: type, options: Iterable[str] = (), first: Iterable[Parameter] = ()
+) -> inspect.Signature:
     """The fields of an `Arguments` class, then `name`, then the keyword-only fields and `options`."""
-    own = [p.replace(annotation=Parameter.empty) for p in inspect.signature(cls).parameters.values()]
+    own = [
+        p.replace(annotation=Parameter.empty) for p in inspect.signature(cls).parameters.values()
+    ]
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}
     defaults["lazy_update"] = getattr(cls, "lazy_by_default", False)
-    added = [Parameter(n, Parameter.KEYWORD_ONLY, default=defaults.get(n)) for n in options if n not in kinds(cls)]
+    added = [
+        Parameter(n, Parameter.KEYWORD_ONLY, default=defaults.get(n))
+        for n in options
+        if n not in kinds(cls)
+    ]
     name = Parameter("name", Parameter.POSITIONAL_OR_KEYWORD, default=cls.__name__)
     if getattr(cls, "_has_keras_signature", False):  # There, Keras's options come before the name.
         taken = {parameter.name: parameter for parameter in added}
         own += [taken.pop(n).replace(kind=name.kind) for n in _KERAS_ORDER if n in taken]
         added = list(taken.values())
-    return inspect.Signature(sorted([*first, *own, name, *added], key=lambda parameter: parameter.kind))
+    return inspect.Signature(
+        sorted([*first, *own, name, *added], key=lambda parameter: parameter.kind)
+    )
 
 
-def bind(cls: type, expected: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def bind(
+    cls: type, expected: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
     """Every argument by its present name, defaults included."""
     kwargs = dict(kwargs)
     for former, present in (("lr", "learning_rate"), *getattr(cls, "_former_names", ())):

@@ -32,17 +32,25 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, variable: Any, path: Path) -> "Layout":
-        shape, dtype, recipe = ops.shape(variable), tasks.working_dtype(variable), settings.recipe(path, variable)
+        shape, dtype, recipe = (
+            ops.shape(variable),
+            tasks.working_dtype(variable),
+            settings.recipe(path, variable),
+        )
         own, added = (
             {slot.name: Piece(slot.shape_for(shape), dtype, slot.initial) for slot in slots}
             for slots in (recipe.rule.slots(), step.option_slots(settings.options, shape))
         )
         if is_scale(variable):
-            return cls({}, {name: piece for name, piece in added.items() if name != step.EMA}, False)
+            return cls(
+                {}, {name: piece for name, piece in added.items() if name != step.EMA}, False
+            )
         summing = sum_plan(settings, variable)
         own = _packed(own, recipe.stored, recipe.rule.slots(), shape)
         added = _packed(added, summing, step.option_slots(settings.options, shape), shape)
-        return cls(own, added, bool(recipe.stored or summing or recipe.rounds or seeds(type(recipe.rule))))
+        return cls(
+            own, added, bool(recipe.stored or summing or recipe.rounds or seeds(type(recipe.rule)))
+        )
 
 
 def sum_plan(settings: Settings, variable: Any) -> tuple[storage.Stored, ...]:
@@ -53,7 +61,10 @@ def sum_plan(settings: Settings, variable: Any) -> tuple[storage.Stored, ...]:
 
 
 def _packed(
-    pieces: dict[str, Piece], plan: tuple[storage.Stored, ...], slots: list[Slot], shape: tuple[int, ...]
+    pieces: dict[str, Piece],
+    plan: tuple[storage.Stored, ...],
+    slots: list[Slot],
+    shape: tuple[int, ...],
 ) -> dict[str, Piece]:
     """The pieces, with the plan's arrays in place of the slots that they hold."""
     for stored in plan:
@@ -84,7 +95,9 @@ def is_scale(variable: Any) -> bool:
 
 
 def shared_slots(settings: Settings) -> list[Slot]:
-    return settings.rule.shared_slots() + [Slot(name, ()) for name in step.counters(settings.options)]
+    return settings.rule.shared_slots() + [
+        Slot(name, ()) for name in step.counters(settings.options)
+    ]
 
 
 class State:
@@ -107,7 +120,9 @@ class State:
     def iterations(self) -> Any:
         if self.count is None:
             with self._runtime.creating():
-                self.count = self._platform.new_variable(self.name, self._platform.count_name, 0, (), "int64")
+                self.count = self._platform.new_variable(
+                    self.name, self._platform.count_name, 0, (), "int64"
+                )
         return self.count
 
     def add(self, variables: Iterable[tuple[Any, Path]], settings: Settings) -> None:
@@ -117,15 +132,23 @@ class State:
         first, counters = next(iter(self.items.values())).variable, step.counters(settings.options)
         for slot in shared_slots(settings):
             if slot.name not in self.shared:
-                dtype = self._counter_dtype() if slot.name in counters else tasks.widest(self.items.values())
+                dtype = (
+                    self._counter_dtype()
+                    if slot.name in counters
+                    else tasks.widest(self.items.values())
+                )
                 with self._runtime.creating(beside=first):
                     self.shared[slot.name] = self._make(slot.name, slot.initial, (), dtype)
 
         options = settings.options
-        counts_runs = options.skip_nonfinite and (options.max_consecutive_skips or not self._runtime.is_graph())
+        counts_runs = options.skip_nonfinite and (
+            options.max_consecutive_skips or not self._runtime.is_graph()
+        )
         if counts_runs and step.SKIPS_IN_A_ROW not in self.shared:
             with self._runtime.creating(beside=first):
-                self.shared[step.SKIPS_IN_A_ROW] = self._make(step.SKIPS_IN_A_ROW, 0, (), self._counter_dtype())
+                self.shared[step.SKIPS_IN_A_ROW] = self._make(
+                    step.SKIPS_IN_A_ROW, 0, (), self._counter_dtype()
+                )
 
     def _counter_dtype(self) -> str:
         # A Saver refuses another type than it saved.
@@ -135,15 +158,21 @@ class State:
         layout, recipe = Layout.of(settings, variable, path), settings.recipe(path, variable)
 
         def make(name: str, piece: Piece) -> Any:
-            return self._make(name, variable if piece.initial == "weight" else piece.initial, *piece[:2], variable)
+            return self._make(
+                name, variable if piece.initial == "weight" else piece.initial, *piece[:2], variable
+            )
 
         with self._runtime.creating(beside=variable):
-            slots, option_slots = ({name: make(name, p) for name, p in part.items()} for part in layout[:2])
+            slots, option_slots = (
+                {name: make(name, p) for name, p in part.items()} for part in layout[:2]
+            )
             # A Saver could not restore an older checkpoint into a graph with more variables.
             if not self._runtime.is_graph():
                 slots[COUNT] = self._make(COUNT, 0, (), self._runtime.counter_dtype, variable)
             if layout.is_random:
-                slots[STREAM] = self._make(STREAM, self._new_stream(path), (), self._runtime.counter_dtype, variable)
+                slots[STREAM] = self._make(
+                    STREAM, self._new_stream(path), (), self._runtime.counter_dtype, variable
+                )
         whole, unplaced = _rows(recipe.rule.slots(), ops.shape(variable))
         return Item(
             recipe,
@@ -154,7 +183,11 @@ class State:
             option_slots=option_slots,
             by_row=frozenset(layout.own.keys() - whole),
             unplaced=tuple(unplaced),
-            copies=tuple(name for name, piece in (layout.own | layout.added).items() if piece.initial == "weight"),
+            copies=tuple(
+                name
+                for name, piece in (layout.own | layout.added).items()
+                if piece.initial == "weight"
+            ),
             is_scale=is_scale(variable),
             path=path,
             dtype=tasks.working_dtype(variable),
@@ -166,9 +199,13 @@ class State:
         self._streams[stem] += 1
         return zlib.crc32(f"{stem} {self._streams[stem]}".encode()) >> 1
 
-    def _make(self, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None) -> Any:
+    def _make(
+        self, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None
+    ) -> Any:
         # A variable that is made inside a traced step has no value yet. The first step copies it.
-        start = initial if isinstance(initial, int | float) or self._runtime.has_value(initial) else 0.0
+        start = (
+            initial if isinstance(initial, int | float) or self._runtime.has_value(initial) else 0.0
+        )
         with self._runtime.filling(start, shape, dtype):
             variable = self._platform.new_variable(self.name, name, start, shape, dtype, owner)
         self._initial[id(variable)] = initial
@@ -193,7 +230,10 @@ class State:
         name = dict(item.recipe.rule._legacy_slot_names).get(name, name)
         for stored in () if as_stored else item.recipe.stored:
             if name in stored.names:
-                arrays = {part: self._runtime.engine().read(item.slots[part]) for part in stored.arrays((1, 1))}
+                arrays = {
+                    part: self._runtime.engine().read(item.slots[part])
+                    for part in stored.arrays((1, 1))
+                }
                 return storage.decode([stored], arrays)[name]
         if name in (COUNT, STREAM) or name not in item.slots:
             raise KeyError(f"{path_of(variable)} has no slot {name!r}.")
@@ -201,10 +241,14 @@ class State:
 
     def slot_names(self, as_stored: bool = False) -> list[str]:
         found = [
-            item.slots if as_stored or item.is_scale else [slot.name for slot in item.recipe.rule.slots()]
+            item.slots
+            if as_stored or item.is_scale
+            else [slot.name for slot in item.recipe.rule.slots()]
             for item in self.items.values()
         ]
-        return list(dict.fromkeys(name for names in found for name in names if name not in (COUNT, STREAM)))
+        return list(
+            dict.fromkeys(name for names in found for name in names if name not in (COUNT, STREAM))
+        )
 
     def initial(self, slot: Any) -> Any:
         """The number, or the variable, that a slot starts from."""

@@ -19,19 +19,35 @@ from tfa_optreg.step.values import current, is_function
 
 
 class RuleStepper(Stepper):
-    def _step(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
+    def _step(
+        self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any
+    ) -> Any:
         key, items = self.runtime.key, self.state.items
         given = dict(zip(map(key, variables), gradients, strict=True))
         scales = {name: given.pop(name) for name in list(given) if items[name].is_scale}
-        summed = self.runtime.combined(list(given.values()), self.settings.options.loss_scale_factor, aggregate)
-        given = dict(zip([*given, *scales], summed + self.runtime.highest(list(scales.values())), strict=True))
+        summed = self.runtime.combined(
+            list(given.values()), self.settings.options.loss_scale_factor, aggregate
+        )
+        given = dict(
+            zip(
+                [*given, *scales], summed + self.runtime.highest(list(scales.values())), strict=True
+            )
+        )
         # Averages and accumulation also concern the variables that have no gradient in this call.
         options = self.settings.options
-        others = {key(item.variable) for item in self.trained()} if options.use_ema or options.accumulates else set()
+        others = (
+            {key(item.variable) for item in self.trained()}
+            if options.use_ema or options.accumulates
+            else set()
+        )
         chosen, stepping = set(map(key, decayed or ())), []
         for name, item in items.items():
             if name in given or name in others:
-                recipe = dataclasses.replace(item.recipe, decays=name in chosen) if decayed else item.recipe
+                recipe = (
+                    dataclasses.replace(item.recipe, decays=name in chosen)
+                    if decayed
+                    else item.recipe
+                )
                 stepping.append(item._replace(gradient=given.get(name), recipe=recipe))
         if not self.has_stepped and not options.stochastic_rounding:
             self._warn_of_rounding(variables)
@@ -44,9 +60,15 @@ class RuleStepper(Stepper):
         return item.slots.get(tasks.STREAM) if item is not None and item.recipe.rounds else None
 
     def _warn_of_rounding(self, variables: list[Any]) -> None:
-        if narrow := [variable for variable in variables if ops.dtype(variable) in ("float16", "bfloat16")]:
-            message = f"{path_of(narrow[0])} is {ops.dtype(narrow[0])}, so small steps are rounded away."
-            self.warn_once("rounding", f"{message} Pass stochastic_rounding=True, or use a mixed policy.")
+        if narrow := [
+            variable for variable in variables if ops.dtype(variable) in ("float16", "bfloat16")
+        ]:
+            message = (
+                f"{path_of(narrow[0])} is {ops.dtype(narrow[0])}, so small steps are rounded away."
+            )
+            self.warn_once(
+                "rounding", f"{message} Pass stochastic_rounding=True, or use a mixed policy."
+            )
 
     def get(self, name: str) -> Any:
         if name == "skipped_steps":
@@ -56,7 +78,9 @@ class RuleStepper(Stepper):
         value = super().get(name)
         if name == RATE and is_function(value) and self.platform.lists_rate():
             engine = self.runtime.engine()
-            return current(self.arguments.for_step()[name], engine.read(self.iterations), engine, "float32")
+            return current(
+                self.arguments.for_step()[name], engine.read(self.iterations), engine, "float32"
+            )
         return value
 
     def set(self, name: str, value: Any) -> Any:
@@ -66,7 +90,9 @@ class RuleStepper(Stepper):
 
     def exclude(self, variables: Iterable[Any] | None, patterns: Patterns) -> None:
         if self.has_stepped:
-            raise ValueError("exclude_from_weight_decay() can only be called before the first step.")
+            raise ValueError(
+                "exclude_from_weight_decay() can only be called before the first step."
+            )
         name = "exclude_from_weight_decay"
         self.set(name, self.settings.values()[name] + clean("var_names", patterns, Patterns))
         if chosen := tuple(variables or ()):
@@ -85,7 +111,11 @@ class RuleStepper(Stepper):
         items = self.trained(variables)
         result = self.run(tasks.to_evaluation, items) if self.has("for_evaluation") else None
         if self.settings.options.use_ema:
-            averages = [step.average_item(item, AveragedOptimizerWrapper()) for item in items if not item.is_scale]
+            averages = [
+                step.average_item(item, AveragedOptimizerWrapper())
+                for item in items
+                if not item.is_scale
+            ]
             return self.run(tasks.to_evaluation, averages)
         return result
 
@@ -98,10 +128,19 @@ class Driver(Stepper):
     """Hands its gradients to other optimizers."""
 
     def _step_inner(
-        self, inner: Inner, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any
+        self,
+        inner: Inner,
+        gradients: list[Any],
+        variables: list[Any],
+        aggregate: bool,
+        decayed: Any,
     ) -> Any:
         node = inner.node
-        with self.runtime.counting(node.iterations) if node.counts_every_call else contextlib.nullcontext():
+        with (
+            self.runtime.counting(node.iterations)
+            if node.counts_every_call
+            else contextlib.nullcontext()
+        ):
             return inner.apply(gradients, variables, aggregate, decayed)
 
     def rounding_stream(self, variable: Any) -> Any:
@@ -154,7 +193,8 @@ class WrapperStepper(Driver):
 
     def rate_decay(self) -> float:
         return float(
-            getattr(self.inners[0].optimizer, "_initial_decay", 0) or getattr(self.inners[0].optimizer, "decay", 0)
+            getattr(self.inners[0].optimizer, "_initial_decay", 0)
+            or getattr(self.inners[0].optimizer, "decay", 0)
         )
 
     def config(self) -> dict[str, Any]:
@@ -175,7 +215,11 @@ class WrapperStepper(Driver):
         return super().get(name) if self._is_own(name) else getattr(self.inners[0].optimizer, name)
 
     def set(self, name: str, value: Any) -> Any:
-        return super().set(name, value) if self._is_own(name) else setattr(self.inners[0].optimizer, name, value)
+        return (
+            super().set(name, value)
+            if self._is_own(name)
+            else setattr(self.inners[0].optimizer, name, value)
+        )
 
     def on_steps(self, items: Collection[Item], action: Callable[[step.Step, Pick], None]) -> Any:
         return super().on_steps(list(map(self._rounding_as_inside, items)), action)
@@ -188,21 +232,33 @@ class WrapperStepper(Driver):
         recipe = dataclasses.replace(item.recipe, rounds=True)
         return item._replace(recipe=recipe, slots=item.slots | {tasks.STREAM: stream})
 
-    def _step(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
+    def _step(
+        self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any
+    ) -> Any:
         with self.reading_ahead(gradients):
             return self._step_and_follow(gradients, variables, aggregate, decayed)
 
-    def _step_and_follow(self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
+    def _step_and_follow(
+        self, gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any
+    ) -> Any:
         inner, runtime, own_average = self.inners[0], self.runtime, self.average_op
-        items = [item for item in map(self.state.items.__getitem__, map(runtime.key, variables)) if not item.is_scale]
+        items = [
+            item
+            for item in map(self.state.items.__getitem__, map(runtime.key, variables))
+            if not item.is_scale
+        ]
         before = runtime.engine().scalar(self.iterations)
 
         def average(item: Item) -> Any:
             earlier = runtime.engine().read(before)
-            return own_average and own_average(item.variable, item.slots["average"], {"iterations": earlier})
+            return own_average and own_average(
+                item.variable, item.slots["average"], {"iterations": earlier}
+            )
 
         def follow(local: step.Step, _: Any) -> None:
-            local.follow(before, local.engine.scalar(self.iterations), average if own_average else None)
+            local.follow(
+                before, local.engine.scalar(self.iterations), average if own_average else None
+            )
 
         with runtime.after(before):
             seeded = self.on_steps(items, lambda local, _: local.seed(local.items, before))

@@ -42,7 +42,11 @@ def _treatment(node: Node, variable: Any) -> tuple[str, str, str]:
         return node.kind, "1", _number(node, node.decay_of(variable) or 0)
     item: Item = node.state.items[node.runtime.key(variable)]
     uses_adam = getattr(item.recipe.rule, "uses_adam", False)
-    decay = node.arguments.present("adam_weight_decay" if uses_adam else "weight_decay") if item.recipe.decays else 0
+    decay = (
+        node.arguments.present("adam_weight_decay" if uses_adam else "weight_decay")
+        if item.recipe.decays
+        else 0
+    )
     rule = "float8 scale" if item.is_scale else f"{node.kind}'s Adam" if uses_adam else node.kind
     return rule, _number(node, 1 if item.factor is None else item.factor), _number(node, decay or 0)
 
@@ -58,7 +62,9 @@ def table(root: Stepper) -> str:
         treatment = _treatment(root, item.variable) if key in trained else ("frozen", "", "")
         rows.append((item.path, str(ops.shape(item.variable)), *treatment, _size(sizes[key])))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    heading, *lines = ("  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows)
+    heading, *lines = (
+        "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
+    )
     weights = sum(math.prod(ops.shape(item.variable)) for item in root.state.items.values())
     state, rule = sum(sizes.values()), "-" * len(heading)
     each = state / max(weights, 1)

@@ -29,7 +29,9 @@ def as_values(weights: Sequence[Any]) -> list[Value]:
     manifest = _manifest(arrays)
     if manifest is None:
         return list(map(Value.of, arrays))
-    for array, checksum in zip(_packed(manifest, arrays), manifest.get(_CHECKSUMS, ()), strict=False):
+    for array, checksum in zip(
+        _packed(manifest, arrays), manifest.get(_CHECKSUMS, ()), strict=False
+    ):
         if array.any() and _checksum(array) != checksum:
             raise computed_with_packed_slots()
     if arrays[-1].dtype == "uint8":
@@ -37,7 +39,9 @@ def as_values(weights: Sequence[Any]) -> list[Value]:
     # Nested lists do not keep the shape of an array without elements.
     shapes = [*(entry[4] for entry in manifest["entries"]), (0, identity.SAMPLES)]
     arrays[:-1] = [
-        np.zeros(shapes[index]) if index < len(shapes) and 0 in shapes[index] and not array.size else array
+        np.zeros(shapes[index])
+        if index < len(shapes) and 0 in shapes[index] and not array.size
+        else array
         for index, array in enumerate(arrays[:-1])
     ]
     return list(map(Value.of, [*arrays[:-1], saved.as_array(manifest)]))

@@ -48,7 +48,9 @@ def load(name: str) -> Host:
     if name == "keras3":
         library = importlib.import_module("keras")
         if not is_keras3(library):
-            raise ImportError(f"The keras3 classes need Keras 3, but this is Keras {library.__version__}.")
+            raise ImportError(
+                f"The keras3 classes need Keras 3, but this is Keras {library.__version__}."
+            )
     elif name == "v1":
         importlib.import_module("tensorflow")
     else:
@@ -65,7 +67,11 @@ def keras(name: str) -> KerasHost:
 
 def default() -> str:
     """The host that `tf.keras` means in this process."""
-    return "keras2" if _wants_tf_keras() or not is_keras3(importlib.import_module("keras")) else "keras3"
+    return (
+        "keras2"
+        if _wants_tf_keras() or not is_keras3(importlib.import_module("keras"))
+        else "keras3"
+    )
 
 
 def in_v1_graph() -> bool:
@@ -77,7 +83,11 @@ def imported_keras_names() -> list[str]:
     names: list[str] = []
     for library in map(sys.modules.get, ("keras", "tf_keras")):
         if hasattr(library, "__version__"):
-            names += ["keras3"] if is_keras3(library) else ["keras2", "legacy"] * (library is keras2_library())
+            names += (
+                ["keras3"]
+                if is_keras3(library)
+                else ["keras2", "legacy"] * (library is keras2_library())
+            )
     return names
 
 

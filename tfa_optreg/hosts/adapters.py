@@ -72,15 +72,26 @@ class _Record(NamedTuple):
 
 
 def _adapters(host: KerasHost, model: Any) -> list[_Adapter]:
-    if model is None or not model.built or not any(weight.name.startswith("lora_") for weight in _weights(model)):
+    if (
+        model is None
+        or not model.built
+        or not any(weight.name.startswith("lora_") for weight in _weights(model))
+    ):
         return []
     layers = [layer for layer in host.layers(model) if getattr(layer, "lora_enabled", False)]
     names = ("kernel", "embeddings")
-    return [_Adapter(host, layer, name) for layer in layers for name in names if hasattr(layer, f"lora_{name}_a")]
+    return [
+        _Adapter(host, layer, name)
+        for layer in layers
+        for name in names
+        if hasattr(layer, f"lora_{name}_a")
+    ]
 
 
 def _weights(model: Any) -> list[Any]:
-    return [weight for weight in model.weights if hasattr(weight, "path")]  # Only Keras 3 has LoRA, and paths.
+    return [
+        weight for weight in model.weights if hasattr(weight, "path")
+    ]  # Only Keras 3 has LoRA, and paths.
 
 
 def save(host: KerasHost, model: Any, store: Any) -> None:
@@ -97,7 +108,9 @@ def save(host: KerasHost, model: Any, store: Any) -> None:
 def restore(host: KerasHost, model: Any, store: Any) -> None:
     """Gives the layers that have just been loaded their factors back."""
     keys = set(store.keys())
-    records = list(itertools.takewhile(lambda record: record.first in keys, map(_Record.at, itertools.count())))
+    records = list(
+        itertools.takewhile(lambda record: record.first in keys, map(_Record.at, itertools.count()))
+    )
     adapters = _adapters(host, model) if records else []
     loaded = [adapter for adapter in adapters if not adapter.is_quantized and adapter.is_dead()]
     for adapter, record in _matches(loaded, records, store):
@@ -105,7 +118,9 @@ def restore(host: KerasHost, model: Any, store: Any) -> None:
         _unmerge(adapter, [np.asarray(store[key]) for key in (record.first, record.second)], base)
 
 
-def _matches(adapters: list[_Adapter], records: list[_Record], store: Any) -> list[tuple[_Adapter, _Record]]:
+def _matches(
+    adapters: list[_Adapter], records: list[_Record], store: Any
+) -> list[tuple[_Adapter, _Record]]:
     """Pairs by the values of the merged kernels, the closest first. Only equal kernels go by their order."""
     shapes = [(np.shape(store[record.first]), np.shape(store[record.second])) for record in records]
     prints = [np.asarray(store[record.fingerprint]) for record in records]
@@ -114,7 +129,9 @@ def _matches(adapters: list[_Adapter], records: list[_Record], store: Any) -> li
         own_shapes, own_print = tuple(map(ops.shape, adapter.factors)), adapter.fingerprint()
         for saved in range(len(records)):
             distance = np.linalg.norm(own_print - prints[saved])
-            if shapes[saved] == own_shapes and distance <= _HALF_ROUNDING * np.linalg.norm(own_print):
+            if shapes[saved] == own_shapes and distance <= _HALF_ROUNDING * np.linalg.norm(
+                own_print
+            ):
                 candidates.append((distance, present, saved))
     pairs: dict[int, int] = {}
     for _, present, saved in sorted(candidates):

@@ -24,7 +24,13 @@ Trackable = private.find(tf, "__internal__.tracking.Trackable")
 
 _STATE = "tfa_optreg_state"
 # What the base classes track, and what this module saves in other ways.
-_BASE_CHILDREN = {"_variables", "_iterations", "iterations", "_trainable_variables", "_trainable_variables_indices"}
+_BASE_CHILDREN = {
+    "_variables",
+    "_iterations",
+    "iterations",
+    "_trainable_variables",
+    "_trainable_variables_indices",
+}
 _BASE_CHILDREN |= {"_hooks", "_sharded_variable_builders"}
 
 
@@ -43,7 +49,9 @@ def _require_protocol() -> None:
     private.require(tf, probe, "_trackable_children", "_lookup_dependency", "_serialize_to_tensors")
     private.require(tf, probe, "_maybe_initialize_trackable", "_handle_deferred_dependencies")
     probe._maybe_initialize_trackable()
-    private.require(tf, probe, "_deferred_dependencies", "_self_unconditional_dependency_names", "_update_uid")
+    private.require(
+        tf, probe, "_deferred_dependencies", "_self_unconditional_dependency_names", "_update_uid"
+    )
 
 
 @functools.cache
@@ -69,7 +77,11 @@ class _Writer(Trackable):  # type: ignore[misc, valid-type]
         return ["link"]
 
     def get_slot(self, variable: Any, _: str) -> Any:
-        place = self._places.get(self._parts.stepper.runtime.key(variable)) if hasattr(variable, "assign") else None
+        place = (
+            self._places.get(self._parts.stepper.runtime.key(variable))
+            if hasattr(variable, "assign")
+            else None
+        )
         if place is None:
             return None
         self._linked.append(place)
@@ -77,7 +89,11 @@ class _Writer(Trackable):  # type: ignore[misc, valid-type]
 
     def _tensors(self) -> dict[str, Any]:
         waiting = self._parts.loader.waiting
-        arrays = self._parts.loader.arrays() if waiting else saved.snapshot(self._parts.stepper, every_argument=True)
+        arrays = (
+            self._parts.loader.arrays()
+            if waiting
+            else saved.snapshot(self._parts.stepper, every_argument=True)
+        )
         return {str(index): tf.convert_to_tensor(array) for index, array in enumerate(arrays)}
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
@@ -146,9 +162,13 @@ class _Reader:
             for slot in node.slot_variables
             if (found := self.object(slot.slot_variable_node_id).value) is not None
         ]
-        children = functools.cache(lambda: {child.local_name: self.object(child.node_id) for child in node.children})
+        children = functools.cache(
+            lambda: {child.local_name: self.object(child.node_id) for child in node.children}
+        )
         if "_variables" in (child.local_name for child in node.children):
-            children()["_variables"].children()  # Consumed now, though it is read when the variables are known.
+            children()[
+                "_variables"
+            ].children()  # Consumed now, though it is read when the variables are known.
         return format1.Object(value, children, slots)
 
     def state(self, parts: Parts, number: int) -> saved.Saved:
@@ -157,13 +177,20 @@ class _Reader:
             return format1.from_checkpoint(parts.stepper, self.object(number), self.locate)
         node = self._nodes[children[_STATE]]
         self.consume(children[_STATE])
-        found = {part.name: _value(self._checkpoint, self._file, part.checkpoint_key) for part in node.attributes}
+        found = {
+            part.name: _value(self._checkpoint, self._file, part.checkpoint_key)
+            for part in node.attributes
+        }
         links = dict(zip(found.pop("links").read().tolist(), node.slot_variables, strict=True))
         state = saved.parse([found[name] for name in sorted(found, key=int)])
 
         def located(_: Any) -> dict[int, Any]:
-            variables = {place: self.locate(link.original_variable_node_id) for place, link in links.items()}
-            return {place: variable for place, variable in variables.items() if variable is not None}
+            variables = {
+                place: self.locate(link.original_variable_node_id) for place, link in links.items()
+            }
+            return {
+                place: variable for place, variable in variables.items() if variable is not None
+            }
 
         state.located, state.arrays = located, ()
         return state
@@ -181,7 +208,11 @@ class Checkpointed:
 
     def __dir__(self) -> list[str]:
         """A checkpoint saves the slots of whatever lists `get_slot_names`."""
-        return [name for name in super().__dir__() if name != "get_slot_names" or self._has_native_slots()]
+        return [
+            name
+            for name in super().__dir__()
+            if name != "get_slot_names" or self._has_native_slots()
+        ]
 
     def _has_native_slots(self) -> bool:
         return False
@@ -211,9 +242,18 @@ class Checkpointed:
             if entry.role is not Role.SLOT:
                 children[names.get(entry.role, f"_extra_{index}")] = entry.variable
         slots = {id(entry.variable) for entry in stepper.entries() if entry.role is Role.SLOT}
-        listed = [stepper.iterations, *(slot for _, slot in stepper.state.created if id(slot) in slots)]
-        inners = dict(zip(format1.edges(stepper), (inner.optimizer for inner in stepper.inners), strict=True))
-        return children | inners | {"_variables": private.find(tf, "__internal__.tracking.wrap")(listed)}
+        listed = [
+            stepper.iterations,
+            *(slot for _, slot in stepper.state.created if id(slot) in slots),
+        ]
+        inners = dict(
+            zip(format1.edges(stepper), (inner.optimizer for inner in stepper.inners), strict=True)
+        )
+        return (
+            children
+            | inners
+            | {"_variables": private.find(tf, "__internal__.tracking.wrap")(listed)}
+        )
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         native = self._native_children() if self._is_started() and hosts.in_v1_graph() else {}
@@ -228,7 +268,9 @@ class Checkpointed:
     def _read_after_restore(self, checkpoint: Any) -> None:
         """Once a restore has bound and loaded all else, which is when `restore_saveables` returns."""
         waiting = vars(checkpoint).setdefault("_tfa_optreg_readers", set())
-        if id(self) in waiting or (hosts.in_v1_graph() and _STATE not in self._deferred_dependencies):
+        if id(self) in waiting or (
+            hosts.in_v1_graph() and _STATE not in self._deferred_dependencies
+        ):
             return
         waiting.add(id(self))
         original = checkpoint.restore_saveables
@@ -238,7 +280,9 @@ class Checkpointed:
             result = original(*args, **kwargs)
             # A LossScaleOptimizer stands in for the optimizer inside it.
             bound = list(checkpoint.object_by_proto_id.items())
-            number = next(n for n, found in bound if found is self or vars(found).get("_trackable") is self)
+            number = next(
+                n for n, found in bound if found is self or vars(found).get("_trackable") is self
+            )
             reader = _Reader(checkpoint, self._writer())
             reader.consume(-id(self))  # For a checkpoint that holds no value of ours.
             with tf.init_scope():
@@ -280,7 +324,10 @@ class CheckpointedByName(Checkpointed):
 
     def _loads_as_slot(self, variable: Any, slot: Any) -> bool:
         """A SavedModel's loader calls `add_slot` for a variable's shape and type. Any other is saved as a child."""
-        is_alike = (ops.shape(slot), ops.dtype(slot)) == (ops.shape(variable), ops.dtype(plain(variable)))
+        is_alike = (ops.shape(slot), ops.dtype(slot)) == (
+            ops.shape(variable),
+            ops.dtype(plain(variable)),
+        )
         return is_alike and hasattr(self, "add_slot")
 
     def _answer_saver_with_names(self) -> list[str]:
@@ -292,12 +339,22 @@ class CheckpointedByName(Checkpointed):
 
     def _slot_of(self, variable: Any, name: str) -> Any:
         self._parts.loader.hurry()
-        slot = self._parts.stepper.state.slot(variable, name, as_stored=isinstance(name, _StoredName))
-        return None if isinstance(name, _ExportedName) and not self._loads_as_slot(variable, slot) else slot
+        slot = self._parts.stepper.state.slot(
+            variable, name, as_stored=isinstance(name, _StoredName)
+        )
+        return (
+            None
+            if isinstance(name, _ExportedName) and not self._loads_as_slot(variable, slot)
+            else slot
+        )
 
     def _names_of_slots(self) -> list[str]:
         self._parts.loader.hurry_if_located()
-        return self._answer_saver_with_names() if self._has_native_slots() else self._parts.stepper.state.slot_names()
+        return (
+            self._answer_saver_with_names()
+            if self._has_native_slots()
+            else self._parts.stepper.state.slot_names()
+        )
 
     def _native_children(self) -> dict[str, Any]:
         stepper, children = self._parts.stepper, {}
@@ -308,18 +365,24 @@ class CheckpointedByName(Checkpointed):
                 children[f"_extra_{index}"] = entry.variable
             elif entry.owner is None:
                 children[_hyper_name(entry.name)] = entry.variable
-            elif hasattr(plain(entry.owner), "_sharded_container"):  # A checkpoint knows the whole, not its shards.
+            elif hasattr(
+                plain(entry.owner), "_sharded_container"
+            ):  # A checkpoint knows the whole, not its shards.
                 children[f"{path_of(entry.owner)}/{entry.name}"] = entry.variable
             elif _is_exporting() and not self._loads_as_slot(entry.owner, entry.variable):
                 children[f"_extra_{index}"] = entry.variable
-        return children | dict(zip(format1.edges(stepper), (inner.optimizer for inner in stepper.inners), strict=True))
+        return children | dict(
+            zip(format1.edges(stepper), (inner.optimizer for inner in stepper.inners), strict=True)
+        )
 
     def _restore_in_graph(self) -> None:
         """Gives new variables the values that a restore has left for them, also where Addons keeps them elsewhere."""
         if not hosts.in_v1_graph():
             return
         stepper = self._parts.stepper
-        for name, child in (self._native_children() | {stepper.platform.count_name: stepper.iterations}).items():
+        for name, child in (
+            self._native_children() | {stepper.platform.count_name: stepper.iterations}
+        ).items():
             self._handle_deferred_dependencies(name, child)
         for name in map(_hyper_name, stepper.settings.values()):
             for position in self._deferred_dependencies.pop(
@@ -344,7 +407,9 @@ class CheckpointedByName(Checkpointed):
         slot = state.slot(variable, slot_name, as_stored=True)
         if ops.shape(slot) or not slot_variable_position.value_shape():
             return slot
-        return _mark_restored(slot_variable_position, slot)  # One of Addons' scalars in a whole variable.
+        return _mark_restored(
+            slot_variable_position, slot
+        )  # One of Addons' scalars in a whole variable.
 
 
 def _hyper_name(argument: str) -> str:

@@ -25,7 +25,10 @@ def problem(device_type: str) -> str | None:
         _trial(device_type)
     except (tf.errors.OpError, RuntimeError) as error:
         reason = str(error).strip().splitlines()[-1][:300]
-        warnings.warn(f"XLA does not work on this {device_type}, so steps are not compiled: {reason}", stacklevel=2)
+        warnings.warn(
+            f"XLA does not work on this {device_type}, so steps are not compiled: {reason}",
+            stacklevel=2,
+        )
         return reason
     return None
 
@@ -46,7 +49,9 @@ def _trial(device_type: str) -> None:
     def compute() -> None:
         with private.find(tf, "python.eager.context.eager_mode")(), tf.device(f"{device_type}:0"):
             # Roots and powers need libdevice on a GPU.
-            tf.function(lambda x: tf.sqrt(x) ** x, jit_compile=True, autograph=False)(tf.ones(4)).numpy()
+            tf.function(lambda x: tf.sqrt(x) ** x, jit_compile=True, autograph=False)(
+                tf.ones(4)
+            ).numpy()
 
     # Another thread is outside the caller's trace, graph and strategy.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:

@@ -49,7 +49,9 @@ class Facade:
     """Delegates to a stepper and a loader. `registry.classes` supplies the constructor, which calls `_start`."""
 
     _host: ClassVar[Host]
-    _construct: ClassVar[Callable[..., None]]  # The constructor, whatever a subclass makes of `__init__`.
+    _construct: ClassVar[
+        Callable[..., None]
+    ]  # The constructor, whatever a subclass makes of `__init__`.
     _rule_class: ClassVar[type[Rule]]
     _signature: ClassVar[inspect.Signature]
     _parts: Parts
@@ -77,8 +79,14 @@ class Facade:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(getattr(type(self), name, None), property):
-            object.__setattr__(self, name, value)  # The base class would wrap or store it unchecked.
-        elif not hasattr(type(self), name) and self._is_started() and name in self._parts.stepper.inner_arguments():
+            object.__setattr__(
+                self, name, value
+            )  # The base class would wrap or store it unchecked.
+        elif (
+            not hasattr(type(self), name)
+            and self._is_started()
+            and name in self._parts.stepper.inner_arguments()
+        ):
             self._parts.stepper.set(name, value)
         else:
             super().__setattr__(name, value)
@@ -87,7 +95,9 @@ class Facade:
         # These are no properties, because Keras would find inner optimizers there and save them twice.
         if not name.startswith("__") and self._is_started():
             stepper = self._parts.stepper
-            if name in stepper.hidden or (name in stepper.inner_arguments() and not hasattr(type(self), name)):
+            if name in stepper.hidden or (
+                name in stepper.inner_arguments() and not hasattr(type(self), name)
+            ):
                 return stepper.get(name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
@@ -95,11 +105,15 @@ class Facade:
         """Keras prints this when it refuses an optimizer of another API."""
         name = type(self).__name__
         others = " or ".join(
-            f"tfa_optreg.optimizers.{host}.{name}" for host in ("keras3", "keras2") if host != self._host.name
+            f"tfa_optreg.optimizers.{host}.{name}"
+            for host in ("keras3", "keras2")
+            if host != self._host.name
         )
         return f"<{name} for {self._host.description} at {id(self):#x}; the other Keras needs {others}>"
 
-    def _apply(self, pairs: Iterable[tuple[Any, Any]], aggregate: bool = True, decayed: Any = None) -> Any:
+    def _apply(
+        self, pairs: Iterable[tuple[Any, Any]], aggregate: bool = True, decayed: Any = None
+    ) -> Any:
         pairs = list(pairs)
         self._parts.loader.build([variable for _, variable in pairs])
         return self._parts.stepper.apply(pairs, aggregate, decayed)
@@ -108,7 +122,9 @@ class Facade:
         """The rate of the next step, under the name that programs written for Addons log it by."""
         engine = self._host.runtime.engine()
         count = engine.read(self._parts.stepper.iterations)
-        rate = values.current(self.learning_rate, count, engine, getattr(var_dtype, "name", var_dtype))
+        rate = values.current(
+            self.learning_rate, count, engine, getattr(var_dtype, "name", var_dtype)
+        )
         return values.decayed(rate, self._parts.stepper.rate_decay(), count)
 
     # State
@@ -116,7 +132,9 @@ class Facade:
     def _listed(self) -> list[Any]:
         self._parts.loader.hurry_if_located()
         stepper = self._parts.stepper
-        listed = [entry.variable for _, entry in stepper.all_entries() if entry.role is not Role.HYPER]
+        listed = [
+            entry.variable for _, entry in stepper.all_entries() if entry.role is not Role.HYPER
+        ]
         if self._host.runtime.is_stateless:
             given = [value for node in stepper.ours() for value in node.settings.values().values()]
             listed += [total for node in stepper.ours() for total in node.totals.values()]
@@ -158,13 +176,17 @@ class Facade:
         self._parts.loader.hurry()
         self._parts.loader.build(self._parts.loader.model_variables())
         if not stepper.state.items:
-            raise ValueError("The variables are not known yet. Compile a built model with this optimizer, or build it.")
+            raise ValueError(
+                "The variables are not known yet. Compile a built model with this optimizer, or build it."
+            )
         print_fn(summary.table(stepper))
 
     def track_metrics(self, is_on: bool = True) -> None:
         """Measures every step that is traced from now on. See `read_metrics`."""
         if not (nodes := measuring.measurable(self._synced())):
-            raise TypeError(f"Only tfa_optreg's own rules can be measured, and this {type(self).__name__} holds none.")
+            raise TypeError(
+                f"Only tfa_optreg's own rules can be measured, and this {type(self).__name__} holds none."
+            )
         for node in nodes:
             measuring.turn(node, is_on)
 
@@ -185,7 +207,9 @@ class Facade:
         return {"name": stepper.name} | serialization.encode_all(self._host, config)
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> Any:
         """A new optimizer with the arguments that `get_config` gave."""
         return cls(**serialization.decode_all(cls._host, config, custom_objects))
 
@@ -196,7 +220,9 @@ class Facade:
         self._parts.loader.hurry_if_located()
         twin.set_weights(self.get_weights())
         variables = [item.variable for item in self._parts.stepper.state.items.values()]
-        twin._parts.loader.expect(lambda: [memo.get(id(variable), variable) for variable in variables])
+        twin._parts.loader.expect(
+            lambda: [memo.get(id(variable), variable) for variable in variables]
+        )
         return twin
 
     def __reduce__(self) -> Any:
@@ -238,7 +264,11 @@ class _Blank:
             if isinstance(value, dict):
                 return {name: made(part) for name, part in value.items()}
             return (
-                value.make() if isinstance(value, _Blank) else list(map(made, value)) if type(value) is list else value
+                value.make()
+                if isinstance(value, _Blank)
+                else list(map(made, value))
+                if type(value) is list
+                else value
             )
 
         cls = self.cls
@@ -265,7 +295,9 @@ def remade(optimizer: Any, change: Change) -> Any:
 def _blank(optimizer: Any, keep_objects: bool, change: Change = _unchanged) -> _Blank:
     """With `keep_objects`, layers, variables and callables stay as they are, which a pickle cannot do."""
     cls, host = type(optimizer), hosts.name_of_class(type(optimizer)) or ""
-    named = vars(cls).get("_registered_name", cls)  # A class that a function made cannot be pickled itself.
+    named = vars(cls).get(
+        "_registered_name", cls
+    )  # A class that a function made cannot be pickled itself.
     if not isinstance(optimizer, Facade):
         return _Blank(named, host, change(optimizer, optimizer.get_config()))
 
@@ -279,16 +311,26 @@ def _blank(optimizer: Any, keep_objects: bool, change: Change = _unchanged) -> _
         is_given = any(value is given for given in stepper.settings.values().values())
         if values.is_function(value) and (keep_objects or values.takes_step(value)):
             return value
-        return value if is_given and keep_objects else serialization.encode(optimizer._host, name, value)
+        return (
+            value
+            if is_given and keep_objects
+            else serialization.encode(optimizer._host, name, value)
+        )
 
     stepper = optimizer._parts.stepper
-    arguments = {"name": stepper.name} | stepper.config_of(optimizer._signature) | optimizer._uncopied()
+    arguments = (
+        {"name": stepper.name} | stepper.config_of(optimizer._signature) | optimizer._uncopied()
+    )
     return _Blank(named, host, change(optimizer, plain("", arguments)))
 
 
 def _own_attributes(optimizer: Facade, fresh: Facade) -> dict[str, Any]:
     """What a subclass or a user has put on an optimizer."""
-    return {name: value for name, value in vars(optimizer).items() if name not in vars(fresh) and name[:6] != "_self_"}
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name not in vars(fresh) and name[:6] != "_self_"
+    }
 
 
 def _unpickled(blank: _Blank, attributes: dict[str, Any], arrays: list[np.ndarray]) -> Any:
@@ -316,7 +358,9 @@ class StoredFacade(Facade):
         made = host.tracked_variables(self)
         if stepper.has_own_count:
             stepper.state.count = made[0]
-        stepper.added = lambda: [] if this() is None else host.tracked_variables(this())[len(made) :]
+        stepper.added = lambda: (
+            [] if this() is None else host.tracked_variables(this())[len(made) :]
+        )
         self._parts = Parts.of(stepper)
         stepper.make_head()
 
@@ -346,11 +390,16 @@ class StoredFacade(Facade):
         keys = set(store.keys())
         if not keys:  # The file of a model that was never compiled.
             return
-        private.find(self._host.library, LOAD_STATE)  # Unless that is patched, the weights may not be loaded yet.
+        private.find(
+            self._host.library, LOAD_STATE
+        )  # Unless that is patched, the weights may not be loaded yet.
         count = int(np.asarray(store["count"])) if "count" in keys else len(keys)
         if missing := {str(index) for index in range(count)} - keys:
             raise saved.damaged(f"the arrays {sorted(missing)} are missing")
-        arrays = [Value(np.shape(store[str(i)]), lambda i=i: np.asarray(store[str(i)])) for i in range(count)]  # type: ignore[misc]
+        arrays = [
+            Value(np.shape(store[str(i)]), lambda i=i: np.asarray(store[str(i)]))
+            for i in range(count)
+        ]  # type: ignore[misc]
         if "count" not in keys and self._is_stock_store(store):
             return self._parts.loader.load(saved.Saved.foreign(), with_weights=True)
         adapters.restore(self._host, self._parts.stepper.model, store)

@@ -18,12 +18,20 @@ def optimizers_in(value: Any, depth: int = 2) -> Iterator[Any]:
             yield from optimizers_in(part, depth - 1)
     elif hasattr(type(value), "apply_gradients"):
         held = [getattr(value, "inner_optimizer", None), getattr(value, "optimizers", None)]
-        yield from [found for part in held if part is not None for found in optimizers_in(part)] or [value]
+        yield from [
+            found for part in held if part is not None for found in optimizers_in(part)
+        ] or [value]
 
 
 def optimizers_of(model: Any) -> list[Any]:
-    found = [getattr(model, "optimizer", None), *vars(model).values()] if hasattr(model, "__dict__") else []
-    return list({id(optimizer): optimizer for value in found for optimizer in optimizers_in(value)}.values())
+    found = (
+        [getattr(model, "optimizer", None), *vars(model).values()]
+        if hasattr(model, "__dict__")
+        else []
+    )
+    return list(
+        {id(optimizer): optimizer for value in found for optimizer in optimizers_in(value)}.values()
+    )
 
 
 def ours(optimizers: Iterable[Any]) -> list[Facade]:
@@ -48,7 +56,9 @@ def attach_as_compiled(host: KerasHost, model: Any, refuses_xla: bool) -> None:
         stepper.attach(model, retire=True)
         stepper.refuse_xla(refuses_xla)
         if stepper.runtime.is_stateless and stepper.state.items and loader.trains_model:
-            optimizer.build(model.trainable_variables)  # Later, inside the step, no state can be made.
+            optimizer.build(
+                model.trainable_variables
+            )  # Later, inside the step, no state can be made.
         _make_unique(optimizer, names)
     adapters.revive(host, model)
 
@@ -56,9 +66,13 @@ def attach_as_compiled(host: KerasHost, model: Any, refuses_xla: bool) -> None:
 def _make_unique(optimizer: Facade, taken: set[str]) -> None:
     """Keras's state trees hold variables by path, so two optimizers of one model need two names."""
     stepper = optimizer._parts.stepper
-    for held in ours([optimizer, *(inner.optimizer for node in stepper.tree() for inner in node.inners)]):
+    for held in ours(
+        [optimizer, *(inner.optimizer for node in stepper.tree() for inner in node.inners)]
+    ):
         node = held._parts.stepper
         if node.name in taken and node.platform.lists_rate():
-            node.rename(next(name for n in itertools.count(1) if (name := f"{node.name}_{n}") not in taken))
+            node.rename(
+                next(name for n in itertools.count(1) if (name := f"{node.name}_{n}") not in taken)
+            )
             held.name = node.name
         taken.add(node.name)

@@ -22,7 +22,11 @@ def unconverted(function: Function) -> Function:
 
 def classes_in(namespace: Any, base: type) -> dict[str, type]:
     members = vars(namespace).items()
-    return {name: cls for name, cls in members if isinstance(cls, type) and issubclass(cls, base) and cls is not base}
+    return {
+        name: cls
+        for name, cls in members
+        if isinstance(cls, type) and issubclass(cls, base) and cls is not base
+    }
 
 
 class Host:
@@ -76,7 +80,13 @@ class Host:
         return contextlib.nullcontext()
 
     def new_variable(
-        self, optimizer: str, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None
+        self,
+        optimizer: str,
+        name: str,
+        initial: Any,
+        shape: tuple[int, ...],
+        dtype: str,
+        owner: Any = None,
     ) -> Any:
         raise NotImplementedError
 
@@ -85,7 +95,9 @@ class Host:
 
     def new_change(self, optimizer: str, name: str) -> Any:
         with self.runtime.creating():
-            return self.new_variable(optimizer, f"changed_{name.replace('learning_rate', 'rate')}", 0.0, (), "float32")
+            return self.new_variable(
+                optimizer, f"changed_{name.replace('learning_rate', 'rate')}", 0.0, (), "float32"
+            )
 
     def rename(self, variable: Any, path: str) -> None:
         raise NotImplementedError
@@ -140,18 +152,32 @@ class KerasHost(Host):
         """The state of a stock optimizer that was built on these variables."""
         raise NotImplementedError
 
-    def apply(self, optimizer: Any, gradients: list[Any], variables: list[Any], aggregate: bool, **more: Any) -> Any:
+    def apply(
+        self,
+        optimizer: Any,
+        gradients: list[Any],
+        variables: list[Any],
+        aggregate: bool,
+        **more: Any,
+    ) -> Any:
         """A step of any optimizer of this API."""
         raise NotImplementedError
 
-    def gradients(self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any) -> list[tuple[Any, Any]]:
+    def gradients(
+        self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any
+    ) -> list[tuple[Any, Any]]:
         """The pairs for `minimize`, through the API's hook, in which Horovod averages them."""
         raise NotImplementedError
 
     def layer_classes(self, model: Any) -> dict[Hashable, type]:
         # Inner layers come later, and so have the last word.
         layers = [layer for layer in self.layers(model) if layer.built]
-        return {self.runtime.key(v): type(layer) for layer in layers for v in layer.weights if hasattr(v, "assign")}
+        return {
+            self.runtime.key(v): type(layer)
+            for layer in layers
+            for v in layer.weights
+            if hasattr(v, "assign")
+        }
 
     def steps_per_execution(self, model: Any) -> int:
         steps = getattr(model, "steps_per_execution", None)

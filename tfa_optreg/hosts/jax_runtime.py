@@ -23,7 +23,9 @@ class JaxRuntime(Runtime):
     alarms_when_compiled = False
     is_stateless = True
 
-    def engine(self, options: Options | None = None, compiles: bool = False, kernels: Any = None) -> Engine:
+    def engine(
+        self, options: Options | None = None, compiles: bool = False, kernels: Any = None
+    ) -> Engine:
         # Keras's own loops look at the count of skips from outside. A user's loop can be stopped only from inside.
         has_limit = options is not None and bool(options.max_consecutive_skips)
         raises = has_limit and not _is_in_keras_loop()
@@ -31,10 +33,14 @@ class JaxRuntime(Runtime):
 
     def numpy(self, value: Any) -> np.ndarray:
         array = value.value if isinstance(value, keras.Variable) else value
-        if getattr(array, "is_fully_addressable", True) or getattr(array, "is_fully_replicated", True):
+        if getattr(array, "is_fully_addressable", True) or getattr(
+            array, "is_fully_replicated", True
+        ):
             return super().numpy(value)
         # Other processes hold parts of it. They run the same program, and so make this call too.
-        return np.array(import_module("jax.experimental.multihost_utils").process_allgather(array, tiled=True))
+        return np.array(
+            import_module("jax.experimental.multihost_utils").process_allgather(array, tiled=True)
+        )
 
     def is_sparse(self, gradient: Any) -> bool:
         return hasattr(gradient, "todense")

@@ -45,12 +45,18 @@ class Keras2Library(KerasHost):
 
     def stock_namespace(self, config: dict[str, Any]) -> Any:
         # Keras 2 marks the configs of its newer classes.
-        return _library.optimizers.legacy if config.get("is_legacy_optimizer", True) else _library.optimizers
+        return (
+            _library.optimizers.legacy
+            if config.get("is_legacy_optimizer", True)
+            else _library.optimizers
+        )
 
     def weights_of(self, model: Any) -> list[Any]:
         # A layer lists its trainable weights first. Inner layers come later here, and so have the last word.
         layers = [layer for layer in self.layers(model) if layer.built]
-        places = {id(weight): place for place, layer in enumerate(layers) for weight in layer.weights}
+        places = {
+            id(weight): place for place, layer in enumerate(layers) for weight in layer.weights
+        }
         return sorted(model.weights, key=lambda weight: places.get(id(weight), 0))
 
     def rename(self, variable: Any, path: str) -> None:
@@ -75,10 +81,18 @@ class Keras2(Keras2Library):
         # Keras 2 lower-cases its own names, and chooses between two classes for each of these.
         legacy = _library.optimizers.legacy
         twins = {name.lower() for name in classes_in(legacy, legacy.Optimizer)}
-        return {name: _Alias.of(name, cls) for name, cls in aliases.items() if name.lower() not in twins}
+        return {
+            name: _Alias.of(name, cls) for name, cls in aliases.items() if name.lower() not in twins
+        }
 
     def new_variable(
-        self, optimizer: str, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None
+        self,
+        optimizer: str,
+        name: str,
+        initial: Any,
+        shape: tuple[int, ...],
+        dtype: str,
+        owner: Any = None,
     ) -> Any:
         full_name = f"{optimizer}/{name}" + ("" if owner is None else f"/{path_of(owner)}")
         with tf.name_scope(""):
@@ -90,20 +104,39 @@ class Keras2(Keras2Library):
 
     def stock_entries(self, optimizer: Any, variables: Sequence[Any]) -> list[Entry]:
         private.require(_library, optimizer, "_learning_rate")
-        slots = listed_slots(optimizer, list(optimizer.variables)[1:], variables, getattr(optimizer, "_index_dict", {}))
+        slots = listed_slots(
+            optimizer,
+            list(optimizer.variables)[1:],
+            variables,
+            getattr(optimizer, "_index_dict", {}),
+        )
         rate = optimizer._learning_rate
         hyper = [Entry(Role.HYPER, "learning_rate", rate)] if isinstance(rate, tf.Variable) else []
         return [Entry(Role.COUNT, "iterations", optimizer.iterations), *slots, *hyper]
 
-    def apply(self, optimizer: Any, gradients: list[Any], variables: list[Any], aggregate: bool, **more: Any) -> Any:
+    def apply(
+        self,
+        optimizer: Any,
+        gradients: list[Any],
+        variables: list[Any],
+        aggregate: bool,
+        **more: Any,
+    ) -> Any:
         pairs = zip(gradients, variables, strict=True)
         return optimizer.apply_gradients(pairs, skip_gradients_aggregation=not aggregate, **more)
 
-    def gradients(self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any) -> list[tuple[Any, Any]]:
+    def gradients(
+        self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any
+    ) -> list[tuple[Any, Any]]:
         if grad_loss is None:
             return list(optimizer.compute_gradients(loss, variables, tape))
-        if type(optimizer).compute_gradients not in (Base.compute_gradients, Optimizer.compute_gradients):
-            raise TypeError("grad_loss cannot be passed through this class's compute_gradients. Scale the loss.")
+        if type(optimizer).compute_gradients not in (
+            Base.compute_gradients,
+            Optimizer.compute_gradients,
+        ):
+            raise TypeError(
+                "grad_loss cannot be passed through this class's compute_gradients. Scale the loss."
+            )
         return gradients_of(loss, variables, grad_loss, tape)
 
 
@@ -117,7 +150,9 @@ class Optimizer(StoredFacade, Checkpointed, Base):  # type: ignore[misc, valid-t
         self._refuse_v1_graph()
         Base.__init__(self, name, weight_decay=None, jit_compile=False)
         if getattr(self, "_run_with_dtensor", False):
-            raise NotImplementedError("tfa_optreg does not support DTensor. Use another tf.distribute strategy.")
+            raise NotImplementedError(
+                "tfa_optreg does not support DTensor. Use another tf.distribute strategy."
+            )
         self._adopt(make_stepper())
 
     @property
@@ -155,7 +190,10 @@ class Optimizer(StoredFacade, Checkpointed, Base):  # type: ignore[misc, valid-t
     ) -> Any:
         """Takes a step. `decay_var_list`, if given, lists the only variables to decay in it."""
         self._refuse_v1_graph()
-        pairs, aggregate = list(grads_and_vars), experimental_aggregate_gradients and not skip_gradients_aggregation
+        pairs, aggregate = (
+            list(grads_and_vars),
+            experimental_aggregate_gradients and not skip_gradients_aggregation,
+        )
         if not pairs:
             return self.iterations
         if aggregate and type(self).aggregate_gradients is not Base.aggregate_gradients:
@@ -182,7 +220,9 @@ class Optimizer(StoredFacade, Checkpointed, Base):  # type: ignore[misc, valid-t
         more = {"name": name, "decay_var_list": decay_var_list}
         return self.apply_gradients(pairs, **{key: value for key, value in more.items() if value})
 
-    def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> list[tuple[Any, Any]]:
+    def compute_gradients(
+        self, loss: Any, var_list: Any, tape: Any = None
+    ) -> list[tuple[Any, Any]]:
         """Gradients paired with variables. `minimize` and `fit` go through this."""
         return gradients_of(loss, var_list, None, tape)
 

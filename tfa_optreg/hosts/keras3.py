@@ -61,7 +61,13 @@ class Keras3(KerasHost):
         return private.find(keras, "optimizers.ALL_OBJECTS_DICT")
 
     def new_variable(
-        self, optimizer: str, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None
+        self,
+        optimizer: str,
+        name: str,
+        initial: Any,
+        shape: tuple[int, ...],
+        dtype: str,
+        owner: Any = None,
     ) -> Any:
         is_number, layout = isinstance(initial, int | float), _layout(owner, shape)
         full_name = name if owner is None else f"{path_of(owner).replace('/', '_')}_{name}"
@@ -86,7 +92,9 @@ class Keras3(KerasHost):
         return variable
 
     def rename(self, variable: Any, path: str) -> None:
-        setattr(variable, "path" if "path" in vars(variable) else "_path", path)  # A plain attribute in early versions.
+        setattr(
+            variable, "path" if "path" in vars(variable) else "_path", path
+        )  # A plain attribute in early versions.
 
     def build_stock(self, optimizer: Any, variables: list[Any]) -> None:
         if not optimizer.built:
@@ -95,20 +103,39 @@ class Keras3(KerasHost):
     def stock_entries(self, optimizer: Any, variables: Sequence[Any]) -> list[Entry]:
         private.require(keras, optimizer, "_learning_rate")
         count, *rest = optimizer.variables
-        rate = [Entry(Role.RATE, "learning_rate", rest.pop(0))] if rest and rest[0] is optimizer._learning_rate else []
-        slots = listed_slots(optimizer, rest, variables, optimizer._trainable_variables_indices if variables else {})
+        rate = (
+            [Entry(Role.RATE, "learning_rate", rest.pop(0))]
+            if rest and rest[0] is optimizer._learning_rate
+            else []
+        )
+        slots = listed_slots(
+            optimizer, rest, variables, optimizer._trainable_variables_indices if variables else {}
+        )
         return [Entry(Role.COUNT, "iterations", count), *rate, *slots]
 
-    def apply(self, optimizer: Any, gradients: list[Any], variables: list[Any], aggregate: bool, **more: Any) -> Any:
+    def apply(
+        self,
+        optimizer: Any,
+        gradients: list[Any],
+        variables: list[Any],
+        aggregate: bool,
+        **more: Any,
+    ) -> Any:
         return optimizer.apply(gradients, variables, **more)
 
-    def gradients(self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any) -> list[tuple[Any, Any]]:
+    def gradients(
+        self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any
+    ) -> list[tuple[Any, Any]]:
         from tfa_optreg.hosts.tensorflow_runtime import gradients_of
 
         return gradients_of(loss, variables, grad_loss, tape, optimizer.scale_loss)
 
     def sync(self, model: Any) -> None:
-        if self.runtime.is_stateless and model is not None and not private.find(keras, IN_STATELESS_SCOPE)():
+        if (
+            self.runtime.is_stateless
+            and model is not None
+            and not private.find(keras, IN_STATELESS_SCOPE)()
+        ):
             model.jax_state_sync()
 
 
@@ -122,8 +149,15 @@ def _layout(owner: Any, shape: tuple[int, ...]) -> Any:
         return layout
     is_backend = not isinstance(layout, keras.distribution.TensorLayout)
     axes = [*(layout.spec if is_backend else layout.axes), *[None] * len(shape)]
-    kept = [axis if size == whole else None for axis, size, whole in zip(axes, shape, ops.shape(owner), strict=False)]
-    return type(layout)(layout.mesh, type(layout.spec)(*kept)) if is_backend else type(layout)(kept, layout.device_mesh)
+    kept = [
+        axis if size == whole else None
+        for axis, size, whole in zip(axes, shape, ops.shape(owner), strict=False)
+    ]
+    return (
+        type(layout)(layout.mesh, type(layout.spec)(*kept))
+        if is_backend
+        else type(layout)(kept, layout.device_mesh)
+    )
 
 
 HOST = Keras3()
@@ -142,7 +176,11 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
     @property
     def iterations(self) -> Any:
         """The number of updates so far."""
-        return self._parts.stepper.iterations if self._is_started() else HOST.tracked_variables(self)[0]
+        return (
+            self._parts.stepper.iterations
+            if self._is_started()
+            else HOST.tracked_variables(self)[0]
+        )
 
     @iterations.setter
     def iterations(self, variable: Any) -> None:
@@ -155,11 +193,17 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
 
     @property
     def _trainable_variables(self) -> list[Any]:
-        return [item.variable for item in self._parts.stepper.unretired()] if self._is_started() else []
+        return (
+            [item.variable for item in self._parts.stepper.unretired()]
+            if self._is_started()
+            else []
+        )
 
     @_trainable_variables.setter
     def _trainable_variables(self, _: Any) -> None:
-        self._keras_uses_trainable_variables = True  # Keras's constructor sets this, as long as Keras uses it.
+        self._keras_uses_trainable_variables = (
+            True  # Keras's constructor sets this, as long as Keras uses it.
+        )
 
     # Keras sets this as a plain attribute, but here the state decides.
     built = built.setter(lambda self, _: None)  # type: ignore[attr-defined]
@@ -173,11 +217,15 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
         """A stock optimizer's state can have our shapes in another order, but the file has its automatic name."""
         if not isinstance(store, dict) and not hasattr(store, "attrs"):
             private.require(keras, store, "_h5_entry_group")
-        saved = getattr(getattr(store, "_h5_entry_group", store), "attrs", {}).get("name", self.name)
+        saved = getattr(getattr(store, "_h5_entry_group", store), "attrs", {}).get(
+            "name", self.name
+        )
         spelled = re.sub(r"_\d+$", "", saved)
         is_automatic = spelled.islower() or spelled == "SGD"
         return bool(
-            saved != self.name and is_automatic and spelled.replace("_", "").lower() in map(str.lower, HOST.stock())
+            saved != self.name
+            and is_automatic
+            and spelled.replace("_", "").lower() in map(str.lower, HOST.stock())
         )
 
     def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -198,10 +246,14 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
                 self.build(variables)
 
     @_as_step
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None, *, decay_var_list: Any = None) -> None:
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Any = None, *, decay_var_list: Any = None
+    ) -> None:
         """Takes a step. The variables default to those that the optimizer was built with."""
         self._refuse_v1_graph()
-        variables = list(self._trainable_variables if trainable_variables is None else trainable_variables)
+        variables = list(
+            self._trainable_variables if trainable_variables is None else trainable_variables
+        )
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
         if variables:
@@ -210,10 +262,16 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
 
     @unconverted
     def apply_gradients(
-        self, grads_and_vars: Iterable[tuple[Any, Any]], name: str | None = None, decay_var_list: Any = None
+        self,
+        grads_and_vars: Iterable[tuple[Any, Any]],
+        name: str | None = None,
+        decay_var_list: Any = None,
     ) -> Any:
         """Takes a step. `decay_var_list`, if given, lists the only variables to decay in it."""
-        pairs, more = list(grads_and_vars), {"decay_var_list": decay_var_list} if decay_var_list else {}
+        pairs, more = (
+            list(grads_and_vars),
+            {"decay_var_list": decay_var_list} if decay_var_list else {},
+        )
         self.apply([pair[0] for pair in pairs], [pair[1] for pair in pairs], **more)
         return self.iterations
 
@@ -228,7 +286,9 @@ class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
         tape: Any = None,
     ) -> Any:
         """Takes a step down `loss`: a function, or a tensor that `tape` recorded. Needs TensorFlow."""
-        return self.apply_gradients(HOST.gradients(self, loss, var_list, grad_loss, tape), name, decay_var_list)
+        return self.apply_gradients(
+            HOST.gradients(self, loss, var_list, grad_loss, tape), name, decay_var_list
+        )
 
 
 HOST.facade = Optimizer

@@ -53,16 +53,26 @@ class Legacy(Keras2Library):
         return _outside_functions(name)
 
     def new_variable(
-        self, optimizer: str, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None
+        self,
+        optimizer: str,
+        name: str,
+        initial: Any,
+        shape: tuple[int, ...],
+        dtype: str,
+        owner: Any = None,
     ) -> Any:
         full_name = name if owner is None else f"{path_of(owner)}/{name}"
         variable = new_variable(full_name, initial, shape, dtype, is_shared=owner is None)
-        private.find(self.library, "backend.track_variable")(variable)  # So that Keras's own session initializes it.
+        private.find(self.library, "backend.track_variable")(
+            variable
+        )  # So that Keras's own session initializes it.
         return variable
 
     def new_argument(self, optimizer: str, name: str, value: float) -> Any:
         with self.runtime.creating():
-            return self.new_variable(optimizer, re.sub(r"^beta(\d)", r"beta_\1", name), value, (), "float32")
+            return self.new_variable(
+                optimizer, re.sub(r"^beta(\d)", r"beta_\1", name), value, (), "float32"
+            )
 
     def new_change(self, optimizer: str, name: str) -> Any:
         return new_change() if hosts.in_v1_graph() else super().new_change(optimizer, name)
@@ -83,19 +93,35 @@ class Legacy(Keras2Library):
         entries = [Entry(Role.COUNT, "iterations", optimizer.iterations)]
         for slot in slots:
             name, owner = known.get(
-                id(slot), (path_of(slot).rpartition("/")[2].replace("m_cache", "momentum_cache"), None)
+                id(slot),
+                (path_of(slot).rpartition("/")[2].replace("m_cache", "momentum_cache"), None),
             )
             entries.append(Entry(Role.SLOT, name, slot, owner))
         optimizer._create_hypers()
-        hypers = [(name, value) for name, value in optimizer._hyper.items() if isinstance(value, tf.Variable)]
+        hypers = [
+            (name, value)
+            for name, value in optimizer._hyper.items()
+            if isinstance(value, tf.Variable)
+        ]
         return entries + [Entry(Role.HYPER, name, value) for name, value in hypers]
 
-    def apply(self, optimizer: Any, gradients: list[Any], variables: list[Any], aggregate: bool, **more: Any) -> Any:
+    def apply(
+        self,
+        optimizer: Any,
+        gradients: list[Any],
+        variables: list[Any],
+        aggregate: bool,
+        **more: Any,
+    ) -> Any:
         pairs = zip(gradients, variables, strict=True)
         return optimizer.apply_gradients(pairs, experimental_aggregate_gradients=aggregate, **more)
 
-    def gradients(self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any) -> list[tuple[Any, Any]]:
-        return list(optimizer._compute_gradients(loss, var_list=variables, grad_loss=grad_loss, tape=tape))
+    def gradients(
+        self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any
+    ) -> list[tuple[Any, Any]]:
+        return list(
+            optimizer._compute_gradients(loss, var_list=variables, grad_loss=grad_loss, tape=tape)
+        )
 
 
 @contextlib.contextmanager
@@ -105,7 +131,9 @@ def _outside_functions(name: str) -> Any:
 
 
 def _one_op(strategy: Any, result: Any) -> Any:
-    return tf.group(strategy.experimental_local_results(result)) if hosts.in_v1_graph() else tf.no_op()
+    return (
+        tf.group(strategy.experimental_local_results(result)) if hosts.in_v1_graph() else tf.no_op()
+    )
 
 
 HOST = Legacy()
@@ -117,10 +145,14 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
 
     def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:
         self._hooks = {key: given[key] for key in HOST.options[-2:] if given.get(key) is not None}
-        Base.__init__(self, name, given.get("gradient_aggregator"), given.get("gradient_transformers"))
+        Base.__init__(
+            self, name, given.get("gradient_aggregator"), given.get("gradient_transformers")
+        )
         private.require(HOST.library, self, "_name", "_weights", "_hyper")
         private.require(HOST.library, Base, *_BASE_METHODS)
-        self._default_aggregator = None if "gradient_aggregator" in self._hooks else self.gradient_aggregator
+        self._default_aggregator = (
+            None if "gradient_aggregator" in self._hooks else self.gradient_aggregator
+        )
         stepper, added = make_stepper(), self._weights
         stepper.added = lambda: list(added)
         self._parts = Parts.of(stepper)
@@ -129,7 +161,9 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
         return dict(self._hooks)
 
     def __getattribute__(self, name: str) -> Any:
-        return object.__getattribute__(self, name)  # The base class would look among hyperparameters, and slowly.
+        return object.__getattribute__(
+            self, name
+        )  # The base class would look among hyperparameters, and slowly.
 
     @property
     def iterations(self) -> Any:
@@ -152,9 +186,13 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
     def _create_all_weights(self, var_list: Iterable[Any]) -> None:
         with tf.init_scope():
             graph = tf.compat.v1.get_default_graph()
-            own, present = (getattr(holder, "_graph_key", None) for holder in (self.iterations, graph))
+            own, present = (
+                getattr(holder, "_graph_key", None) for holder in (self.iterations, graph)
+            )
             if own != present and hosts.in_v1_graph():
-                raise RuntimeError(f"This {type(self).__name__} has its state in another graph. Make one for each.")
+                raise RuntimeError(
+                    f"This {type(self).__name__} has its state in another graph. Make one for each."
+                )
             self._create_hypers()
         with self._distribution_strategy_scope():
             self._parts.loader.build(list(var_list))
@@ -195,8 +233,15 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
         with tf.name_scope(self._name):
             self._create_all_weights([variable for _, variable in pairs])
             pairs = self._transform_unaggregated_gradients(pairs) if aggregate else pairs
-            has_hooks = self.gradient_aggregator is not self._default_aggregator or self.gradient_transformers
-            if has_hooks or self._overrides("_aggregate_gradients") or self._overrides("_transform_gradients"):
+            has_hooks = (
+                self.gradient_aggregator is not self._default_aggregator
+                or self.gradient_transformers
+            )
+            if (
+                has_hooks
+                or self._overrides("_aggregate_gradients")
+                or self._overrides("_transform_gradients")
+            ):
                 pairs, aggregate = self._aggregate_gradients(pairs) if aggregate else pairs, False
                 pairs = self._transform_gradients(pairs)
             with tf.name_scope(name or self._name):
@@ -207,7 +252,9 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
         merged = private.find(tf, "__internal__.distribute.interim.maybe_merge_call")
         return merged(_one_op, tf.distribute.get_strategy(), result)
 
-    _clipvalue = _clipnorm = _global_clipnorm = None  # The step clips, so `_transform_gradients` must not.
+    _clipvalue = _clipnorm = _global_clipnorm = (
+        None  # The step clips, so `_transform_gradients` must not.
+    )
 
     @unconverted
     def minimize(
@@ -221,7 +268,9 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
     ) -> Any:
         """Takes a step down `loss`: a function, or a tensor that `tape` recorded."""
         pairs = HOST.gradients(self, loss, var_list, grad_loss, tape)
-        return self.apply_gradients(pairs, name=name, **({"decay_var_list": decay_var_list} if decay_var_list else {}))
+        return self.apply_gradients(
+            pairs, name=name, **({"decay_var_list": decay_var_list} if decay_var_list else {})
+        )
 
 
 HOST.facade = Optimizer

@@ -58,7 +58,11 @@ def install(host: KerasHost) -> None:
 def _install(host: KerasHost) -> None:
     _watch_attributes(host)
     with contextlib.suppress(private.MissingName):  # A load raises it again.
-        _wrap(private.module_of(host.library, LOAD_STATE), "_load_state", functools.partial(_load_state, host))
+        _wrap(
+            private.module_of(host.library, LOAD_STATE),
+            "_load_state",
+            functools.partial(_load_state, host),
+        )
     for patch in (_patch_h5, _patch_wrappers):
         try:
             patch(host)
@@ -87,9 +91,15 @@ def _watch_attributes(host: KerasHost) -> None:
 
 def _introduce(host: KerasHost, model: Any, attribute: str, optimizers: list[Facade]) -> None:
     """Tells optimizers which model holds them, and what it is being compiled with."""
-    compiling = callers.running("compile", host.library.Model) if optimizers and attribute == "optimizer" else None
+    compiling = (
+        callers.running("compile", host.library.Model)
+        if optimizers and attribute == "optimizer"
+        else None
+    )
     if compiling is not None and compiling["self"] is model:
-        holders.attach_as_compiled(host, model, compiling.get("jit_compile") is False and not _is_keras3_loading(host))
+        holders.attach_as_compiled(
+            host, model, compiling.get("jit_compile") is False and not _is_keras3_loading(host)
+        )
         return
     for optimizer in optimizers:
         if optimizer._parts.stepper.model is None:
@@ -98,7 +108,10 @@ def _introduce(host: KerasHost, model: Any, attribute: str, optimizers: list[Fac
 
 def _is_keras3_loading(host: KerasHost) -> bool:
     """Whether Keras 3 is compiling a loaded model. It then passes a `jit_compile=False` that may be its own choice."""
-    return hosts.is_keras3(host.library) and callers.running("compile_from_config", host.library.Model) is not None
+    return (
+        hosts.is_keras3(host.library)
+        and callers.running("compile_from_config", host.library.Model) is not None
+    )
 
 
 def _load_state(host: KerasHost, original: Any, saveable: Any, *args: Any, **kwargs: Any) -> None:
@@ -152,7 +165,11 @@ def _listed_around_ours(original: Any, scaler: Any) -> list[str]:
 
 def _patch_h5(host: KerasHost) -> None:
     saver = "save_optimizer_weights_to_hdf5_group"
-    _wrap(private.module_of(host.library, f"{host.h5_module}.{saver}"), saver, functools.partial(_save_h5, host))
+    _wrap(
+        private.module_of(host.library, f"{host.h5_module}.{saver}"),
+        saver,
+        functools.partial(_save_h5, host),
+    )
 
 
 def _save_h5(host: KerasHost, original: Any, file: Any, optimizer: Any) -> None:

@@ -13,7 +13,9 @@ from typing import Any
 # A dotted name is found under `keras.src`, `tf_keras.src` or `tensorflow`. Any other is an attribute of their objects.
 NEEDED: dict[str, tuple[str, ...]] = {
     "Choosing an optimizer by its name": ("optimizers.ALL_OBJECTS_DICT",),
-    "Loading an optimizer's state from a .keras or .weights.h5 file": ("saving.saving_lib._load_state",),
+    "Loading an optimizer's state from a .keras or .weights.h5 file": (
+        "saving.saving_lib._load_state",
+    ),
     "Loading an optimizer's state from a file of format 1": ("_h5_entry_group",),
     "Saving an optimizer's state by variable in an .h5 file": (
         "legacy.saving.legacy_h5_format.save_optimizer_weights_to_hdf5_group",
@@ -51,15 +53,21 @@ NEEDED: dict[str, tuple[str, ...]] = {
         "backend.track_variable",
         "__internal__.distribute.interim.maybe_merge_call",
     ),
-    "A checkpoint around a legacy LossScaleOptimizer": ("mixed_precision.loss_scale_optimizer.LossScaleOptimizer",),
-    "Giving an Estimator one of Keras's own optimizers": ("optimizers.convert_to_legacy_optimizer",),
+    "A checkpoint around a legacy LossScaleOptimizer": (
+        "mixed_precision.loss_scale_optimizer.LossScaleOptimizer",
+    ),
+    "Giving an Estimator one of Keras's own optimizers": (
+        "optimizers.convert_to_legacy_optimizer",
+    ),
     "Training on TensorFlow": (
         "python.distribute.distribute_utils.value_container",
         "python.ops.control_flow_util.GraphOrParentsInXlaContext",
         "__internal__.tracking.Trackable",
     ),
     "Compiling a step with XLA": ("python.framework.config.is_op_determinism_enabled",),
-    "Compiling a step with XLA, or giving an Estimator a stock optimizer,": ("python.eager.context.eager_mode",),
+    "Compiling a step with XLA, or giving an Estimator a stock optimizer,": (
+        "python.eager.context.eager_mode",
+    ),
     "Training under a strategy": ("python.distribute.values_util.get_current_replica_id_as_int",),
     "Training with parameter servers": (
         "python.distribute.ps_values.AggregatingVariable",
@@ -124,7 +132,9 @@ def lookup(owner: object, name: str) -> Any:
     module, _, attribute = name.rpartition(".")
     package = owner.__name__ if owner.__name__ == "tensorflow" else f"{owner.__name__}.src"
     try:
-        if name.startswith("__internal__"):  # These modules are attributes, under other names than their own.
+        if name.startswith(
+            "__internal__"
+        ):  # These modules are attributes, under other names than their own.
             return functools.reduce(getattr, name.split("."), owner)
         return getattr(importlib.import_module(f"{package}.{module}"), attribute)
     except (ImportError, AttributeError):

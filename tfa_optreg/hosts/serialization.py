@@ -23,7 +23,9 @@ def encode(host: Host, name: str, value: Any) -> Any:
         return hosts.keras(host.name).library.utils.serialize_keras_object(value)
     if is_function(value):
         if takes_step(value):
-            raise TypeError(f"{name} is a function of the step, which cannot be saved. Use a schedule class.")
+            raise TypeError(
+                f"{name} is a function of the step, which cannot be saved. Use a schedule class."
+            )
         value = value()
         warnings.warn(f"{name} is a callable, so only its present value is saved.", stacklevel=2)
     if isinstance(value, float):
@@ -34,12 +36,16 @@ def encode(host: Host, name: str, value: Any) -> Any:
     return as_typed(number) if number.dtype == "float32" else number.item()
 
 
-def decode_all(host: Host, config: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Any]:
+def decode_all(
+    host: Host, config: dict[str, Any], custom_objects: dict[str, Any] | None
+) -> dict[str, Any]:
     """A config as constructor arguments."""
     if not isinstance(config, dict):
         raise TypeError(f"A config must be a dict. Received: {config!r}")
     if config.get("without_xla"):
-        config = {name: value for name, value in config.items() if name != "without_xla"} | {"jit_compile": False}
+        config = {name: value for name, value in config.items() if name != "without_xla"} | {
+            "jit_compile": False
+        }
     return {name: _decode(host, name, value, custom_objects) for name, value in config.items()}
 
 
@@ -53,16 +59,30 @@ def _decode(host: Host, name: str, value: Any, custom_objects: dict[str, Any] | 
     keras = hosts.keras(host.name)
     if name != "optimizer":
         schedules = keras.library.optimizers.schedules
-        return revive(keras.library, value, schedules, schedules.LearningRateSchedule, custom_objects)
+        return revive(
+            keras.library, value, schedules, schedules.LearningRateSchedule, custom_objects
+        )
     bases = tuple(other.base for other in hosts.imported_keras() if other.library is keras.library)
-    return revive(keras.library, value, keras.stock_namespace(value.get("config", {})), bases, custom_objects)
+    return revive(
+        keras.library, value, keras.stock_namespace(value.get("config", {})), bases, custom_objects
+    )
 
 
-def revive(library: Any, saved: dict[str, Any], stock: Any, bases: Any, custom_objects: dict[str, Any] | None) -> Any:
+def revive(
+    library: Any,
+    saved: dict[str, Any],
+    stock: Any,
+    bases: Any,
+    custom_objects: dict[str, Any] | None,
+) -> Any:
     """The object that `saved` describes, if its class is registered or in the namespace `stock`."""
     name, registered = str(saved["class_name"]), saved.get("registered_name")
     # A scope replaces the one around it in Keras 3, where `load_model` has put its custom objects.
-    with library.utils.custom_object_scope(custom_objects) if custom_objects else contextlib.nullcontext():
+    with (
+        library.utils.custom_object_scope(custom_objects)
+        if custom_objects
+        else contextlib.nullcontext()
+    ):
         found = [library.utils.get_registered_object(str(key)) for key in (registered, name)]
         for cls in (found[0], getattr(stock, name, None), found[1]):
             if isinstance(cls, type) and (issubclass(cls, bases) or issubclass(cls, StandIn)):
@@ -77,7 +97,9 @@ class StandIn:
     """A class for Keras's tables, which hold only classes, that returns an optimizer of another class."""
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> Any:
         return cls(**config)
 
     def get_config(self) -> dict[str, Any]:

@@ -19,7 +19,9 @@ class Stock(Node):
         )
         self._variables: dict[Any, Any] = {}
         is_keras_own = type(optimizer).__module__.startswith(f"{host.library.__name__}.")
-        self.counts_every_call = is_keras_own and not getattr(optimizer, "gradient_accumulation_steps", None)
+        self.counts_every_call = is_keras_own and not getattr(
+            optimizer, "gradient_accumulation_steps", None
+        )
 
     @property
     def iterations(self) -> Any:
@@ -68,9 +70,13 @@ class Stock(Node):
             self._optimizer.finalize_variable_values(list(variables))
 
 
-def listed_slots(optimizer: Any, slots: Sequence[Any], variables: Sequence[Any], places: dict[Any, int]) -> list[Entry]:
+def listed_slots(
+    optimizer: Any, slots: Sequence[Any], variables: Sequence[Any], places: dict[Any, int]
+) -> list[Entry]:
     """Keras 3 and 2 keep each kind of slot in a list, in the order of the variables that `places` indexes."""
-    owners = {places[optimizer._var_key(v)]: v for v in variables if optimizer._var_key(v) in places}
+    owners = {
+        places[optimizer._var_key(v)]: v for v in variables if optimizer._var_key(v) in places
+    }
     known = {
         id(slot): (name, owners.get(place))
         for name, listed in vars(optimizer).items()
@@ -79,4 +85,7 @@ def listed_slots(optimizer: Any, slots: Sequence[Any], variables: Sequence[Any],
     }
     others = (f"variable_{index}" for index in range(len(slots)))
     found = [known.get(id(slot)) or (next(others), None) for slot in slots]
-    return [Entry(Role.SLOT, name, slot, owner) for slot, (name, owner) in zip(slots, found, strict=True)]
+    return [
+        Entry(Role.SLOT, name, slot, owner)
+        for slot, (name, owner) in zip(slots, found, strict=True)
+    ]

@@ -46,7 +46,10 @@ def _server_wrappers() -> Any:
     """The classes that wrap a parameter server's variables."""
     has_servers = "ParameterServer" in type(tf.distribute.get_strategy()).__name__
     find = private.find if has_servers else private.optional
-    found = [find(tf, f"python.distribute.ps_values.{name}") for name in ("AggregatingVariable", "CachingVariable")]
+    found = [
+        find(tf, f"python.distribute.ps_values.{name}")
+        for name in ("AggregatingVariable", "CachingVariable")
+    ]
     return tuple(filter(None, found))
 
 
@@ -55,17 +58,25 @@ def _copies(variable: Any) -> tuple[Any, ...]:
     while isinstance(variable, _server_wrappers()):
         private.require(tf, variable, "_v")
         variable = plain(variable._v)
-    return tuple(map(plain, variable.values)) if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
+    return (
+        tuple(map(plain, variable.values))
+        if isinstance(variable, tf.distribute.DistributedValues)
+        else (variable,)
+    )
 
 
 def _pick(index: int, variable: Any) -> Any:
-    copies = _copies(getattr(variable, "_tfa_optreg_mirror", variable))  # See `v1.py` for reference variables.
+    copies = _copies(
+        getattr(variable, "_tfa_optreg_mirror", variable)
+    )  # See `v1.py` for reference variables.
     return copies[min(index, len(copies) - 1)]
 
 
 def _unscaled(gradient: Any, scale: float | None) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(_unscaled(gradient.values, scale), gradient.indices, gradient.dense_shape)
+        return tf.IndexedSlices(
+            _unscaled(gradient.values, scale), gradient.indices, gradient.dense_shape
+        )
     gradient = tf.convert_to_tensor(gradient)
     gradient = tf.cast(gradient, working_dtype(gradient))
     return gradient / scale if scale else gradient
@@ -78,7 +89,9 @@ def _summed(context: tf.distribute.ReplicaContext, gradients: list[Any]) -> list
     Early Keras 3 builds models and LossScaleOptimizers so. Among CPUs, that one call can do without a collective.
     """
     is_local = isinstance(context.strategy, tf.distribute.MirroredStrategy)
-    is_among_cpus = is_local and all("CPU" in device for device in context.strategy.extended.worker_devices)
+    is_among_cpus = is_local and all(
+        "CPU" in device for device in context.strategy.extended.worker_devices
+    )
     if not (is_among_cpus and _is_making_variables()):
         return list(context.all_reduce(tf.distribute.ReduceOp.SUM, gradients))
 
@@ -94,7 +107,10 @@ def _is_making_variables() -> bool:
     """Whether a function that is being traced has made a variable. TensorFlow adds one op to it for each."""
     graph = tf.compat.v1.get_default_graph()
     while graph.building_function:
-        if any(op.name.rpartition("/")[2].startswith("VarIsInitializedOp") for op in graph.get_operations()):
+        if any(
+            op.name.rpartition("/")[2].startswith("VarIsInitializedOp")
+            for op in graph.get_operations()
+        ):
             return True
         graph = graph.outer_graph
     return False
@@ -105,15 +121,25 @@ class TensorFlowRuntime(Runtime):
 
     alarms_when_compiled = False
     has_sparse_steps = True
-    counter_dtype = "int64"  # TensorFlow keeps int32 variables on the host, out of a compiled GPU step's reach.
+    counter_dtype = (
+        "int64"  # TensorFlow keeps int32 variables on the host, out of a compiled GPU step's reach.
+    )
 
-    def engine(self, options: Options | None = None, compiles: bool = False, kernels: Any = None) -> TensorFlowEngine:
+    def engine(
+        self, options: Options | None = None, compiles: bool = False, kernels: Any = None
+    ) -> TensorFlowEngine:
         is_in_xla = private.find(tf, "python.ops.control_flow_util.GraphOrParentsInXlaContext")
         inside_xla = not tf.executing_eagerly() and is_in_xla(tf.compat.v1.get_default_graph())
-        compiles = compiles and not tf.config.functions_run_eagerly() and not devices.may_need_determinism()
+        compiles = (
+            compiles
+            and not tf.config.functions_run_eagerly()
+            and not devices.may_need_determinism()
+        )
         lazy = options is not None and options.lazy_update
         xla_works = devices.xla_works if compiles else None
-        return TensorFlowEngine(xla_works, inside_xla, lazy, devices.has_fused_kernels(), kernels, devices.barrier)
+        return TensorFlowEngine(
+            xla_works, inside_xla, lazy, devices.has_fused_kernels(), kernels, devices.barrier
+        )
 
     def key(self, variable: Any) -> Hashable:
         return id(_container(variable))
@@ -136,7 +162,11 @@ class TensorFlowRuntime(Runtime):
     def sampled(self, variable: Any) -> Any:
         if not self.has_value(variable):
             return tf.zeros(ops.shape(variable))
-        return self.numpy(variable) if hosts.in_v1_graph() else tf.convert_to_tensor(_copies(variable)[0])
+        return (
+            self.numpy(variable)
+            if hosts.in_v1_graph()
+            else tf.convert_to_tensor(_copies(variable)[0])
+        )
 
     def stacked(self, arrays: list[Any]) -> Any:
         return np.stack(arrays) if hosts.in_v1_graph() else tf.stack(arrays)
@@ -144,7 +174,11 @@ class TensorFlowRuntime(Runtime):
     def peek(self, variable: Any) -> float | None:
         if isinstance(variable, _GraphChange):
             session = tf.compat.v1.get_default_session()
-            return None if session is None or session.graph is not variable.graph else session.run(variable.value)
+            return (
+                None
+                if session is None or session.graph is not variable.graph
+                else session.run(variable.value)
+            )
         return float(self.numpy(variable))
 
     def store(self, variable: Any, value: Any) -> Any:
@@ -154,7 +188,9 @@ class TensorFlowRuntime(Runtime):
         if not isinstance(variable, _GraphChange):
             return hosts.keras2_library().backend.set_value(variable, value)
         if tf.compat.v1.get_default_session() is None:
-            raise RuntimeError("In a v1 graph, set an argument inside `with session.as_default():`.")
+            raise RuntimeError(
+                "In a v1 graph, set an argument inside `with session.as_default():`."
+            )
         return variable.assign(value).run()
 
     def fill(self, variable: Any, initial: Any) -> None:
@@ -162,34 +198,48 @@ class TensorFlowRuntime(Runtime):
             return super().fill(variable, initial)
         is_number = isinstance(initial, int | float)
         variable.assign(
-            tf.cast(tf.fill(ops.shape(variable), np.float64(initial)) if is_number else initial, variable.dtype)
+            tf.cast(
+                tf.fill(ops.shape(variable), np.float64(initial)) if is_number else initial,
+                variable.dtype,
+            )
         )
 
     def highest(self, values: list[Any]) -> list[Any]:
         context = tf.distribute.get_replica_context()
         if context.num_replicas_in_sync == 1:
             return values
-        return [tf.reduce_max(context.all_gather(tf.convert_to_tensor(value)[None], 0), 0) for value in values]
+        return [
+            tf.reduce_max(context.all_gather(tf.convert_to_tensor(value)[None], 0), 0)
+            for value in values
+        ]
 
     @contextlib.contextmanager
     def creating(self, beside: Any = None) -> Iterator[None]:
         with tf.init_scope(), contextlib.ExitStack() as scopes:
             if beside is not None:
                 beside = _container(beside)
-                strategy = getattr(beside, "_distribute_strategy", None) or tf.distribute.get_strategy()
+                strategy = (
+                    getattr(beside, "_distribute_strategy", None) or tf.distribute.get_strategy()
+                )
                 if strategy is not tf.distribute.get_strategy():
                     scopes.enter_context(strategy.scope())
                 scopes.enter_context(strategy.extended.colocate_vars_with(beside))
             yield
 
-    def filling(self, number: Any, shape: tuple[int, ...], dtype: str) -> contextlib.AbstractContextManager[Any]:
+    def filling(
+        self, number: Any, shape: tuple[int, ...], dtype: str
+    ) -> contextlib.AbstractContextManager[Any]:
         """Several workers broadcast each initial value, by an op that takes no narrow integers. A number needs none."""
-        has_workers = isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
+        has_workers = isinstance(
+            tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy
+        )
         if not has_workers or dtype not in ("int8", "uint8", "int16"):
             return contextlib.nullcontext()
 
         def create(next_creator: Callable[..., Any], **arguments: Any) -> Any:
-            return next_creator(**arguments | {"initial_value": functools.partial(_filled, number, shape, dtype)})
+            return next_creator(
+                **arguments | {"initial_value": functools.partial(_filled, number, shape, dtype)}
+            )
 
         graph = tf.compat.v1.get_default_graph()
         private.require(tf, graph, "_variable_creator_scope")
@@ -205,7 +255,9 @@ class TensorFlowRuntime(Runtime):
     def combined(self, gradients: list[Any], scale: float | None, aggregate: bool) -> list[Any]:
         context = tf.distribute.get_replica_context()
         if context is None:
-            raise RuntimeError("Gradients cannot be applied in a cross-replica context. Call this in strategy.run.")
+            raise RuntimeError(
+                "Gradients cannot be applied in a cross-replica context. Call this in strategy.run."
+            )
         aggregate = aggregate and context.num_replicas_in_sync > 1
         if scale or aggregate:
             gradients = [_unscaled(gradient, scale) for gradient in gradients]
@@ -214,13 +266,18 @@ class TensorFlowRuntime(Runtime):
         # Where one trace stands for all replicas, as on a TPU, the sum would make a sparse gradient dense.
         gathers = _replica_id() is None
         gathered = {
-            index: tf.IndexedSlices(context.all_gather(g.values, 0), context.all_gather(g.indices, 0), g.dense_shape)
+            index: tf.IndexedSlices(
+                context.all_gather(g.values, 0), context.all_gather(g.indices, 0), g.dense_shape
+            )
             for index, g in enumerate(gradients)
             if gathers and isinstance(g, tf.IndexedSlices)
         }
         rest = [gradient for index, gradient in enumerate(gradients) if index not in gathered]
         summed = iter(_summed(context, rest) if rest else ())
-        return [gathered[index] if index in gathered else next(summed) for index in range(len(gradients))]
+        return [
+            gathered[index] if index in gathered else next(summed)
+            for index in range(len(gradients))
+        ]
 
     def copies(self, variable: Any) -> tuple[Any, ...]:
         return _copies(variable)
@@ -242,7 +299,9 @@ class TensorFlowRuntime(Runtime):
         return tf.group(tf.function(act, autograph=False)()) if hosts.in_v1_graph() else act()
 
     def after(self, result: Any) -> Any:
-        return tf.control_dependencies([result]) if hosts.in_v1_graph() else contextlib.nullcontext()
+        return (
+            tf.control_dependencies([result]) if hosts.in_v1_graph() else contextlib.nullcontext()
+        )
 
 
 def gradients_of(
@@ -264,7 +323,9 @@ def _filled(number: float, shape: tuple[int, ...], dtype: str) -> tf.Tensor:
     return tf.fill(shape, tf.constant(int(number) if "int" in dtype else number, dtype))
 
 
-def new_variable(name: str, initial: Any, shape: tuple[int, ...], dtype: str, is_shared: bool) -> tf.Variable:
+def new_variable(
+    name: str, initial: Any, shape: tuple[int, ...], dtype: str, is_shared: bool
+) -> tf.Variable:
     """A resource variable that starts from a number or from another variable's value."""
 
     def value() -> tf.Tensor:
@@ -275,13 +336,26 @@ def new_variable(name: str, initial: Any, shape: tuple[int, ...], dtype: str, is
             return tf.cast(source.initial_value, dtype)
         if hosts.in_v1_graph():  # The initializer must work before the variable's own has run.
             return tf.cast(
-                tf.cond(tf.compat.v1.is_variable_initialized(source), source.read_value, lambda: source.initial_value),
+                tf.cond(
+                    tf.compat.v1.is_variable_initialized(source),
+                    source.read_value,
+                    lambda: source.initial_value,
+                ),
                 dtype,
             )
         return tf.cast(source.read_value(), dtype)
 
-    aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA if is_shared else tf.VariableAggregation.NONE
-    return tf.Variable(value, trainable=False, name=identifier(name), dtype=dtype, shape=shape, aggregation=aggregation)
+    aggregation = (
+        tf.VariableAggregation.ONLY_FIRST_REPLICA if is_shared else tf.VariableAggregation.NONE
+    )
+    return tf.Variable(
+        value,
+        trainable=False,
+        name=identifier(name),
+        dtype=dtype,
+        shape=shape,
+        aggregation=aggregation,
+    )
 
 
 class _GraphChange:
@@ -291,7 +365,9 @@ class _GraphChange:
 
     def __init__(self) -> None:
         with tf.init_scope():
-            self._handle = tf.raw_ops.VarHandleOp(dtype=self.dtype, shape=(), shared_name=f"change_{uuid.uuid4().hex}")
+            self._handle = tf.raw_ops.VarHandleOp(
+                dtype=self.dtype, shape=(), shared_name=f"change_{uuid.uuid4().hex}"
+            )
             self.graph, self.value = self._handle.graph, self.__tf_tensor__()
 
     def assign(self, value: Any) -> Any:
@@ -299,9 +375,13 @@ class _GraphChange:
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
         def read() -> tf.Tensor:
-            return tf.reshape(tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=self.dtype), ())
+            return tf.reshape(
+                tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=self.dtype), ()
+            )
 
-        return tf.cond(tf.raw_ops.VarIsInitializedOp(resource=self._handle), read, lambda: tf.constant(0.0))
+        return tf.cond(
+            tf.raw_ops.VarIsInitializedOp(resource=self._handle), read, lambda: tf.constant(0.0)
+        )
 
 
 def new_change() -> Any:

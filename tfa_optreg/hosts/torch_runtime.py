@@ -27,7 +27,9 @@ def untraced(function: Function) -> Function:
 
 
 class TorchRuntime(Runtime):
-    def engine(self, options: Options | None = None, compiles: bool = False, kernels: Any = None) -> TorchEngine:
+    def engine(
+        self, options: Options | None = None, compiles: bool = False, kernels: Any = None
+    ) -> TorchEngine:
         is_stateless = private.find(keras, IN_STATELESS_SCOPE)()
         return TorchEngine(keras.ops.convert_to_tensor, is_stateless, _readout.get())
 

@@ -13,7 +13,12 @@ from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.hosts.checkpoints import CheckpointedByName
 from tfa_optreg.hosts.facade import Facade, Parts
 from tfa_optreg.hosts.host import Host, unconverted
-from tfa_optreg.hosts.tensorflow_runtime import TensorFlowRuntime, is_reference, new_change, new_variable
+from tfa_optreg.hosts.tensorflow_runtime import (
+    TensorFlowRuntime,
+    is_reference,
+    new_change,
+    new_variable,
+)
 
 _train = tf.compat.v1.train
 Base = _train.Optimizer
@@ -25,16 +30,26 @@ class V1(Host):
     count_name = "iterations"
 
     def stock(self) -> dict[str, type]:
-        names = {name: name for name in ("Adadelta", "Adagrad", "Adam", "Ftrl", "RMSProp")} | {"SGD": "GradientDescent"}
+        names = {name: name for name in ("Adadelta", "Adagrad", "Adam", "Ftrl", "RMSProp")} | {
+            "SGD": "GradientDescent"
+        }
         return {name: getattr(_train, f"{start}Optimizer") for name, start in names.items()}
 
     def momentum_class(self) -> type:
         return _train.MomentumOptimizer
 
     def new_variable(
-        self, optimizer: str, name: str, initial: Any, shape: tuple[int, ...], dtype: str, owner: Any = None
+        self,
+        optimizer: str,
+        name: str,
+        initial: Any,
+        shape: tuple[int, ...],
+        dtype: str,
+        owner: Any = None,
     ) -> Any:
-        full_name = f"{optimizer}/{name}" if owner is None else f"{path_of(owner)}/{optimizer}/{name}"
+        full_name = (
+            f"{optimizer}/{name}" if owner is None else f"{path_of(owner)}/{optimizer}/{name}"
+        )
         with tf.compat.v1.name_scope(None) if hosts.in_v1_graph() else tf.name_scope(""):
             return new_variable(full_name, initial, shape, dtype, is_shared=owner is None)
 
@@ -76,7 +91,9 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
         parts = self._graphs.parts
         if _graph() not in parts:
             latest = list(parts.values())[-1].stepper
-            settings = latest.settings.replaced(**{n: latest.arguments.present(n) for n in latest.settings.varying()})
+            settings = latest.settings.replaced(
+                **{n: latest.arguments.present(n) for n in latest.settings.varying()}
+            )
             parts[_graph()] = Parts.of(type(latest)(settings, HOST, latest.name))
         return parts[_graph()]
 
@@ -132,7 +149,9 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
     def _count(self, global_step: Any) -> Any:
         if is_reference(global_step):
             return global_step.assign_add(1)
-        return HOST.runtime.on_copies([global_step], lambda pick: pick(global_step).assign_add(1, read_value=False))
+        return HOST.runtime.on_copies(
+            [global_step], lambda pick: pick(global_step).assign_add(1, read_value=False)
+        )
 
     def _apply_through_mirrors(self, pairs: list[tuple[Any, Any]], aggregate: bool) -> Any:
         """A function cannot write to a reference variable, so the step works on a copy of each."""
@@ -143,13 +162,19 @@ class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-t
         for variable in references:
             if id(variable) not in mirrors:
                 with HOST.runtime.creating(beside=variable):
-                    mirror = tf.compat.v1.Variable(variable.initial_value, False, collections=[], use_resource=True)
+                    mirror = tf.compat.v1.Variable(
+                        variable.initial_value, False, collections=[], use_resource=True
+                    )
                 mirrors[id(variable)] = variable._tfa_optreg_mirror = mirror
         # A true copy, because a reference variable overwrites a buffer that others still read.
-        with tf.control_dependencies([mirrors[id(v)].assign(tf.raw_ops.DeepCopy(x=v)) for v in references]):
+        with tf.control_dependencies(
+            [mirrors[id(v)].assign(tf.raw_ops.DeepCopy(x=v)) for v in references]
+        ):
             result = self._apply(pairs, aggregate)
         with tf.control_dependencies([result]):
-            return tf.group([variable.assign(mirrors[id(variable)].read_value()) for variable in references])
+            return tf.group(
+                [variable.assign(mirrors[id(variable)].read_value()) for variable in references]
+            )
 
 
 HOST.facade = Optimizer

@@ -16,12 +16,18 @@ def __getattr__(name: str) -> _Any:
     if name in _hosts.NAMES:
         return _importlib.import_module(f"{__name__}.{name}")
     if name == "__all__":
-        return [*__getattr__(_hosts.default()).__all__, averaged_weights.__name__, utils.__name__.rpartition(".")[2]]
+        return [
+            *__getattr__(_hosts.default()).__all__,
+            averaged_weights.__name__,
+            utils.__name__.rpartition(".")[2],
+        ]
     if name.startswith("_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if module := _modules.submodule("tfa_optreg", f"optimizers.{name}"):
         return module
-    return getattr(__getattr__("legacy" if name == "KerasLegacyOptimizer" else _hosts.default()), name)
+    return getattr(
+        __getattr__("legacy" if name == "KerasLegacyOptimizer" else _hosts.default()), name
+    )
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,10 @@
 """Names for optimizers: registering, resolving, and publishing them to Keras."""
 
-from tfa_optreg.registry.create import create_optimizer, get_optimizer_instance, get_optimizer_instance_v2
+from tfa_optreg.registry.create import (
+    create_optimizer,
+    get_optimizer_instance,
+    get_optimizer_instance_v2,
+)
 from tfa_optreg.registry.names import list_optimizers, register_optimizer, temporary_registrations
 from tfa_optreg.registry.plugins import import_usr_dir
 from tfa_optreg.registry.views import ClassNames

@@ -10,7 +10,11 @@ from tfa_optreg.registry.classes import optimizer_class
 from tfa_optreg.registry.entries import Entry, PresetEntry, RuleEntry
 from tfa_optreg.rules.lookahead import Lookahead
 
-_ALIASES = {"Adam": ("true_adam",), "RectifiedAdam": ("radam",), "SGD": ("gradient_descent", "ccsgd")}
+_ALIASES = {
+    "Adam": ("true_adam",),
+    "RectifiedAdam": ("radam",),
+    "SGD": ("gradient_descent", "ccsgd"),
+}
 
 _ENTRY_NAMES = {"RMSprop": "RMSProp"}  # Estimator's spelling.
 
@@ -22,7 +26,9 @@ def _momentum(host: str) -> Any:
     if not isinstance(hosts.load(host), KerasHost):
         return base
 
-    def __init__(self: Any, learning_rate: Any = 0.01, momentum: float = 0.9, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self: Any, learning_rate: Any = 0.01, momentum: float = 0.9, *args: Any, **kwargs: Any
+    ) -> None:
         base.__init__(self, learning_rate, momentum, *args, **kwargs)
 
     return type(base)(base.__name__, (base,), {"__init__": __init__, "__module__": base.__module__})
@@ -35,18 +41,29 @@ def _ranger(host: str) -> Any:
     own = [inspect.signature(outer).parameters[name] for name in ("sync_period", "slow_step_size")]
 
     def ranger(name: str = "Ranger", **arguments: Any) -> Any:
-        lookahead = {parameter.name: arguments.pop(parameter.name, parameter.default) for parameter in own}
+        lookahead = {
+            parameter.name: arguments.pop(parameter.name, parameter.default) for parameter in own
+        }
         return outer(inner(**arguments), name=name, **lookahead)
 
-    ranger.__signature__ = inspect.Signature(own + list(inspect.signature(inner).parameters.values()))  # type: ignore[attr-defined]
+    ranger.__signature__ = inspect.Signature(
+        own + list(inspect.signature(inner).parameters.values())
+    )  # type: ignore[attr-defined]
     return ranger
 
 
 ENTRIES: tuple[Entry, ...] = (
     *(
-        RuleEntry(_ENTRY_NAMES.get(rule.__name__, rule.__name__), rule, _ALIASES.get(rule.__name__, ()))
+        RuleEntry(
+            _ENTRY_NAMES.get(rule.__name__, rule.__name__), rule, _ALIASES.get(rule.__name__, ())
+        )
         for rule in rules.BUILT_IN
     ),
-    PresetEntry("Momentum", _momentum, defaults={"momentum": 0.9}, summary="The host's own SGD, with momentum 0.9."),
+    PresetEntry(
+        "Momentum",
+        _momentum,
+        defaults={"momentum": 0.9},
+        summary="The host's own SGD, with momentum 0.9.",
+    ),
     PresetEntry("Ranger", _ranger, summary="Lookahead over RectifiedAdam."),
 )

@@ -47,18 +47,27 @@ def _make(rule: type[Rule], host_name: str) -> Any:
         self._start(given["name"], given, kind.prepare(self, rule, given))
 
     # A wrapper passes on whatever option its inner optimizer has.
-    options = [name for name in kinds(Options) if name in host.options or issubclass(rule, Follower)]
+    options = [
+        name for name in kinds(Options) if name in host.options or issubclass(rule, Follower)
+    ]
     arguments = [*kinds(rule), *options, "learning_rate"]
     members = {
         "__init__": with_signature(__init__, signature),
-        "__doc__": "\n\n".join(inspect.cleandoc(cls.__doc__ or "") for cls in (rule, *kind.documents)),
+        "__doc__": "\n\n".join(
+            inspect.cleandoc(cls.__doc__ or "") for cls in (rule, *kind.documents)
+        ),
         "__module__": module_name(host_name),
         "_construct": __init__,
         "_rule_class": rule,
         "_signature": signature,
         **{name: _attribute(name) for name in (*arguments, "skipped_steps")},
-        **{former: _attribute(name) for former, name in (("lr", "learning_rate"), *rule._attribute_names)},
-        "exclude_from_weight_decay": property(_Exclusions.of, _attribute("exclude_from_weight_decay").fset),
+        **{
+            former: _attribute(name)
+            for former, name in (("lr", "learning_rate"), *rule._attribute_names)
+        },
+        "exclude_from_weight_decay": property(
+            _Exclusions.of, _attribute("exclude_from_weight_decay").fset
+        ),
         **kind.members(rule),
     }
     return type(base)(rule.__name__, (base,), members)
@@ -73,7 +82,11 @@ def _attribute(name: str) -> property:
                 raise AttributeError(name)
             return None
         value = self._synced().get(name)
-        return {_as_given(selector): factor for selector, factor in value} if name == "lr_multipliers" else value
+        return (
+            {_as_given(selector): factor for selector, factor in value}
+            if name == "lr_multipliers"
+            else value
+        )
 
     def write(self: Facade, value: Any) -> None:
         if self._is_started():
@@ -85,7 +98,9 @@ def _attribute(name: str) -> property:
 def _as_given(selector: Any) -> Any:
     """A layer as itself, since that can be a key of a dict."""
     is_layer = (
-        isinstance(selector, Chosen) and len(selector.holders) == 1 and not hasattr(selector.holders[0], "assign")
+        isinstance(selector, Chosen)
+        and len(selector.holders) == 1
+        and not hasattr(selector.holders[0], "assign")
     )
     return selector.holders[0] if is_layer else selector
 

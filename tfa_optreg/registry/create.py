@@ -43,7 +43,12 @@ def keras_host() -> str:
 
 
 def create_optimizer(
-    identifier: Any, learning_rate: Any = None, *, host: str | None = None, hparams: Any = None, **arguments: Any
+    identifier: Any,
+    learning_rate: Any = None,
+    *,
+    host: str | None = None,
+    hparams: Any = None,
+    **arguments: Any,
 ) -> Any:
     """An optimizer from a name, a class, a rule, a callable or a Keras config. An instance is returned as it is.
 
@@ -63,7 +68,9 @@ def create_optimizer(
     if isinstance(identifier, str):
         return _from_name(identifier, host, hparams, arguments)
     if isinstance(identifier, Rule):
-        arguments = {name: getattr(identifier, name) for name in kinds(type(identifier))} | arguments
+        arguments = {
+            name: getattr(identifier, name) for name in kinds(type(identifier))
+        } | arguments
         identifier = type(identifier)
     if isinstance(identifier, type) and issubclass(identifier, Rule):
         identifier = optimizer_class(identifier, host)
@@ -102,7 +109,9 @@ def get_optimizer_instance_v2(opt: Any, learning_rate: Any = None) -> Any:
 
 def _resolve(opt: Any, learning_rate: Any, allowed: list[str]) -> Any:
     if isinstance(opt, str):
-        return create_optimizer(opt, learning_rate if takes_rate(opt, allowed[0]) else None, host=allowed[0])
+        return create_optimizer(
+            opt, learning_rate if takes_rate(opt, allowed[0]) else None, host=allowed[0]
+        )
     return _checked(opt() if callable(opt) else opt, allowed)
 
 
@@ -111,9 +120,13 @@ def _checked(optimizer: Any, allowed: list[str]) -> Any:
     if found in allowed:
         return optimizer
     remedy = (
-        f" It is a {found} optimizer; use a name, or a class from tfa_optreg.optimizers.{allowed[0]}." if found else ""
+        f" It is a {found} optimizer; use a name, or a class from tfa_optreg.optimizers.{allowed[0]}."
+        if found
+        else ""
     )
-    raise ValueError(f"The given object is not {_BASE_NAMES[allowed[0]]} instance.{remedy} Given: {optimizer!r}")
+    raise ValueError(
+        f"The given object is not {_BASE_NAMES[allowed[0]]} instance.{remedy} Given: {optimizer!r}"
+    )
 
 
 def _target(name: str, host: str) -> tuple[Entry, Any]:
@@ -121,7 +134,9 @@ def _target(name: str, host: str) -> tuple[Entry, Any]:
     if target := entry.own_target(host) if ours else entry.target(host):
         return entry, target
     supported = ", ".join(other for other in hosts.NAMES if other != host and entry.supports(other))
-    raise ValueError(f"Unsupported optimizer name: {name}. It works on {supported or 'no host'}, not on {host}.")
+    raise ValueError(
+        f"Unsupported optimizer name: {name}. It works on {supported or 'no host'}, not on {host}."
+    )
 
 
 def _from_name(name: str, host: str, hparams: Any, arguments: dict[str, Any]) -> Any:
@@ -130,7 +145,9 @@ def _from_name(name: str, host: str, hparams: Any, arguments: dict[str, Any]) ->
         made = _call_factory(target, host, hparams, arguments)
         found = hosts.name_of_class(type(made))
         if found not in (None, host, *hosts.load(host).also_accepts):
-            raise ValueError(f"Unsupported optimizer name: {name}. It works on {found}, not on {host}.")
+            raise ValueError(
+                f"Unsupported optimizer name: {name}. It works on {found}, not on {host}."
+            )
         return _checked(made, [host, "legacy"])
     defaults = entry.defaults if target is entry.own_target(host) else {}
     try:
@@ -159,14 +176,21 @@ def _our_equal(entry: Entry, host: str) -> tuple[Any, dict[str, Any]]:
 
 def _from_config(saved: Mapping[str, Any], host: str, arguments: dict[str, Any]) -> Any:
     if "class_name" not in saved:
-        raise ValueError(f"A config needs the keys 'class_name' and 'config'. Received: {list(saved)}")
-    config = {key: value for key, value in saved.get("config", {}).items() if key != "is_legacy_optimizer"}
+        raise ValueError(
+            f"A config needs the keys 'class_name' and 'config'. Received: {list(saved)}"
+        )
+    config = {
+        key: value for key, value in saved.get("config", {}).items() if key != "is_legacy_optimizer"
+    }
     name = saved.get("registered_name") or saved["class_name"]
     cls = hosts.keras(host).library.utils.get_registered_object(name) if ">" in name else None
     if cls is not None:
         return cls.from_config(config | arguments)
     return _from_name(
-        saved["class_name"], host, None, serialization.decode_all(hosts.load(host), config, None) | arguments
+        saved["class_name"],
+        host,
+        None,
+        serialization.decode_all(hosts.load(host), config, None) | arguments,
     )
 
 
@@ -177,11 +201,17 @@ def _takes_nothing(function: Any) -> bool:
     )
 
 
-def _call_factory(factory: Callable[..., Any], host: str, hparams: Any, arguments: dict[str, Any]) -> Any:
+def _call_factory(
+    factory: Callable[..., Any], host: str, hparams: Any, arguments: dict[str, Any]
+) -> Any:
     first, *others = inspect.signature(factory).parameters.values()
-    rate = arguments.pop("learning_rate", FALLBACK_RATE if first.default in (first.empty, None) else first.default)
+    rate = arguments.pop(
+        "learning_rate", FALLBACK_RATE if first.default in (first.empty, None) else first.default
+    )
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in others):
-        refuse_unknown("The factory", arguments, [first.name, *(parameter.name for parameter in others)])
+        refuse_unknown(
+            "The factory", arguments, [first.name, *(parameter.name for parameter in others)]
+        )
     token = _asking_host.set(host)
     try:
         return factory(rate, hparams, **arguments)
@@ -204,7 +234,10 @@ def parameters_of(target: Any) -> Iterator[inspect.Parameter]:
 
 
 def _rate_parameter(target: Any) -> inspect.Parameter | None:
-    return next((parameter for parameter in parameters_of(target) if parameter.name == "learning_rate"), None)
+    return next(
+        (parameter for parameter in parameters_of(target) if parameter.name == "learning_rate"),
+        None,
+    )
 
 
 def takes_rate(name: str, host: str) -> bool:
@@ -214,7 +247,9 @@ def takes_rate(name: str, host: str) -> bool:
 
 def _construct(target: Any, hparams: Any, arguments: dict[str, Any]) -> Any:
     if hparams is not None:
-        warnings.warn(f"{target.__name__} is no factory, so it does not read hparams.", stacklevel=4)
+        warnings.warn(
+            f"{target.__name__} is no factory, so it does not read hparams.", stacklevel=4
+        )
     rate = _rate_parameter(target)
     if rate is not None and rate.default is rate.empty:
         arguments = {"learning_rate": FALLBACK_RATE, **arguments}
@@ -223,5 +258,7 @@ def _construct(target: Any, hparams: Any, arguments: dict[str, Any]) -> Any:
     except (TypeError, ValueError) as error:
         # Only now, because a class may take from `**kwargs` more than its signature shows.
         unexpected = [name for name in arguments if name in re.findall(r"\w+", str(error))]
-        refuse_unknown(target.__name__, unexpected, list(dict.fromkeys(p.name for p in parameters_of(target))))
+        refuse_unknown(
+            target.__name__, unexpected, list(dict.fromkeys(p.name for p in parameters_of(target)))
+        )
         raise

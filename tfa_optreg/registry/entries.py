@@ -19,7 +19,9 @@ def fold(name: str) -> str:
 
 def stock_class(name: str, host: str) -> type | None:
     """The host's own class of that name."""
-    return next((cls for own, cls in hosts.load(host).stock().items() if fold(own) == fold(name)), None)
+    return next(
+        (cls for own, cls in hosts.load(host).stock().items() if fold(own) == fold(name)), None
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,16 +95,24 @@ def entry_for(source: Any, name: str) -> Entry:
     """Raises unless `source` can be registered."""
     if isinstance(source, type) and issubclass(source, Rule):
         if "__dataclass_fields__" not in vars(source) and inspect.get_annotations(source):
-            raise TypeError(f"Put @dataclass(frozen=True) on {source.__name__}, below @register_optimizer.")
+            raise TypeError(
+                f"Put @dataclass(frozen=True) on {source.__name__}, below @register_optimizer."
+            )
         if source.update is Rule.update:
-            raise TypeError(f"{source.__name__} must define update(self, weight, gradient, state, step).")
+            raise TypeError(
+                f"{source.__name__} must define update(self, weight, gradient, state, step)."
+            )
         return RuleEntry(name, source)
     if isinstance(source, type) and hosts.of_class(source):
         return ClassEntry(name, source)
     if not callable(source):
-        raise TypeError(f"Register a Rule class, an optimizer class or a factory. Received: {source!r}")
+        raise TypeError(
+            f"Register a Rule class, an optimizer class or a factory. Received: {source!r}"
+        )
     if not is_factory(source):
-        raise TypeError(f"A factory must take (learning_rate, hparams), but {name} takes {inspect.signature(source)}.")
+        raise TypeError(
+            f"A factory must take (learning_rate, hparams), but {name} takes {inspect.signature(source)}."
+        )
     return FactoryEntry(name, source)
 
 
@@ -113,4 +123,8 @@ def origin(source: Any) -> Hashable:
     if not hasattr(source, "__qualname__"):
         return origin(type(source)), repr(getattr(source, "__dict__", None))
     code = source.__code__ if source.__name__ == "<lambda>" else None
-    return source.__module__, source.__qualname__, code and (code.co_code, code.co_consts, code.co_names)
+    return (
+        source.__module__,
+        source.__qualname__,
+        code and (code.co_code, code.co_consts, code.co_names),
+    )

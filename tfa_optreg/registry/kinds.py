@@ -33,7 +33,9 @@ def _parameter(name: str, default: Any = inspect.Parameter.empty) -> inspect.Par
 
 
 def _named(name: str, host: Host) -> Any:
-    from tfa_optreg.registry.create import create_optimizer  # That module makes classes through this one.
+    from tfa_optreg.registry.create import (
+        create_optimizer,
+    )  # That module makes classes through this one.
 
     return create_optimizer(name, host=host.name)
 
@@ -57,7 +59,9 @@ class Kind:
         """The class's further methods."""
         return {"from_config": classmethod(_from_config_or_name)}
 
-    def prepare(self, optimizer: Facade, rule: type[Rule], given: dict[str, Any]) -> Callable[[], Stepper]:
+    def prepare(
+        self, optimizer: Facade, rule: type[Rule], given: dict[str, Any]
+    ) -> Callable[[], Stepper]:
         """Checks the arguments, and returns what makes the stepper."""
         values = {name: selections.loaded(value) for name, value in given.items()}
         undecayed = tuple(values.get(selections.UNDECAYED, ()))
@@ -73,7 +77,9 @@ def _with_paths(stepper: Stepper, given: dict[str, Any]) -> Stepper:
     return stepper
 
 
-def _from_config_or_name(cls: Any, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
+def _from_config_or_name(
+    cls: Any, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+) -> Any:
     """A new optimizer with the arguments that `get_config` gave."""
     if config == {} and cls._host.lists_rate() and "_rule_class" in vars(cls):
         # This is how Keras 2 and early Keras 3 make an optimizer from a name like "tfa_optreg>AdamW".
@@ -86,18 +92,28 @@ def _inner(given: Any, outer: Facade) -> Inner:
     optimizer = _named(given, outer._host) if isinstance(given, str) else given
     host, name = hosts.of_class(type(optimizer)), type(outer).__name__
     if not isinstance(host, KerasHost) or host.library is not hosts.keras(outer._host.name).library:
-        remedy = f" Use tfa_optreg.optimizers.{host.name}.{name}." if isinstance(host, KerasHost) else ""
-        raise TypeError(f"optimizer must be a name or a {outer._host.name} optimizer.{remedy} Received: {optimizer!r}")
+        remedy = (
+            f" Use tfa_optreg.optimizers.{host.name}.{name}." if isinstance(host, KerasHost) else ""
+        )
+        raise TypeError(
+            f"optimizer must be a name or a {outer._host.name} optimizer.{remedy} Received: {optimizer!r}"
+        )
     if hasattr(optimizer, "inner_optimizer"):
         raise TypeError(f"Put the LossScaleOptimizer around the {name}, not inside it.")
 
     def apply(gradients: list[Any], variables: list[Any], aggregate: bool, decayed: Any) -> Any:
         return host.apply(
-            optimizer, gradients, variables, aggregate, **({"decay_var_list": decayed} if decayed else {})
+            optimizer,
+            gradients,
+            variables,
+            aggregate,
+            **({"decay_var_list": decayed} if decayed else {}),
         )
 
     return Inner(
-        optimizer, optimizer._parts.stepper if isinstance(optimizer, Facade) else Stock(optimizer, host), apply
+        optimizer,
+        optimizer._parts.stepper if isinstance(optimizer, Facade) else Stock(optimizer, host),
+        apply,
     )
 
 
@@ -114,8 +130,12 @@ class Wrapper(Kind):
         holders: dict[type, type] = {AveragedOptimizerWrapper: _Averaging, MovingAverage: _Swapping}
         return _methods(holders[rule]) if rule in holders else {}
 
-    def prepare(self, optimizer: Facade, rule: type[Rule], given: dict[str, Any]) -> Callable[[], Stepper]:
-        settings = Settings.of(rule, {name: value for name, value in given.items() if name not in _FORWARDED})
+    def prepare(
+        self, optimizer: Facade, rule: type[Rule], given: dict[str, Any]
+    ) -> Callable[[], Stepper]:
+        settings = Settings.of(
+            rule, {name: value for name, value in given.items() if name not in _FORWARDED}
+        )
         inner, outer = _inner(given["optimizer"], optimizer), weakref.ref(optimizer)
         for name in _FORWARDED:
             if given[name] is not None:
@@ -136,12 +156,16 @@ class _Averaging:
 
     def average_op(self, var: Any, average_var: Any, local_apply_state: dict[str, Any]) -> Any:
         """Override this to assign a variable's new average. `local_apply_state["iterations"]` counts earlier steps."""
-        raise NotImplementedError(f"{type(self).__name__} must define average_op(var, average_var, local_apply_state).")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define average_op(var, average_var, local_apply_state)."
+        )
 
     def assign_average_vars(self, var_list: Iterable[Any]) -> Any:
         """Overwrites the variables with their averages. Those that this optimizer does not train are left alone."""
         variables = list(var_list)
-        self._parts.loader.hurry([variable for variable in variables if getattr(variable, "trainable", False)])
+        self._parts.loader.hurry(
+            [variable for variable in variables if getattr(variable, "trainable", False)]
+        )
         return self._parts.stepper.assign_averages(variables)
 
 
@@ -179,25 +203,40 @@ class Groups(Kind):
     def members(self, rule: type[Rule]) -> dict[str, Any]:
         return _methods(_Specs)
 
-    def prepare(self, optimizer: Facade, rule: type[Rule], given: dict[str, Any]) -> Callable[[], Stepper]:
+    def prepare(
+        self, optimizer: Facade, rule: type[Rule], given: dict[str, Any]
+    ) -> Callable[[], Stepper]:
         pairs, specs = given["optimizers_and_layers"], given["optimizer_specs"]
         if (pairs is None) == (specs is None):
             raise RuntimeError("Give exactly one of optimizers_and_layers and optimizer_specs.")
-        specs = [{"optimizer": inner, "layers": layers} for inner, layers in pairs] if specs is None else specs
+        specs = (
+            [{"optimizer": inner, "layers": layers} for inner, layers in pairs]
+            if specs is None
+            else specs
+        )
         if given["default"] is not None:
             specs = [*specs, {"optimizer": given["default"], "is_default": True}]
         if not specs:
             raise ValueError("MultiOptimizer needs at least one optimizer.")
-        groups, inners = list(map(_selectors, specs)), [_inner(spec["optimizer"], optimizer) for spec in specs]
+        groups, inners = (
+            list(map(_selectors, specs)),
+            [_inner(spec["optimizer"], optimizer) for spec in specs],
+        )
         if len({id(inner.optimizer) for inner in inners}) < len(inners):
-            raise ValueError("Each group needs an optimizer of its own. List the layers that share one together.")
+            raise ValueError(
+                "Each group needs an optimizer of its own. List the layers that share one together."
+            )
         if any(getattr(inner.optimizer, "loss_scale_factor", None) for inner in inners):
-            raise ValueError("Groups share one loss, so none can have a loss_scale_factor. Use a LossScaleOptimizer.")
+            raise ValueError(
+                "Groups share one loss, so none can have a loss_scale_factor. Use a LossScaleOptimizer."
+            )
         settings = Settings.of(rule, given)
 
         def make() -> Stepper:
             stepper = GroupStepper(settings, optimizer._host, given["name"], inners, groups)
-            stepper.default = next((index for index, spec in enumerate(specs) if spec.get("is_default")), None)
+            stepper.default = next(
+                (index for index, spec in enumerate(specs) if spec.get("is_default")), None
+            )
             stepper.old_order = format1.group_order(specs)
             return _with_paths(stepper, given)
 
@@ -208,7 +247,10 @@ def _selectors(spec: dict[str, Any]) -> list[str | Chosen]:
     if "selectors" in spec:
         return [selector("selectors", part) for part in selections.loaded(list(spec["selectors"]))]
     layers = spec.get("layers", [])
-    chosen = [selector("layers", part) for part in (layers if isinstance(layers, list | tuple) else [layers])]
+    chosen = [
+        selector("layers", part)
+        for part in (layers if isinstance(layers, list | tuple) else [layers])
+    ]
     return chosen + list(map(selections.exactly, spec.get("weights", ())))
 
 
@@ -221,7 +263,10 @@ class _Specs:
     def create_optimizer_spec(cls, optimizer: Any, layers_or_model: Any) -> dict[str, Any]:
         """An entry for `optimizer_specs`, from built layers."""
         layers = layers_or_model if isinstance(layers_or_model, list | tuple) else [layers_or_model]
-        return {"optimizer": optimizer, "weights": list(map(path_of, Chosen(tuple(layers)).variables()))}
+        return {
+            "optimizer": optimizer,
+            "weights": list(map(path_of, Chosen(tuple(layers)).variables())),
+        }
 
     @classmethod
     def maybe_initialize_optimizer_spec(cls, optimizer_spec: dict[str, Any]) -> dict[str, Any]:
@@ -230,4 +275,10 @@ class _Specs:
 
 
 def of(rule: type[Rule]) -> Kind:
-    return Groups() if issubclass(rule, MultiOptimizer) else Wrapper() if issubclass(rule, Follower) else Kind()
+    return (
+        Groups()
+        if issubclass(rule, MultiOptimizer)
+        else Wrapper()
+        if issubclass(rule, Follower)
+        else Kind()
+    )

@@ -30,7 +30,9 @@ def _refuse_other_owner(name: str, old: Entry, new: Entry) -> None:
         )
     else:
         return
-    raise ValueError(f"The name {name!r} is taken by {owner}. Choose another, or pass override=True.")
+    raise ValueError(
+        f"The name {name!r} is taken by {owner}. Choose another, or pass override=True."
+    )
 
 
 def _notify() -> None:
@@ -44,7 +46,9 @@ for _entry in built_in.ENTRIES:
 
 
 @overload
-def register_optimizer(name: str | None = None, *, override: bool = False) -> Callable[[Source], Source]: ...
+def register_optimizer(
+    name: str | None = None, *, override: bool = False
+) -> Callable[[Source], Source]: ...
 @overload
 def register_optimizer(name: Source, *, override: bool = False) -> Source: ...
 def register_optimizer(name: Any = None, *, override: bool = False) -> Any:
@@ -60,10 +64,14 @@ def register_optimizer(name: Any = None, *, override: bool = False) -> Any:
         chosen = (getattr(source, "__name__", "") if name is None else name).strip()
         entry = entry_for(source, chosen)
         if not fold(chosen) or set(chosen) & set("<>/"):
-            raise ValueError(f'Give a name without < > or /, as in register_optimizer("name"). Received: {chosen!r}')
+            raise ValueError(
+                f'Give a name without < > or /, as in register_optimizer("name"). Received: {chosen!r}'
+            )
         if getattr(table.get(chosen), "source", None) is not source:
             table.set([chosen], entry, override)
-            if shadowed := [host.name for host in hosts.imported() if stock_class(chosen, host.name)]:
+            if shadowed := [
+                host.name for host in hosts.imported() if stock_class(chosen, host.name)
+            ]:
                 message = f"{chosen!r} stays the host's own optimizer in {shadowed}. Yours is {PREFIX + chosen!r}."
                 warnings.warn(message, stacklevel=2)
         return source
@@ -87,7 +95,9 @@ def entries(pattern: str = "*") -> list[Entry]:
     globs = (glob, glob if "[" in glob else fold(glob))
 
     def matches(entry: Entry) -> bool:
-        return any(fnmatch.fnmatchcase(fold(name), glob) for name in names_of(entry) for glob in globs)
+        return any(
+            fnmatch.fnmatchcase(fold(name), glob) for name in names_of(entry) for glob in globs
+        )
 
     return sorted(filter(matches, table.values()), key=lambda entry: entry.name.lower())
 
@@ -103,6 +113,10 @@ def find(name: str, host: str | None = None) -> tuple[Entry, bool]:
     ours = fold(name).startswith(fold(PREFIX))
     if entry := table.get(name.partition(">")[2] if ours else name):
         return entry, ours
-    nearest = suggestion(name.strip(), [known for entry in table.values() for known in names_of(entry)])
+    nearest = suggestion(
+        name.strip(), [known for entry in table.values() for known in names_of(entry)]
+    )
     supported = ", ".join(list_optimizers(host=host))
-    raise ValueError(f"Unsupported optimizer name: {name}.{nearest} Supported names are: {supported}")
+    raise ValueError(
+        f"Unsupported optimizer name: {name}.{nearest} Supported names are: {supported}"
+    )

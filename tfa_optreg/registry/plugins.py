@@ -21,10 +21,14 @@ def import_usr_dir(path: str | os.PathLike[str]) -> types.ModuleType:
         raise FileNotFoundError(f"There is no folder {typed!r}.")
     start, name = folder / "__init__.py", folder.name.replace(".", "_")
     if not start.is_file():
-        raise FileNotFoundError(f"{folder} needs an __init__.py that imports the modules with your optimizers.")
+        raise FileNotFoundError(
+            f"{folder} needs an __init__.py that imports the modules with your optimizers."
+        )
     if loaded := sys.modules.get(name):
         if Path(getattr(loaded, "__file__", None) or "").resolve() != start.resolve():
-            raise ImportError(f"Rename {folder}: a module {name!r} is already imported, {loaded!r}.")
+            raise ImportError(
+                f"Rename {folder}: a module {name!r} is already imported, {loaded!r}."
+            )
         return loaded
     spec = importlib.util.spec_from_file_location(name, start)
     assert spec and spec.loader
@@ -53,4 +57,7 @@ def load_entry_points() -> None:
                 if point.attr and (hasattr(module, point.attr) or not is_importing_us):
                     names.register_optimizer(point.name)(point.load())
         except Exception as error:
-            warnings.warn(f"The optimizer plug-in {point.name!r} ({point.value}) failed: {error!r}", stacklevel=2)
+            warnings.warn(
+                f"The optimizer plug-in {point.name!r} ({point.value}) failed: {error!r}",
+                stacklevel=2,
+            )

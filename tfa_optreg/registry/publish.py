@@ -62,7 +62,9 @@ def _aliases(host: str) -> dict[str, type]:
 
 
 def _insisting(host: str) -> dict[str, type]:
-    plain = [entry.name for entry in names.table.values()] + [rule.__name__ for rule in rules.BUILT_IN]
+    plain = [entry.name for entry in names.table.values()] + [
+        rule.__name__ for rule in rules.BUILT_IN
+    ]
     insisting = [names.PREFIX + name for name in plain]
     return {name: stand_in(name, host) for name in insisting}
 
@@ -73,19 +75,29 @@ def _serializable(host: KerasHost, named: dict[str, Any]) -> dict[str, type]:
     own = (*rules.BUILT_IN, *rules.AROUND_OTHERS)
     classes = {prefix + rule.__name__: optimizer_class(rule, host.name) for rule in own}
     if host is hosts.of_library(host.library):
-        classes |= {prefix + maths.__name__: schedule_class(maths, host.name) for maths in SCHEDULES}
+        classes |= {
+            prefix + maths.__name__: schedule_class(maths, host.name) for maths in SCHEDULES
+        }
     for entry in names.table.values():
         if isinstance(entry, RuleEntry) and entry.source not in own:
             # A built-in's serialized name belongs to saved files, whoever takes over its plain one.
-            classes[prefix + "user." * (prefix + entry.name in classes) + entry.name] = entry.own_target(host.name)
+            classes[prefix + "user." * (prefix + entry.name in classes) + entry.name] = (
+                entry.own_target(host.name)
+            )
         elif (
-            isinstance(entry, ClassEntry) and entry.own_target(host.name) and entry.source not in host.stock().values()
+            isinstance(entry, ClassEntry)
+            and entry.own_target(host.name)
+            and entry.source not in host.stock().values()
         ):
             marked = utils.get_registered_name(entry.source)
-            if utils.get_registered_object(marked) is not entry.source or marked in _written.get(host.name, ()):
+            if utils.get_registered_object(marked) is not entry.source or marked in _written.get(
+                host.name, ()
+            ):
                 classes[f"{prefix}user.{entry.source.__name__}"] = entry.source
     # Early versions of Keras 3 find even a plain name's class by its serialized name.
-    stand_ins = [cls for cls in named.values() if isinstance(cls, type) and issubclass(cls, StandIn)]
+    stand_ins = [
+        cls for cls in named.values() if isinstance(cls, type) and issubclass(cls, StandIn)
+    ]
     classes |= {f"{host.package}.names>{cls.__name__}": cls for cls in stand_ins}
     for name, cls in classes.items():
         utils.register_keras_serializable(*name.split(">", 1))(cls)
@@ -109,7 +121,9 @@ def _harmless(what: str) -> Iterator[None]:
         _report_once(str(problem))
     except Exception as error:
         version = getattr(sys.modules.get("keras"), "__version__", "unknown")
-        _report_once(f"tfa_optreg cannot give its optimizers' names to {what}, with Keras {version}: {error!r}")
+        _report_once(
+            f"tfa_optreg cannot give its optimizers' names to {what}, with Keras {version}: {error!r}"
+        )
 
 
 _report_once = functools.cache(private.report)
@@ -126,7 +140,9 @@ def _publish_to_keras(host: KerasHost) -> None:
     _written[host.name] = classes
     if host.opens_addons:
         loaders = files.loaders(host.name, optimizer_class)
-        loaders |= {f"Addons>{maths.__name__}": schedule_class(maths, host.name) for maths in SCHEDULES}
+        loaders |= {
+            f"Addons>{maths.__name__}": schedule_class(maths, host.name) for maths in SCHEDULES
+        }
         _write(f"{host.name} Addons", objects, loaders)
     if table is not None:
         _write(f"{host.name} names", table, named)
@@ -157,19 +173,28 @@ def _as_legacy(optimizer: Any) -> Any:
         return optimizer
     if create.resolved.get(id(optimizer)) is optimizer:
         return _legacy_twin(optimizer)
-    if isinstance(optimizer, Facade):  # Estimator's own message would name a Keras class that does not exist.
-        raise ValueError(f"Estimators need tfa_optreg.optimizers.legacy.{type(optimizer).__name__}.")
+    if isinstance(
+        optimizer, Facade
+    ):  # Estimator's own message would name a Keras class that does not exist.
+        raise ValueError(
+            f"Estimators need tfa_optreg.optimizers.legacy.{type(optimizer).__name__}."
+        )
     return optimizer
 
 
 def _legacy_twin(optimizer: Any) -> Any:
     if not isinstance(optimizer, Facade):
         return patches.stock_legacy_twin(optimizer)
-    cls, stepper = optimizer_class(type(optimizer._parts.stepper.settings.rule), "legacy"), optimizer._parts.stepper
+    cls, stepper = (
+        optimizer_class(type(optimizer._parts.stepper.settings.rule), "legacy"),
+        optimizer._parts.stepper,
+    )
     if stepper.settings.options.use_ema or stepper.settings.options.accumulates:
         raise ValueError("Estimators cannot use use_ema or gradient_accumulation_steps.")
     config = stepper.config_of(cls._signature)
-    numbers = {name: stepper.runtime.peek(value) for name, value in config.items() if is_variable(value)}
+    numbers = {
+        name: stepper.runtime.peek(value) for name, value in config.items() if is_variable(value)
+    }
     inner = {"optimizer": _legacy_twin(config["optimizer"])} if "optimizer" in config else {}
     return cls(**config | numbers | inner, name=stepper.name)
 

@@ -43,7 +43,9 @@ def schedule_class(maths: Any, host: str) -> Any:
     def get_config(self: Any) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in (*kinds(maths), "name")}
         # Keras serializes a plain function itself.
-        return values | serialization.encode_all(module, {n: v for n, v in values.items() if n in varying(maths)})
+        return values | serialization.encode_all(
+            module, {n: v for n, v in values.items() if n in varying(maths)}
+        )
 
     def from_config(cls: type, config: dict[str, Any]) -> Any:
         if isinstance(config.get("scale_fn"), dict | str):
@@ -54,18 +56,26 @@ def schedule_class(maths: Any, host: str) -> Any:
     with_signature(__init__, signature)
     is_cyclical = issubclass(maths, cyclical.Cyclical)
     is_general = maths is cyclical.CyclicalLearningRate or not is_cyclical
-    base = library.optimizers.schedules.LearningRateSchedule if is_general else schedule_class(SCHEDULES[0], host)
+    base = (
+        library.optimizers.schedules.LearningRateSchedule
+        if is_general
+        else schedule_class(SCHEDULES[0], host)
+    )
     members = {function.__name__: function for function in (__init__, __call__, get_config)}
     documents = map(inspect.getdoc, [maths, cyclical.Cyclical] if is_cyclical else [maths])
     described = {"__doc__": "\n\n".join(map(str, documents)), "__module__": module_name(host)}
-    return type(base)(maths.__name__, (base,), {**members, **described, "from_config": classmethod(from_config)})
+    return type(base)(
+        maths.__name__, (base,), {**members, **described, "from_config": classmethod(from_config)}
+    )
 
 
 def _function(library: Any, saved: Any) -> Any:
     """A registered function, or a lambda if the user has turned Keras's safe mode off."""
     if isinstance(saved, dict) and saved.get("class_name") == "__lambda__":
         return library.utils.deserialize_keras_object(saved)
-    names = [saved] if isinstance(saved, str) else [saved.get("config"), saved.get("registered_name")]
+    names = (
+        [saved] if isinstance(saved, str) else [saved.get("config"), saved.get("registered_name")]
+    )
     for name in names:
         if function := library.utils.get_registered_object(str(name)):
             return function

@@ -25,7 +25,9 @@ class Table(Generic[Value]):
     ) -> None:
         self.lock = threading.RLock()
         self._key, self._validate, self._on_change = key, validate, on_change
-        self._values: dict[str, Value] = {}  # Replaced whole on each change, so that reading needs no lock.
+        self._values: dict[
+            str, Value
+        ] = {}  # Replaced whole on each change, so that reading needs no lock.
 
     def get(self, name: str) -> Value | None:
         return self._values.get(self._key(name))

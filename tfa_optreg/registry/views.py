@@ -20,7 +20,9 @@ class ClassNames(Mapping[str, type]):
             raise KeyError(name)
         target = entry.target(host)
         is_plain = isinstance(target, type) and (
-            not entry.defaults or isinstance(entry, RuleEntry) or target is stock_class(entry.name, host)
+            not entry.defaults
+            or isinstance(entry, RuleEntry)
+            or target is stock_class(entry.name, host)
         )
         return target if is_plain else stand_in(entry.name, host)  # type: ignore[return-value]
 

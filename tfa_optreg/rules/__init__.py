@@ -74,4 +74,10 @@ BUILT_IN: tuple[type[Rule], ...] = (
     Yogi,
 )
 
-AROUND_OTHERS: tuple[type[Rule], ...] = (AveragedOptimizerWrapper, Lookahead, MovingAverage, MultiOptimizer, SWA)
+AROUND_OTHERS: tuple[type[Rule], ...] = (
+    AveragedOptimizerWrapper,
+    Lookahead,
+    MovingAverage,
+    MultiOptimizer,
+    SWA,
+)

@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Count, Epsilon, Fraction, InRange, NonNegative, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Count, Epsilon, Fraction, NonNegative, Number, Rate
 from tfa_optreg.rules.base import State
 from tfa_optreg.rules.pieces import highest, running_mean
 from tfa_optreg.rules.rectified import Rectified
@@ -31,11 +31,15 @@ class AdaBelief(Rectified):
     rectify: bool = True
     sma_threshold: NonNegative = 5.0
     total_steps: Count = 0
-    warmup_proportion: Annotated[float, Number(0, 1)] = 0.1
+    warmup_proportion: Annotated[float, InRange(0, 1)] = 0.1
     min_lr: NonNegative = 0.0
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         m = running_mean(state["m"], gradient, self.beta_1)
-        v, slots = highest(running_mean(state["v"], ops.square(gradient - m), self.beta_2) + self.epsilon, state)
+        v, slots = highest(
+            running_mean(state["v"], ops.square(gradient - m), self.beta_2) + self.epsilon, state
+        )
         u = self.direction(self.agreeing(m, gradient), v, step, self.rectify)
         return weight - self.rate(step) * (u + self.weight_decay * weight), {"m": m, **slots}

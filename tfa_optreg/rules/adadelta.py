@@ -1,12 +1,16 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Rate, Share
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Rate, Share
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AsInKeras, running_mean
+from tfa_optreg.rules.traits import traits
 
 
+@traits(
+    legacy_slot_names=(("accum_grad", "accumulated_grad"), ("accum_var", "accumulated_delta_var"))
+)
 @dataclass(frozen=True)
 class Adadelta(AsInKeras):
     """Scales each gradient by the size of recent steps over the size of recent gradients.
@@ -23,13 +27,20 @@ class Adadelta(AsInKeras):
     rho: Share = 0.95
     epsilon: Epsilon = 1e-7
 
-    _legacy_slot_names = (("accum_grad", "accumulated_grad"), ("accum_var", "accumulated_delta_var"))
-
     def slots(self) -> list[Slot]:
-        return [Slot("accumulated_grad", kind="square"), Slot("accumulated_delta_var", kind="square")]
+        return [
+            Slot("accumulated_grad", kind="square"),
+            Slot("accumulated_delta_var", kind="square"),
+        ]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         v = running_mean(state["accumulated_grad"], ops.square(gradient), self.rho)
-        d = ops.sqrt(state["accumulated_delta_var"] + self.epsilon) / ops.sqrt(v + self.epsilon) * gradient
+        d = (
+            ops.sqrt(state["accumulated_delta_var"] + self.epsilon)
+            / ops.sqrt(v + self.epsilon)
+            * gradient
+        )
         u = running_mean(state["accumulated_delta_var"], ops.square(d), self.rho)
         return weight - self.learning_rate * d, {"accumulated_grad": v, "accumulated_delta_var": u}

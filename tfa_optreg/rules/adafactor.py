@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from tfa_optreg import ops
+from tfa_optreg.checks import InRange, NonNegative, Positive, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import NonNegative, Number, Positive, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AsInKeras, divide_or_zero, running_mean
 
@@ -22,7 +22,7 @@ class Adafactor(AsInKeras):
     """
 
     learning_rate: Rate = 0.001
-    beta_2_decay: Annotated[float, Number(high=0)] = -0.8
+    beta_2_decay: Annotated[float, InRange(high=0)] = -0.8
     epsilon_1: NonNegative = 1e-30
     epsilon_2: NonNegative = 0.001
     clip_threshold: Positive = 1.0
@@ -37,7 +37,9 @@ class Adafactor(AsInKeras):
     def effective_rate(self, shared: State, step: Array) -> Array:
         return ops.minimum(self.learning_rate, 1 / ops.sqrt(step))
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         squares, decay = ops.square(gradient) + self.epsilon_1, 1 - step**self.beta_2_decay
         if "v" in state:
             slots = {"v": running_mean(state["v"], squares, decay)}
@@ -47,7 +49,10 @@ class Adafactor(AsInKeras):
             c = running_mean(state["c"], ops.mean(squares, -2, keepdims=True), decay)
             # Each factor's root is taken alone, because their product can underflow.
             by_row = divide_or_zero(ops.sqrt(ops.mean(r, -2, keepdims=True)), ops.sqrt(r))
-            slots, u = {"r": r, "c": c}, gradient * by_row * divide_or_zero(ops.ones_like(c), ops.sqrt(c))
+            slots, u = (
+                {"r": r, "c": c},
+                gradient * by_row * divide_or_zero(ops.ones_like(c), ops.sqrt(c)),
+            )
         rate = ops.maximum(_rms(weight), self.epsilon_2) * self.effective_rate({}, step)
         return weight - rate / ops.maximum(_rms(u) / self.clip_threshold, 1.0) * u, slots
 

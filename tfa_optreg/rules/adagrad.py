@@ -1,12 +1,14 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, NonNegative, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, NonNegative, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AsInKeras
+from tfa_optreg.rules.traits import traits
 
 
+@traits(survives_overflow=True)
 @dataclass(frozen=True)
 class Adagrad(AsInKeras):
     """Divides each gradient by the root of all its squares so far, so rare features take longer steps.
@@ -20,7 +22,7 @@ class Adagrad(AsInKeras):
     initial_accumulator_value: NonNegative = 0.1
     epsilon: Epsilon = 1e-7
 
-    lazy_by_default = _survives_overflow = True
+    lazy_by_default = True
 
     def slots(self) -> list[Slot]:
         return [Slot("accumulator", initial=self.initial_accumulator_value, kind="square")]
@@ -28,9 +30,13 @@ class Adagrad(AsInKeras):
     def ignores_zero_gradients(self) -> bool:
         return True
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         a = state["accumulator"] + ops.square(gradient)
-        return weight - self.learning_rate * gradient / ops.sqrt(a + self.epsilon), {"accumulator": a}
+        return weight - self.learning_rate * gradient / ops.sqrt(a + self.epsilon), {
+            "accumulator": a
+        }
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,20 @@ class RowwiseAdagrad(Adagrad):
     """
 
     def slots(self) -> list[Slot]:
-        return [Slot("accumulator", initial=self.initial_accumulator_value, axes=(0,) if self.variable_shape else ())]
+        return [
+            Slot(
+                "accumulator",
+                initial=self.initial_accumulator_value,
+                axes=(0,) if self.variable_shape else (),
+            )
+        ]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
-        a = state["accumulator"] + ops.mean(ops.square(gradient), range(1, len(weight.shape)), keepdims=True)
-        return weight - gradient * (self.learning_rate / (ops.sqrt(a) + self.epsilon)), {"accumulator": a}
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
+        a = state["accumulator"] + ops.mean(
+            ops.square(gradient), range(1, len(weight.shape)), keepdims=True
+        )
+        return weight - gradient * (self.learning_rate / (ops.sqrt(a) + self.epsilon)), {
+            "accumulator": a
+        }

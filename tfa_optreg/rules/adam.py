@@ -1,12 +1,14 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Fraction, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AdamLike, Decoupled, highest, moment_slots, moments
+from tfa_optreg.rules.traits import traits
 
 
+@traits(survives_overflow=True)
 @dataclass(frozen=True)
 class Adam(AdamLike):
     """Scales each weight's momentum by the size of its recent gradients, as Keras's Adam does.
@@ -26,16 +28,19 @@ class Adam(AdamLike):
     epsilon: Epsilon = 1e-7
     amsgrad: bool = False
 
-    _survives_overflow = True
-
     def slots(self) -> list[Slot]:
         return moment_slots(self.amsgrad)
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         m, v = moments(state, gradient, self.beta_1, self.beta_2)
         v, slots = highest(v, state)
         rate = self.learning_rate * ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
-        return weight - rate * self.agreeing(m, gradient) / (ops.sqrt(v) + self.epsilon), {"m": m, **slots}
+        return weight - rate * self.agreeing(m, gradient) / (ops.sqrt(v) + self.epsilon), {
+            "m": m,
+            **slots,
+        }
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,20 @@ class LazyAdam(Adam):
     lazy_by_default = True
 
 
+def _doubt_large_decay(rule: "AdamW", name: str) -> str | None:
+    """A decay above the rate was most likely chosen for Keras's AdamW."""
+    decay, rate = rule.weight_decay, rule.learning_rate
+    are_numbers = isinstance(decay, float) and isinstance(rate, float)
+    if name != "weight_decay" or not are_numbers or not decay > rate > 0:
+        return None
+    return (
+        f"This AdamW takes weight_decay={decay:g} of each weight at every step, as Addons' does. "
+        f"The decay is not multiplied by the rate of {rate:g}. For Keras's meaning, "
+        "use tfa_optreg.optimizers.Adam(weight_decay=...) or keras.optimizers.AdamW."
+    )
+
+
+@traits(doubt=_doubt_large_decay)
 @dataclass(frozen=True)
 class AdamW(Adam, Decoupled):
     """Adam after a weight decay that, unlike Keras's, is not multiplied by the learning rate.
@@ -64,15 +83,7 @@ class AdamW(Adam, Decoupled):
     Loshchilov and Hutter, 2017, https://arxiv.org/abs/1711.05101
     """
 
-    def _doubt(self, name: str) -> str | None:
-        decay, rate = self.weight_decay, self.learning_rate
-        if name != "weight_decay" or not (isinstance(decay, float) and isinstance(rate, float) and decay > rate > 0):
-            return None
-        return (
-            f"This AdamW takes weight_decay={decay:g} of each weight at every step, as Addons' does. "
-            f"The decay is not multiplied by the rate of {rate:g}. For Keras's meaning, "
-            "use tfa_optreg.optimizers.Adam(weight_decay=...) or keras.optimizers.AdamW."
-        )
-
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         return super().update(self.decayed(weight), gradient, state, step)

@@ -1,12 +1,14 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Fraction, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AsInKeras, running_mean, unbiased
+from tfa_optreg.rules.traits import traits
 
 
+@traits(survives_overflow=True, legacy_slot_names=(("v", "u"),))
 @dataclass(frozen=True)
 class Adamax(AsInKeras):
     """Adam that divides by a fading maximum of the gradient's size.
@@ -22,14 +24,15 @@ class Adamax(AsInKeras):
     beta_2: Fraction = 0.999
     epsilon: Epsilon = 1e-7
 
-    _survives_overflow = True
-
-    _legacy_slot_names = (("v", "u"),)
-
     def slots(self) -> list[Slot]:
         return [Slot("m", kind="momentum"), Slot("u", kind="square")]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         m = running_mean(state["m"], gradient, self.beta_1)
         u = ops.maximum(self.beta_2 * state["u"], ops.abs(gradient))
-        return weight - self.learning_rate * unbiased(m, self.beta_1, step) / (u + self.epsilon), {"m": m, "u": u}
+        return weight - self.learning_rate * unbiased(m, self.beta_1, step) / (u + self.epsilon), {
+            "m": m,
+            "u": u,
+        }

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Fraction, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AdamLike, moment_slots, running_mean, unbiased
 
@@ -37,12 +37,16 @@ class Adan(AdamLike):
             Slot("started", ()),
         ]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         difference = state["started"] * (gradient - state["previous_gradient"])
         m = running_mean(state["m"], gradient, self.beta_1)
         change = running_mean(state["change"], difference, self.beta_2)
         v = running_mean(state["v"], ops.square(gradient + self.beta_2 * difference), self.beta_3)
-        u = unbiased(self.agreeing(m, gradient), self.beta_1, step) + self.beta_2 * unbiased(change, self.beta_2, step)
+        u = unbiased(self.agreeing(m, gradient), self.beta_1, step) + self.beta_2 * unbiased(
+            change, self.beta_2, step
+        )
         u = self.learning_rate * u / (ops.sqrt(unbiased(v, self.beta_3, step)) + self.epsilon)
         decay = self.learning_rate * self.weight_decay
         weight = weight * (1 - decay) - u if self.no_prox else (weight - u) / (1 + decay)

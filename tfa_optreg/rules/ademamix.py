@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Count, Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Count, Epsilon, Fraction, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AdamLike, is_zero, moment_slots, moments, running_mean, unbiased
 
@@ -33,7 +33,9 @@ class AdEMAMix(AdamLike):
     def slots(self) -> list[Slot]:
         return [*moment_slots(), Slot("slow_m", precision="bfloat16")]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         alpha, beta_3 = self.alpha, self.beta_3
         if not is_zero(self.alpha_warmup_steps):
             alpha = alpha * ops.minimum((step - 1) / self.alpha_warmup_steps, 1.0)
@@ -44,5 +46,8 @@ class AdEMAMix(AdamLike):
         m, v = moments(state, gradient, self.beta_1, self.beta_2)
         slow = running_mean(state["slow_m"], gradient, beta_3)
         u = self.agreeing(unbiased(m, self.beta_1, step) + alpha * slow, gradient)
-        u = u / (ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon) + self.weight_decay * weight
+        u = (
+            u / (ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon)
+            + self.weight_decay * weight
+        )
         return weight - self.learning_rate * u, {"m": m, "v": v, "slow_m": slow}

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Fraction, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AdamLike, moment_slots, running_mean
 
@@ -30,7 +30,9 @@ class ADOPT(AdamLike):
     def slots(self) -> list[Slot]:
         return [*moment_slots(), Slot("started", ())]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         started = state["started"]  # Not `step`, as a first gradient may come late.
         u = ops.where(started > 0, gradient / ops.maximum(ops.sqrt(state["v"]), self.epsilon), 0.0)
         if self.use_clipping:

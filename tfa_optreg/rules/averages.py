@@ -1,14 +1,14 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Count, NonNegative, Period, Rate, Share
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Count, NonNegative, Period, Rate, Share
-from tfa_optreg.rules.base import Follower, Slot, State
+from tfa_optreg.rules.base import Slot, State, WrapperRule
 from tfa_optreg.rules.pieces import running_mean
 
 
 @dataclass(frozen=True)
-class AveragedOptimizerWrapper(Follower):
+class AveragedOptimizerWrapper(WrapperRule):
     """Keeps an average of the weights that another optimizer trains. Subclasses define `average_op`."""
 
     def slots(self) -> list[Slot]:
@@ -35,13 +35,20 @@ class MovingAverage(AveragedOptimizerWrapper):
     start_step: Count = 0
     dynamic_decay: bool = False
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
-        elapsed, decay = ops.minimum(self.optimizer_step(step) - self.start_step, step) - 1, self.average_decay
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
+        elapsed, decay = (
+            ops.minimum(self.optimizer_step(step) - self.start_step, step) - 1,
+            self.average_decay,
+        )
         if self.num_updates is not None:
             decay = ops.minimum(decay, (1 + self.num_updates) / (10 + self.num_updates))
         if self.dynamic_decay:
             decay = ops.minimum(decay, (1 + elapsed) / (10 + elapsed))
-        return weight, {"average": running_mean(state["average"], weight, ops.where(elapsed < 0, 0.0, decay))}
+        return weight, {
+            "average": running_mean(state["average"], weight, ops.where(elapsed < 0, 0.0, decay))
+        }
 
 
 @dataclass(frozen=True)
@@ -62,9 +69,13 @@ class SWA(AveragedOptimizerWrapper):
     def is_due(self, step: Array) -> Array:
         return ops.equal((step - 1) % self.average_period, 0)
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         snapshots = (step - 1) / self.average_period
-        return weight, {"average": running_mean(state["average"], weight, snapshots / (snapshots + 1))}
+        return weight, {
+            "average": running_mean(state["average"], weight, snapshots / (snapshots + 1))
+        }
 
 
 @dataclass(frozen=True)
@@ -75,10 +86,14 @@ class KerasAverage(AveragedOptimizerWrapper):
     overwrite_frequency: Period | None = None
     copies_first: bool = True
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         average = running_mean(state["average"], weight, self.momentum)
         if self.copies_first:
             average = ops.where(step > 1, average, weight)
         if self.overwrite_frequency is not None:
-            weight = ops.where(ops.equal(self.optimizer_step(step) % self.overwrite_frequency, 0), average, weight)
+            weight = ops.where(
+                ops.equal(self.optimizer_step(step) % self.overwrite_frequency, 0), average, weight
+            )
         return weight, {"average": average}

@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from tfa_optreg import ops
+from tfa_optreg.checks import InRange
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Number
 from tfa_optreg.rules.base import Rule, Slot, State
 
 
@@ -20,7 +20,7 @@ class COCOB(Rule):
     Orabona and Tommasi, 2017, https://arxiv.org/abs/1705.07795
     """
 
-    alpha: Annotated[float, Number(1)] = 100
+    alpha: Annotated[float, InRange(1)] = 100
     use_locking: bool = False
 
     def slots(self) -> list[Slot]:
@@ -29,11 +29,19 @@ class COCOB(Rule):
         bet, reward = Slot("tilde_w", precision="float32"), Slot("reward", precision="bfloat16")
         return [Slot("lr", initial=1e-8, precision="bfloat16"), *sums, bet, reward]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         largest = ops.maximum(state["lr"], ops.abs(gradient))
         sizes = state["grad_norm_sum"] + ops.abs(gradient)
         total = state["gradients_sum"] + gradient
         reward = ops.maximum(state["reward"] - gradient * state["tilde_w"], 0.0)
         bet = -total / ops.maximum(sizes + largest, self.alpha * largest) * (1 + reward / largest)
-        slots = {"lr": largest, "grad_norm_sum": sizes, "gradients_sum": total, "tilde_w": bet, "reward": reward}
+        slots = {
+            "lr": largest,
+            "grad_norm_sum": sizes,
+            "gradients_sum": total,
+            "tilde_w": bet,
+            "reward": reward,
+        }
         return weight + (bet - state["tilde_w"]), slots

@@ -2,12 +2,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Rate
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
+from tfa_optreg.rules.traits import traits
 
 
+@traits(rate_is_step_size=False)
 @dataclass(frozen=True)
 class ConditionalGradient(OnMatrices):
     """Frank-Wolfe steps, which keep each variable's norm within `lambda_`.
@@ -27,7 +29,6 @@ class ConditionalGradient(OnMatrices):
     ord: Literal["fro", "nuclear"] = "fro"
 
     lazy_by_default = True
-    _rate_scales_step = False
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
         return self.knowing(inputs=self.find_inputs(path, shape)) if self.ord == "nuclear" else self
@@ -38,7 +39,9 @@ class ConditionalGradient(OnMatrices):
     def compiles(self) -> bool:
         return self.ord == "fro"  # XLA's SVD is far slower than TensorFlow's.
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         if self.ord == "fro":
             s = gradient * (1 / (ops.norm(gradient) + self.epsilon))
         else:

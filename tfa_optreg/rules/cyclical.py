@@ -3,16 +3,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tfa_optreg import ops
+from tfa_optreg.checks import NonNegative, Positive
+from tfa_optreg.fields import Checked
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import (
-    Arguments,
-    NonNegative,
-    Positive,
-)
 
 
 @dataclass(frozen=True)
-class Cyclical(Arguments):
+class Cyclical(Checked):
     """A learning rate that rises and falls in a line, between two bounds.
 
         cycle = floor(1 + step / (2 * step_size));  x = |step / step_size - 2 * cycle + 1|
@@ -32,7 +29,10 @@ class Cyclical(Arguments):
         cycle = ops.floor(1 + step / (2 * self.step_size))
         height = ops.maximum(1 - ops.abs(step / self.step_size - 2 * cycle + 1), 0.0)
         height = height * self.scale(cycle if vars(self)["scale_mode"] == "cycle" else step)
-        return self.initial_learning_rate + (self.maximal_learning_rate - self.initial_learning_rate) * height
+        return (
+            self.initial_learning_rate
+            + (self.maximal_learning_rate - self.initial_learning_rate) * height
+        )
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class CyclicalLearningRate(Cyclical):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not callable(self.scale_fn):
-            raise TypeError(f"scale_fn must be a function of one number. Received: scale_fn={self.scale_fn!r}")
+            raise TypeError(
+                f"scale_fn must be a function of one number. Received: scale_fn={self.scale_fn!r}"
+            )
 
     def scale(self, x: Array) -> Array:
         return self.scale_fn(x)

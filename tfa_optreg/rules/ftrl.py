@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from tfa_optreg import ops
+from tfa_optreg.checks import InRange, NonNegative, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import NonNegative, Number, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AsInKeras, divide_or_zero, shrink
 
@@ -22,7 +22,7 @@ class Ftrl(AsInKeras):
     """
 
     learning_rate: Rate = 0.001
-    learning_rate_power: Annotated[float, Number(high=0, shapes_code=True)] = -0.5
+    learning_rate_power: Annotated[float, InRange(high=0, shapes_code=True)] = -0.5
     initial_accumulator_value: NonNegative = 0.1
     l1_regularization_strength: NonNegative = 0.0
     l2_regularization_strength: NonNegative = 0.0
@@ -33,13 +33,20 @@ class Ftrl(AsInKeras):
 
     def slots(self) -> list[Slot]:
         # The weight is computed from these, and z from the change in n.
-        accumulator = Slot("accumulator", initial=self.initial_accumulator_value, precision="bfloat16", kind="square")
+        accumulator = Slot(
+            "accumulator",
+            initial=self.initial_accumulator_value,
+            precision="bfloat16",
+            kind="square",
+        )
         return [accumulator, Slot("linear", precision="bfloat16")]
 
     def root(self, n: Array) -> Array:
         return ops.sqrt(n) if self.learning_rate_power == -0.5 else n**-self.learning_rate_power
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         moves = self.learning_rate > 0
         inverse_rate = 1 / ops.where(moves, self.learning_rate, 1.0)
         n = state["accumulator"] + ops.cast(moves, ops.dtype(weight)) * ops.square(gradient)

@@ -1,12 +1,22 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Fraction, Patterns, Rate
 from tfa_optreg.rules.base import Slot, State
-from tfa_optreg.rules.pieces import AdamLike, Layerwise, moment_slots, moments, ratio_or_one, unbiased
+from tfa_optreg.rules.pieces import (
+    AdamLike,
+    Layerwise,
+    moment_slots,
+    moments,
+    ratio_or_one,
+    unbiased,
+)
+from tfa_optreg.rules.traits import traits
+from tfa_optreg.selectors import Selectors
 
 
+@traits(former_argument_names=(("weight_decay_rate", "weight_decay"),))
 @dataclass(frozen=True)
 class LAMB(AdamLike, Layerwise):
     """Adam with each layer's step scaled to the size of its weights, for large batches.
@@ -25,20 +35,22 @@ class LAMB(AdamLike, Layerwise):
     beta_2: Fraction = 0.999
     epsilon: Epsilon = 1e-6
     weight_decay: Rate = 0.0
-    exclude_from_weight_decay: Patterns = None
-    exclude_from_layer_adaptation: Patterns = None
+    exclude_from_weight_decay: Selectors = None
+    exclude_from_layer_adaptation: Selectors = None
 
-    _former_names = (("weight_decay_rate", "weight_decay"),)
-
-    def unadapted(self) -> Patterns:
+    def unadapted(self) -> Selectors:
         return self.exclude_from_layer_adaptation or self.exclude_from_weight_decay
 
     def slots(self) -> list[Slot]:
         return moment_slots()
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         m, v = moments(state, gradient, self.beta_1, self.beta_2)
-        u = unbiased(m, self.beta_1, step) / (ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon)
+        u = unbiased(m, self.beta_1, step) / (
+            ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon
+        )
         u = self.agreeing(u, gradient) + self.weight_decay * weight
         trust = ratio_or_one(ops.norm(weight), ops.norm(u)) if self.adapts else 1.0
         return weight - self.learning_rate * trust * u, {"m": m, "v": v}

@@ -1,10 +1,11 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, Positive, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Fraction, Patterns, Positive, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import Layerwise, ratio_or_one
+from tfa_optreg.selectors import Selectors
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,17 @@ class LARS(Layerwise):
     trust_coeff: Positive = 0.001
     epsilon: Epsilon = 1e-8
     trust_clip: bool = False
-    exclude_from_layer_adaptation: Patterns = None
+    exclude_from_layer_adaptation: Selectors = None
 
-    def unadapted(self) -> Patterns:
+    def unadapted(self) -> Selectors:
         return self.exclude_from_layer_adaptation
 
     def slots(self) -> list[Slot]:
         return [Slot("momentum", kind="momentum")]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         u = gradient + self.weight_decay * weight
         if self.adapts:
             size, slope = ops.norm(weight), ops.norm(gradient)
@@ -45,4 +48,6 @@ class LARS(Layerwise):
             trust = ratio_or_one(self.trust_coeff * size, bottom)
             u = u * (ops.minimum(trust / self.learning_rate, 1.0) if self.trust_clip else trust)
         m = self.momentum * state["momentum"] + ops.where(step > 1, 1 - self.dampening, 1.0) * u
-        return weight - self.learning_rate * (u + self.momentum * m if self.nesterov else m), {"momentum": m}
+        return weight - self.learning_rate * (u + self.momentum * m if self.nesterov else m), {
+            "momentum": m
+        }

@@ -1,12 +1,14 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Rate, Share
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Rate, Share
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AsInKeras, running_mean
+from tfa_optreg.rules.traits import traits
 
 
+@traits(survives_overflow=True)
 @dataclass(frozen=True)
 class Lion(AsInKeras):
     """Moves each weight by the sign of a blend of its gradient and its momentum.
@@ -21,11 +23,13 @@ class Lion(AsInKeras):
     beta_1: Share = 0.9
     beta_2: Share = 0.99
 
-    _survives_overflow = True
-
     def slots(self) -> list[Slot]:
         return [Slot("m", kind="momentum")]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         direction = ops.sign(running_mean(state["m"], gradient, self.beta_1))
-        return weight - self.learning_rate * direction, {"m": running_mean(state["m"], gradient, self.beta_2)}
+        return weight - self.learning_rate * direction, {
+            "m": running_mean(state["m"], gradient, self.beta_2)
+        }

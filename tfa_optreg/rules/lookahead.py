@@ -1,13 +1,13 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Period, Share
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Period, Share
-from tfa_optreg.rules.base import Follower, Slot, State
+from tfa_optreg.rules.base import Slot, State, WrapperRule
 
 
 @dataclass(frozen=True)
-class Lookahead(Follower):
+class Lookahead(WrapperRule):
     """Lets another optimizer run ahead, then steps part of the way to where it got.
 
         every sync_period steps:  slow = slow + slow_step_size * (w - slow);  w = slow
@@ -26,6 +26,8 @@ class Lookahead(Follower):
     def is_due(self, step: Array) -> Array:
         return ops.equal(step % self.sync_period, 0)
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         slow = state["slow"] + self.slow_step_size * (weight - state["slow"])
         return slow, {"slow": slow}

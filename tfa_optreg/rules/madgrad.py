@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Fraction, Rate
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import is_zero, running_mean
 
@@ -32,14 +32,23 @@ class MADGRAD(Rule):
         return sums if is_zero(self.momentum) else [*sums, Slot("start", initial="weight")]
 
     def distance(self, s: Array, v: Array) -> Array:
-        return s / (ops.exp(ops.log(v) / 3) + self.epsilon)  # XLA vectorizes exp and log, but not a power.
+        return s / (
+            ops.exp(ops.log(v) / 3) + self.epsilon
+        )  # XLA vectorizes exp and log, but not a power.
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         rate = ops.where(self.learning_rate > 0, self.learning_rate + self.epsilon, 0.0)
         if not self.decouple_decay:
             gradient = gradient + self.weight_decay * weight
         s = state["s"] + rate * ops.sqrt(step) * gradient
         v = state["v"] + rate * ops.sqrt(step) * ops.square(gradient)
-        start = state["start"] if "start" in state else weight + self.distance(state["s"], state["v"])
+        start = (
+            state["start"] if "start" in state else weight + self.distance(state["s"], state["v"])
+        )
         moved = running_mean(weight, start - self.distance(s, v), self.momentum)
-        return moved - rate * self.weight_decay * weight if self.decouple_decay else moved, {"s": s, "v": v}
+        return moved - rate * self.weight_decay * weight if self.decouple_decay else moved, {
+            "s": s,
+            "v": v,
+        }

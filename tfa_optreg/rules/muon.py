@@ -2,13 +2,16 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Dtype, Epsilon, Fraction, Positive, Rate, Repeats
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Dtype, Epsilon, Fraction, Patterns, Positive, Rate, Repeats, matches
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
 from tfa_optreg.rules.pieces import moment_slots, moments, running_mean, unbiased
+from tfa_optreg.rules.traits import traits
+from tfa_optreg.selectors import Selectors, matches
 
 
+@traits(multiplies_in_bfloat16=lambda rule: rule.ns_dtype == "bfloat16" and not rule.uses_adam)
 @dataclass(frozen=True)
 class Muon(OnMatrices):
     """Momentum that is made orthogonal for each matrix, with Adam for everything else.
@@ -37,22 +40,24 @@ class Muon(OnMatrices):
     adam_beta_1: Fraction = 0.9
     adam_beta_2: Fraction = 0.999
     adam_weight_decay: Rate = 0.0
-    exclude_layers: Patterns = None
+    exclude_layers: Selectors = None
     exclude_embeddings: bool = True
-    ns_dtype: Annotated[str, Dtype(("float32", "bfloat16"))] | None = field(default=None, kw_only=True)
+    ns_dtype: Annotated[str, Dtype(("float32", "bfloat16"))] | None = field(
+        default=None, kw_only=True
+    )
 
     supports_lazy = uses_adam = False
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
         # Only the variable's and its layer's names count, not the model's.
-        is_embedding = self.exclude_embeddings and "embedding" in "/".join(path.lower().split("/")[-2:])
+        is_embedding = self.exclude_embeddings and "embedding" in "/".join(
+            path.lower().split("/")[-2:]
+        )
         inputs = self.find_inputs(path, shape)
         return self.knowing(
-            inputs=inputs, uses_adam=inputs is None or is_embedding or matches(self.exclude_layers, path)
+            inputs=inputs,
+            uses_adam=inputs is None or is_embedding or matches(self.exclude_layers, path),
         )
-
-    def _multiplies_in_bfloat16(self) -> bool:
-        return self.ns_dtype == "bfloat16" and not self.uses_adam
 
     def slots(self) -> list[Slot]:
         return moment_slots() if self.uses_adam else [Slot("m", kind="momentum")]
@@ -66,18 +71,26 @@ class Muon(OnMatrices):
         if ops.shape(x)[0] > ops.shape(x)[1]:
             return ops.transpose(self.orthogonal(ops.transpose(x)))
         a, b, c = self.ns_coeffs
-        dtype, x = ops.dtype(x), ops.cast(x / (ops.norm(x) + self.epsilon), self.ns_dtype or ops.dtype(x))
+        dtype, x = (
+            ops.dtype(x),
+            ops.cast(x / (ops.norm(x) + self.epsilon), self.ns_dtype or ops.dtype(x)),
+        )
         for _ in range(self.ns_steps):
             gram = x @ ops.transpose(x)
             x = a * x + (b * gram + c * gram @ gram) @ x
         return ops.cast(x, dtype)
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         if self.uses_adam:
             m, v = moments(state, gradient, self.adam_beta_1, self.adam_beta_2)
             u = self.corrected(m, gradient, self.adam_beta_1, step)
             u = u / (ops.sqrt(unbiased(v, self.adam_beta_2, step)) + self.epsilon)
-            return weight - self.learning_rate * (u + self.adam_weight_decay * weight), {"m": m, "v": v}
+            return weight - self.learning_rate * (u + self.adam_weight_decay * weight), {
+                "m": m,
+                "v": v,
+            }
         m = running_mean(state["m"], gradient, self.momentum)
         matrix = self.as_matrix(self.corrected(m, gradient, self.momentum, step))
         inputs, outputs = ops.shape(matrix)

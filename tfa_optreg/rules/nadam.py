@@ -1,12 +1,14 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Fraction, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AsInKeras, moment_slots, moments, unbiased
+from tfa_optreg.rules.traits import traits
 
 
+@traits(survives_overflow=True)
 @dataclass(frozen=True)
 class Nadam(AsInKeras):
     """Adam with Nesterov's momentum, whose coefficient rises during the first steps.
@@ -23,12 +25,12 @@ class Nadam(AsInKeras):
     beta_2: Fraction = 0.999
     epsilon: Epsilon = 1e-7
 
-    _survives_overflow = True
-
     def slots(self) -> list[Slot]:
         return [*moment_slots(), Slot("product", (), 1.0)]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         m, v = moments(state, gradient, self.beta_1, self.beta_2)
         now, following = (self.beta_1 * (1 - 0.5 * 0.96**t) for t in (step, step + 1))
         product = state["product"] * now

@@ -2,20 +2,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import (
-    Epsilon,
-    Fraction,
-    Rate,
-)
 from tfa_optreg.rules.base import Rule, Slot, State
-from tfa_optreg.rules.pieces import (
-    highest,
-    moment_slots,
-    running_mean,
-)
+from tfa_optreg.rules.pieces import highest, moment_slots, running_mean
+from tfa_optreg.rules.traits import traits
 
 
+@traits(survives_overflow=True)
 @dataclass(frozen=True)
 class NovoGrad(Rule):
     """Momentum on gradients that are normalized layer by layer.
@@ -41,14 +35,17 @@ class NovoGrad(Rule):
     variant: Literal["addons", "paper"] = field(default="addons", kw_only=True)
 
     lazy_by_default = True
-    _survives_overflow = True
 
     def slots(self) -> list[Slot]:
         return moment_slots(self.amsgrad, shape=())
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         squared_norm = ops.sum(ops.square(gradient))
-        v = ops.where(state["v"] > 0, running_mean(state["v"], squared_norm, self.beta_2), squared_norm)
+        v = ops.where(
+            state["v"] > 0, running_mean(state["v"], squared_norm, self.beta_2), squared_norm
+        )
         v, slots = highest(v, state)
         u = gradient * (1 / (ops.sqrt(v) + self.epsilon)) + self.weight_decay * weight
         if self.grad_averaging:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Patterns, Rate, matches
 from tfa_optreg.rules.base import Rule, Slot, State
+from tfa_optreg.rules.traits import traits
+from tfa_optreg.selectors import Selectors, matches
 
 
 def running_mean(mean: Array, value: Array, decay: Array) -> Array:
@@ -19,11 +21,15 @@ def unbiased(mean: Array, decay: Array, step: Array) -> Array:
 
 
 def moments(state: State, gradient: Array, beta_1: Array, beta_2: Array) -> tuple[Array, Array]:
-    return running_mean(state["m"], gradient, beta_1), running_mean(state["v"], ops.square(gradient), beta_2)
+    return running_mean(state["m"], gradient, beta_1), running_mean(
+        state["v"], ops.square(gradient), beta_2
+    )
 
 
 def moment_slots(amsgrad: bool = False, shape: tuple[int, ...] | None = None) -> list[Slot]:
-    return [Slot("m", kind="momentum")] + [Slot(name, shape, kind="square") for name in ("v", "vhat")[: 1 + amsgrad]]
+    return [Slot("m", kind="momentum")] + [
+        Slot(name, shape, kind="square") for name in ("v", "vhat")[: 1 + amsgrad]
+    ]
 
 
 def highest(v: Array, state: State) -> tuple[Array, State]:
@@ -80,7 +86,7 @@ class Layerwise(Rule):
 
     adapts = True
 
-    def unadapted(self) -> Patterns:
+    def unadapted(self) -> Selectors:
         raise NotImplementedError
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
@@ -97,8 +103,7 @@ class Decoupled(Rule):
         return weight - self.weight_decay * weight
 
 
+@traits(has_keras_signature=True)
 @dataclass(frozen=True)
 class AsInKeras(Rule):
     """A rule with the signature, defaults and dense numbers of Keras 3's class of the same name."""
-
-    _has_keras_signature = True

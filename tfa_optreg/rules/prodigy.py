@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, InRange, Positive, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Fraction, Number, Positive, Rate
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import divide_or_zero, moment_slots, moments
 
@@ -34,7 +34,7 @@ class Prodigy(Rule):
     safeguard_warmup: bool = False
     d0: Positive = 1e-6
     d_coef: Positive = 1.0
-    growth_rate: Annotated[float, Number(1)] | None = None
+    growth_rate: Annotated[float, InRange(1)] | None = None
 
     supports_lazy = False
 
@@ -42,10 +42,19 @@ class Prodigy(Rule):
         return [*moment_slots(), Slot("s"), Slot("start", initial="weight")]
 
     def shared_slots(self) -> list[Slot]:
-        return [Slot("d", (), self.d0), Slot("previous_d", (), self.d0), Slot("d_max", (), self.d0), Slot("r", ())]
+        return [
+            Slot("d", (), self.d0),
+            Slot("previous_d", (), self.d0),
+            Slot("d_max", (), self.d0),
+            Slot("r", ()),
+        ]
 
     def step_size(self, d: Array, step: Array) -> Array:
-        correction = ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step) if self.use_bias_correction else 1.0
+        correction = (
+            ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
+            if self.use_bias_correction
+            else 1.0
+        )
         return d * self.learning_rate * correction
 
     def effective_rate(self, shared: State, step: Array) -> Array:
@@ -58,12 +67,16 @@ class Prodigy(Rule):
         return gradient if self.decouple else gradient + self.weight_decay * weight
 
     def next_s(self, s: Array, gradient: Array, d: Array, step: Array) -> Array:
-        size = d * ops.sign(self.learning_rate) if self.safeguard_warmup else self.step_size(d, step)
+        size = (
+            d * ops.sign(self.learning_rate) if self.safeguard_warmup else self.step_size(d, step)
+        )
         return self.faded(s) + d / self.d0 * size * gradient
 
     def measure(self, weight: Array, gradient: Array, state: State, step: Array) -> State:
         gradient, d = self.coupled(gradient, weight), ops.maximum(state["d"], self.d0)
-        progress = d / self.d0 * self.step_size(d, step) * ops.sum(gradient * (state["start"] - weight))
+        progress = (
+            d / self.d0 * self.step_size(d, step) * ops.sum(gradient * (state["start"] - weight))
+        )
         size = ops.sum(ops.abs(self.next_s(state["s"], gradient, d, step)))
         return {"progress": progress, "size": ops.where(self.learning_rate > 0, size, 0.0)}
 
@@ -73,13 +86,21 @@ class Prodigy(Rule):
         previous = ops.maximum(shared["d"], self.d0)  # State that was set to zero starts again.
         d = d_max = ops.maximum(ops.maximum(shared["d_max"], previous), estimate)
         if self.growth_rate is not None:
-            d = ops.where(previous > self.d0, ops.minimum(d_max, previous * self.growth_rate), d_max)
+            d = ops.where(
+                previous > self.d0, ops.minimum(d_max, previous * self.growth_rate), d_max
+            )
         return {"d": d, "previous_d": previous, "d_max": d_max, "r": r}
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         gradient, d = self.coupled(gradient, weight), state["previous_d"]
         m, v = moments(state, d * gradient, self.beta_1, self.beta_2)
         u = m / (ops.sqrt(v) + state["d"] * self.epsilon)
         if self.decouple:
             u = u + self.weight_decay * weight
-        return weight - self.step_size(d, step) * u, {"m": m, "v": v, "s": self.next_s(state["s"], gradient, d, step)}
+        return weight - self.step_size(d, step) * u, {
+            "m": m,
+            "v": v,
+            "s": self.next_s(state["s"], gradient, d, step),
+        }

@@ -1,12 +1,14 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import NonNegative, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import NonNegative, Rate
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import divide_or_zero, proximal
+from tfa_optreg.rules.traits import traits
 
 
+@traits(survives_overflow=True)
 @dataclass(frozen=True)
 class ProximalAdagrad(Rule):
     """Adagrad with L1 and L2 penalties that can set weights to exactly zero.
@@ -22,12 +24,14 @@ class ProximalAdagrad(Rule):
     l1_regularization_strength: NonNegative = 0.0
     l2_regularization_strength: NonNegative = 0.0
 
-    lazy_by_default = _survives_overflow = True
+    lazy_by_default = True
 
     def slots(self) -> list[Slot]:
         return [Slot("accumulator", initial=self.initial_accumulator_value, kind="square")]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         accumulator = state["accumulator"] + ops.square(gradient)
         rate = divide_or_zero(self.learning_rate, ops.sqrt(accumulator))
         l1, l2 = self.l1_regularization_strength, self.l2_regularization_strength

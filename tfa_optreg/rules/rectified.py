@@ -2,12 +2,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Fraction, Rate
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AdamLike, is_zero, moment_slots, unbiased
+from tfa_optreg.rules.traits import traits
 
 
+@traits(rate_schedule_arguments=("total_steps",))
 @dataclass(frozen=True)
 class Rectified(AdamLike):
     """The step that RectifiedAdam and AdaBelief share. Each declares the fields in its own order."""
@@ -24,8 +26,6 @@ class Rectified(AdamLike):
         warmup_proportion: float = 0.0
         min_lr: float = 0.0
 
-    _rate_schedule_arguments = ("total_steps",)
-
     def slots(self) -> list[Slot]:
         return moment_slots(self.amsgrad)
 
@@ -37,7 +37,9 @@ class Rectified(AdamLike):
         warmup = self.total_steps * self.warmup_proportion + ops.zeros_like(step)
         fallen = ops.minimum((step - warmup) / ops.maximum(self.total_steps - warmup, 1.0), 1.0)
         falling = self.learning_rate + (self.min_lr - self.learning_rate) * fallen
-        return ops.where(step <= warmup, self.learning_rate * step / ops.maximum(warmup, 1.0), falling)
+        return ops.where(
+            step <= warmup, self.learning_rate * step / ops.maximum(warmup, 1.0), falling
+        )
 
     def effective_rate(self, shared: State, step: Array) -> Array:
         return self.rate(step)
@@ -51,4 +53,6 @@ class Rectified(AdamLike):
         length = limit - 2 * step * self.beta_2**step / (1 - self.beta_2**step)
         variance = (length - 4) / (limit - 4) * (length - 2) / (limit - 2) * limit / length
         # The root is not real up to a length of 4, whatever the threshold.
-        return ops.where((length >= self.sma_threshold) & (length > 4), ops.sqrt(variance) * adaptive, m)
+        return ops.where(
+            (length >= self.sma_threshold) & (length > 4), ops.sqrt(variance) * adaptive, m
+        )

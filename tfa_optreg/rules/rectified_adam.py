@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+from tfa_optreg.checks import Count, Epsilon, Fraction, InRange, NonNegative, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Count, Epsilon, Fraction, NonNegative, Number, Rate
 from tfa_optreg.rules.base import State
 from tfa_optreg.rules.pieces import highest, moments
 from tfa_optreg.rules.rectified import Rectified
@@ -30,10 +30,12 @@ class RectifiedAdam(Rectified):
     amsgrad: bool = False
     sma_threshold: NonNegative = 5.0
     total_steps: Count = 0
-    warmup_proportion: Annotated[float, Number(0, 1)] = 0.1
+    warmup_proportion: Annotated[float, InRange(0, 1)] = 0.1
     min_lr: NonNegative = 0.0
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         m, v = moments(state, gradient, self.beta_1, self.beta_2)
         v, slots = highest(v, state)
         u = self.direction(self.agreeing(m, gradient), v, step)

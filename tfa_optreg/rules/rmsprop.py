@@ -1,12 +1,14 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Rate, Share
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Rate, Share
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AsInKeras, is_zero, running_mean
+from tfa_optreg.rules.traits import traits
 
 
+@traits(legacy_slot_names=(("rms", "velocity"), ("mg", "average_gradient")))
 @dataclass(frozen=True)
 class RMSprop(AsInKeras):
     """Divides each gradient by the root of its recent mean square.
@@ -23,15 +25,15 @@ class RMSprop(AsInKeras):
     epsilon: Epsilon = 1e-7
     centered: bool = False
 
-    _legacy_slot_names = (("rms", "velocity"), ("mg", "average_gradient"))
-
     def slots(self) -> list[Slot]:
         # A centered variance is the difference of two numbers that may be nearly equal.
         slots = [Slot("velocity", kind="square", precision="float32" if self.centered else "int8")]
         slots += [] if is_zero(self.momentum) else [Slot("momentum", kind="momentum")]
         return [*slots, Slot("average_gradient", precision="float32")] if self.centered else slots
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         variance = running_mean(state["velocity"], ops.square(gradient), self.rho)
         slots = {"velocity": variance}
         if self.centered:

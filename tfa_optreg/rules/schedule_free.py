@@ -3,12 +3,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Count, Epsilon, Fraction, InRange, NonNegative, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Count, Epsilon, Fraction, NonNegative, Number, Rate
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import divide_or_zero, is_zero, running_mean, unbiased
+from tfa_optreg.rules.traits import traits
 
 
+@traits(rate_schedule_arguments=("warmup_steps",))
 @dataclass(frozen=True)
 class ScheduleFree(Rule):
     """Steps a point z, averages it into x, and takes gradients at y, between the two.
@@ -24,7 +26,6 @@ class ScheduleFree(Rule):
         weight_lr_power: float = 0.0
 
     supports_lazy = False
-    _rate_schedule_arguments = ("warmup_steps",)
 
     def interpolation(self) -> Array:
         """x's share in y."""
@@ -51,9 +52,15 @@ class ScheduleFree(Rule):
         highest_rate = ops.maximum(shared["highest_rate"], self.rate(step))
         weight = step**self.r * highest_rate**self.weight_lr_power
         total = shared["weight_sum"] + weight
-        return {"highest_rate": highest_rate, "weight_sum": total, "share": divide_or_zero(weight, total)}
+        return {
+            "highest_rate": highest_rate,
+            "weight_sum": total,
+            "share": divide_or_zero(weight, total),
+        }
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         y, mode = self.for_training(weight, state, step)
         u, slots = self.direction(gradient, state, step)
         u = self.rate(step) * (u + self.weight_decay * y)
@@ -70,13 +77,17 @@ class ScheduleFree(Rule):
         y = weight + (1 - self.interpolation()) * (state["z"] - weight)
         return ops.where(state["evaluating"] > 0, y, weight), {"evaluating": ops.zeros_like(step)}
 
-    def constrained(self, weight: Array, state: State, constraint: Callable[[Array], Array]) -> tuple[Array, State]:
+    def constrained(
+        self, weight: Array, state: State, constraint: Callable[[Array], Array]
+    ) -> tuple[Array, State]:
         # Left free, z would run off, and x with it. y holds z directly, and through this step's share of x.
         z = constraint(state["z"])
-        return constraint(weight + (1 - self.interpolation() * (1 - state["share"])) * (z - state["z"])), {"z": z}
+        return constraint(
+            weight + (1 - self.interpolation() * (1 - state["share"])) * (z - state["z"])
+        ), {"z": z}
 
 
-Interpolation: TypeAlias = Annotated[Any, Number(0, 1, "()", varies=True)]
+Interpolation: TypeAlias = Annotated[Any, InRange(0, 1, "()", varies=True)]
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,7 @@ class ScheduleFreeSGD(ScheduleFree):
         return self.momentum
 
 
+@traits(survives_overflow=True)
 @dataclass(frozen=True)
 class ScheduleFreeAdamW(ScheduleFree):
     """AdamW that needs no decaying schedule, because it evaluates an average of its path.
@@ -124,8 +136,6 @@ class ScheduleFreeAdamW(ScheduleFree):
     warmup_steps: Count = 0
     r: NonNegative = 0.0
     weight_lr_power: NonNegative = 2.0
-
-    _survives_overflow = True
 
     def interpolation(self) -> Array:
         return self.beta_1

@@ -1,11 +1,13 @@
 from dataclasses import dataclass
 
+from tfa_optreg.checks import Rate, Share
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Rate, Share
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import AsInKeras, is_zero
+from tfa_optreg.rules.traits import traits
 
 
+@traits(survives_overflow=True)
 @dataclass(frozen=True)
 class SGD(AsInKeras):
     """Gradient descent, with momentum if asked.
@@ -22,15 +24,15 @@ class SGD(AsInKeras):
     momentum: Share = 0.0
     nesterov: bool = False
 
-    _survives_overflow = True
-
     def slots(self) -> list[Slot]:
         return [] if is_zero(self.momentum) else [Slot("momentum", kind="momentum")]
 
     def ignores_zero_gradients(self) -> bool:
         return is_zero(self.momentum)
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         descent = -self.learning_rate * gradient
         if "momentum" not in state:
             return weight + descent, {}

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Fraction, Rate
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import running_mean
 
@@ -25,6 +25,8 @@ class Signum(Rule):
     def slots(self) -> list[Slot]:
         return [Slot("m", kind="momentum")]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         m = running_mean(state["m"], gradient, self.momentum)
         return weight - self.learning_rate * ops.sign(m), {"m": m}

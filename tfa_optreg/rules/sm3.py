@@ -2,8 +2,8 @@ import functools
 from dataclasses import dataclass
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import Epsilon, Fraction, Rate
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import is_zero, running_mean
 
@@ -27,16 +27,22 @@ class SM3(Rule):
 
     def slots(self) -> list[Slot]:
         rank = len(self.variable_shape)
-        covers = [Slot(f"accumulator_{axis}", axes=(axis,)) for axis in range(rank)] or [Slot("accumulator_0")]
+        covers = [Slot(f"accumulator_{axis}", axes=(axis,)) for axis in range(rank)] or [
+            Slot("accumulator_0")
+        ]
         return covers if is_zero(self.momentum) else [*covers, Slot("m", kind="momentum")]
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         axes = range(len(weight.shape))
         names = [f"accumulator_{axis}" for axis in axes or [0]]
         v = ops.square(gradient) + functools.reduce(ops.minimum, map(state.get, names))
         # The old value counts too, because a lazy step sees only some of the rows that it covers.
         slots = {
-            name: ops.maximum(state[name], ops.max(v, [other for other in axes if other != axis], keepdims=True))
+            name: ops.maximum(
+                state[name], ops.max(v, [other for other in axes if other != axis], keepdims=True)
+            )
             for axis, name in enumerate(names)
         }
         u = gradient / ops.sqrt(v + self.epsilon)

@@ -2,21 +2,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tfa_optreg import ops
+from tfa_optreg.checks import Count, Epsilon, Fraction, Rate, Repeats
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.arguments import (
-    Count,
-    Epsilon,
-    Fraction,
-    Rate,
-    Repeats,
-)
 from tfa_optreg.rules.base import Rule, Slot, State
-from tfa_optreg.rules.pieces import (
-    divide_or_zero,
-    running_mean,
-)
+from tfa_optreg.rules.pieces import divide_or_zero, running_mean
+from tfa_optreg.rules.traits import traits
 
 
+@traits(branching_slots=("seen",))
 @dataclass(frozen=True)
 class SOAP(Rule):
     """Adam in the eigenbasis of Shampoo's preconditioner.
@@ -46,17 +39,22 @@ class SOAP(Rule):
 
     axes: ClassVar[tuple[tuple[int, int], ...]] = ()
     supports_lazy = False
-    _branching_slots = ("seen",)
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
         longest = self.max_precondition_dim if len(shape) > 1 or self.precondition_1d else 0
-        return self.knowing(axes=tuple((axis, size) for axis, size in enumerate(shape) if 0 < size <= longest))
+        return self.knowing(
+            axes=tuple((axis, size) for axis, size in enumerate(shape) if 0 < size <= longest)
+        )
 
     def compiles(self) -> bool:
         return not self.axes  # XLA's eigh and QR are far slower than TensorFlow's.
 
     def slots(self) -> list[Slot]:
-        squares = [Slot(f"{name}_{axis}", (size, size)) for axis, size in self.axes for name in ("covariance", "basis")]
+        squares = [
+            Slot(f"{name}_{axis}", (size, size))
+            for axis, size in self.axes
+            for name in ("covariance", "basis")
+        ]
         # Rotating m spreads its rounding errors into directions where v is tiny, and those would take huge steps.
         m = Slot("m", kind="momentum", precision="float32" if self.axes else "int8")
         return [m, Slot("v", kind="square"), *squares, Slot("seen", ())]
@@ -94,7 +92,9 @@ class SOAP(Rule):
             slots[f"basis_{axis}"] = ops.qr(ops.take(product, order, 1))[0]
         return slots
 
-    def update(self, weight: Array, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
         # Counted for each variable, as one whose first gradient comes late still needs its first basis.
         count = state["seen"]
         state = {**state, **self.covariances(gradient, state), "seen": count + 1}
@@ -102,10 +102,16 @@ class SOAP(Rule):
         def descend() -> tuple[Array, State]:
             m = running_mean(state["m"], gradient, self.beta_1)
             v = running_mean(state["v"], ops.square(self.rotated(gradient, state)), self.beta_2)
-            u = self.rotated(self.rotated(m, state) / (ops.sqrt(v) + self.epsilon), state, back=True)
+            u = self.rotated(
+                self.rotated(m, state) / (ops.sqrt(v) + self.epsilon), state, back=True
+            )
             t = ops.zeros_like(step) + count
-            correction = ops.sqrt(1 - self.beta_2**t) / (1 - self.beta_1**t) if self.correct_bias else 1.0
-            moved = (weight - self.learning_rate * correction * u) * (1 - self.learning_rate * self.weight_decay)
+            correction = (
+                ops.sqrt(1 - self.beta_2**t) / (1 - self.beta_1**t) if self.correct_bias else 1.0
+            )
+            moved = (weight - self.learning_rate * correction * u) * (
+                1 - self.learning_rate * self.weight_decay
+            )
             slots = {**state, "m": m, "v": v}
             is_due = ops.equal(count % self.precondition_frequency, 0)
             return moved, ops.cond(is_due, lambda: self.refreshed_bases(slots), lambda: slots)

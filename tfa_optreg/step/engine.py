@@ -59,10 +59,16 @@ class Engine:
         """Whether all these gradients are finite, or None unless that was read ahead."""
 
     def assign(self, variable: Any, value: Array) -> None:
-        variable.assign(value if self._condition is None else ops.where(self._condition, value, self.read(variable)))
+        variable.assign(
+            value
+            if self._condition is None
+            else ops.where(self._condition, value, self.read(variable))
+        )
 
     def copy_if(self, condition: Array, variable: Any, slot: Any) -> None:
-        self.assign(slot, ops.where(condition, self.read(variable, ops.dtype(slot)), self.read(slot)))
+        self.assign(
+            slot, ops.where(condition, self.read(variable, ops.dtype(slot)), self.read(slot))
+        )
 
     def increment(self, counter: Any, amount: Array = 1) -> None:
         self.assign(counter, self.read(counter) + amount)
@@ -115,8 +121,13 @@ class Engine:
         """Performs a task for one item, without compiling it."""
         weight = None if item.variable is None else self.read(item.variable)
         branching = item.recipe.rule._branching_slots
-        slots = {name: self.scalar(slot) if name in branching else self.read(slot) for name, slot in item.slots.items()}
-        result = perform(task, item.recipe, weight, item.gradient, slots, numbers, self.traits(item))
+        slots = {
+            name: self.scalar(slot) if name in branching else self.read(slot)
+            for name, slot in item.slots.items()
+        }
+        result = perform(
+            task, item.recipe, weight, item.gradient, slots, numbers, self.traits(item)
+        )
         self.store(item, result, {"": weight, **slots})
         return result.sums
 
@@ -129,12 +140,17 @@ class Engine:
     @contextlib.contextmanager
     def checked(self, items: Sequence[Item]) -> Iterator[list[Item]]:
         """The items with gradients in their standard form. Inside, they are known to fit their variables."""
-        yield [item if item.gradient is None else item._replace(gradient=self._dense(item)) for item in items]
+        yield [
+            item if item.gradient is None else item._replace(gradient=self._dense(item))
+            for item in items
+        ]
 
     def _dense(self, item: Item) -> Array:
         gradient = self.read(item.gradient)
         if ops.shape(gradient) != ops.shape(item.variable):
-            raise ValueError(f"{item.path} has shape {item.variable.shape}, but its gradient has {gradient.shape}.")
+            raise ValueError(
+                f"{item.path} has shape {item.variable.shape}, but its gradient has {gradient.shape}."
+            )
         return gradient
 
     def values(self, gradient: Any) -> Array:

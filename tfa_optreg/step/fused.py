@@ -53,13 +53,24 @@ TABLE: dict[type, Fused] = {
         takes_rows=True,
         applies=lambda rule: rule.initial_accumulator_value > 0,
     ),
-    rules.RMSprop: Fused("rho momentum epsilon", "rmsprop", applies=lambda rule: not is_zero(rule.momentum)),
-    rules.NovoGrad: Fused("beta_1 beta_2 epsilon grad_averaging amsgrad", "novograd", takes_rows=True),
+    rules.RMSprop: Fused(
+        "rho momentum epsilon", "rmsprop", applies=lambda rule: not is_zero(rule.momentum)
+    ),
+    rules.NovoGrad: Fused(
+        "beta_1 beta_2 epsilon grad_averaging amsgrad", "novograd", takes_rows=True
+    ),
 }
 
 # The engines see to these around any kernel.
 _COMMON_ARGUMENTS = ("learning_rate", "weight_decay", "exclude_from_weight_decay")
-_KNOWN_IN_A_RECIPE = ("rule", "decays", "decay_follows_rate", "is_scaled", "clips_value", "clips_norm")
+_KNOWN_IN_A_RECIPE = (
+    "rule",
+    "decays",
+    "decay_follows_rate",
+    "is_scaled",
+    "clips_value",
+    "clips_norm",
+)
 
 
 def entry(item: Item, gradient_dtype: str) -> Fused | None:
@@ -76,9 +87,16 @@ def entry(item: Item, gradient_dtype: str) -> Fused | None:
 
 
 def _has_defaults(holder: Recipe | Rule, apart_from: tuple[str, ...]) -> bool:
-    return all(getattr(holder, name) == default for name, default in _defaults(type(holder), apart_from).items())
+    return all(
+        getattr(holder, name) == default
+        for name, default in _defaults(type(holder), apart_from).items()
+    )
 
 
 @cached
 def _defaults(cls: Any, apart_from: tuple[str, ...]) -> dict[str, Any]:
-    return {field.name: field.default for field in dataclasses.fields(cls) if field.name not in apart_from}
+    return {
+        field.name: field.default
+        for field in dataclasses.fields(cls)
+        if field.name not in apart_from
+    }

@@ -31,7 +31,9 @@ class Kernel:
     barrier: Barrier | None
 
     @classmethod
-    def of(cls, task: Task, item: Item, numbers: Sequence[str], barrier: Barrier | None) -> "Kernel":
+    def of(
+        cls, task: Task, item: Item, numbers: Sequence[str], barrier: Barrier | None
+    ) -> "Kernel":
         slots = tuple((name, _spec(slot)) for name, slot in item.slots.items())
         return cls(
             task,
@@ -47,7 +49,9 @@ class Kernel:
 
     def __call__(self, items: Sequence[Item], numbers: tf.Tensor, kept: dict[Any, Any]) -> State:
         """Performs the task for the items, given its numbers as one vector. Returns the items' joint sums."""
-        variables = [v for item in items for v in (item.variable, *item.slots.values()) if v is not None]
+        variables = [
+            v for item in items for v in (item.variable, *item.slots.values()) if v is not None
+        ]
         gradients = [item.gradient for item in items if item.gradient is not None]
         if (self, len(items)) not in kept:
             kept[self, len(items)] = compiled(self, len(items))
@@ -61,8 +65,13 @@ class Kernel:
             slots = {name: next(remaining) for name, _ in self.slots}
             state = {name: _read(slots[name], spec) for name, spec in self.slots}
             weight = _read(variable, self.weight) if self.weight else None
-            result = perform(self.task, self.recipe, weight, gradient, state, numbers, DeviceTraits(self.barrier))
-            for handle, value in [(variable, result.weight), *((slots[n], v) for n, v in result.slots.items())]:
+            result = perform(
+                self.task, self.recipe, weight, gradient, state, numbers, DeviceTraits(self.barrier)
+            )
+            for handle, value in [
+                (variable, result.weight),
+                *((slots[n], v) for n, v in result.slots.items()),
+            ]:
                 if value is not None:
                     tf.raw_ops.AssignVariableOp(resource=handle, value=value)
             parts.append(result.sums)
@@ -84,4 +93,6 @@ def compiled(kernel: Kernel, count: int) -> Any:
         return kernel.trace(count, *inputs)
 
     function = tf.function(update, jit_compile=True, autograph=False)
-    return function.get_concrete_function(tf.TensorSpec([len(kernel.numbers)], kernel.dtype), *gradients, *handles)
+    return function.get_concrete_function(
+        tf.TensorSpec([len(kernel.numbers)], kernel.dtype), *gradients, *handles
+    )

@@ -23,7 +23,9 @@ def _stride(item: Item) -> int:
     return next(step for step in range(stride, 2**62) if math.gcd(step, math.prod(shape[1:])) == 1)
 
 
-def gradient_measures(engine: Engine, items: Sequence[Item], options: Options) -> tuple[Array, Array]:
+def gradient_measures(
+    engine: Engine, items: Sequence[Item], options: Options
+) -> tuple[Array, Array]:
     """The gradients' joint norm, and 1 if the options clip any of them."""
     gradients = [ops.cast(engine.values(item.gradient), "float32") for item in items]
     squares = engine.stack(list(map(engine.squared_norm, gradients)))
@@ -37,11 +39,17 @@ def gradient_measures(engine: Engine, items: Sequence[Item], options: Options) -
     return norm, ops.cast(ops.max(engine.stack(excess)) > 0, "float32")
 
 
-def add_gradients(engine: Engine, totals: dict[str, Any], items: Sequence[Item], options: Options) -> None:
+def add_gradients(
+    engine: Engine, totals: dict[str, Any], items: Sequence[Item], options: Options
+) -> None:
     """Measures gradients that other optimizers will step by. Only finite ones count, as others may be skipped."""
     norm, clipped = gradient_measures(engine, items, options)
     is_finite = ops.isfinite(norm)
-    for name, value in {"steps": ops.ones_like(norm), "gradient_norm": norm, "clipped": clipped}.items():
+    for name, value in {
+        "steps": ops.ones_like(norm),
+        "gradient_norm": norm,
+        "clipped": clipped,
+    }.items():
         engine.increment(totals[name], ops.where(is_finite, value, 0.0))
 
 
@@ -57,7 +65,8 @@ class Meter:
 
     def _samples(self) -> list[Array]:
         return [
-            self._engine.sample(item.variable, stride) for item, stride in zip(self._items, self._strides, strict=True)
+            self._engine.sample(item.variable, stride)
+            for item, stride in zip(self._items, self._strides, strict=True)
         ]
 
     def _squared_norm(self, x: Array, stride: int = 1) -> Array:

@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from tfa_optreg.rules.arguments import Arguments, Dtype, Factors, NonNegative, Number, Patterns, Period, Positive, Rate
+from tfa_optreg.rules.arguments import (
+    Arguments,
+    Dtype,
+    Factors,
+    NonNegative,
+    Number,
+    Patterns,
+    Period,
+    Positive,
+    Rate,
+)
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,18 @@ def range_check(gradient: tf.IndexedSlices, item: Item) -> Any:
     """An op that raises for a row outside the variable."""
     low, high = tf.reduce_min(gradient.indices), tf.reduce_max(gradient.indices)
     size = ops.shape(item.variable)[0]
-    message = f"A gradient of {item.path} has a row outside [0, {size}). Its lowest and highest rows: "
+    message = (
+        f"A gradient of {item.path} has a row outside [0, {size}). Its lowest and highest rows: "
+    )
     return tf.raw_ops.Assert(condition=(low >= 0) & (high < size), data=[message, low, high])
 
 
 def sum_repeated_rows(gradient: tf.IndexedSlices, item: Item) -> tf.IndexedSlices:
     rows, positions = tf.unique(gradient.indices)
     shape = [tf.size(rows), *ops.shape(item.variable)[1:]]
-    values = tf.scatter_nd(positions[:, None], tf.cast(gradient.values, item.dtype), shape)  # Beats a segment sum.
+    values = tf.scatter_nd(
+        positions[:, None], tf.cast(gradient.values, item.dtype), shape
+    )  # Beats a segment sum.
     values.set_shape([None, *ops.shape(item.variable)[1:]])
     return tf.IndexedSlices(values, rows)
 
@@ -37,12 +41,19 @@ def sum_repeated_rows_padded(gradient: tf.IndexedSlices, item: Item) -> tf.Index
     """
     indices, count = gradient.indices, tf.size(gradient.indices)
     indices = tf.where(
-        (indices >= 0) & (indices < ops.shape(item.variable)[0]), indices, tf.cast(PADDING, indices.dtype)
+        (indices >= 0) & (indices < ops.shape(item.variable)[0]),
+        indices,
+        tf.cast(PADDING, indices.dtype),
     )
     order = tf.argsort(indices)
-    indices, values = tf.gather(indices, order), tf.gather(tf.cast(gradient.values, item.dtype), order)
+    indices, values = (
+        tf.gather(indices, order),
+        tf.gather(tf.cast(gradient.values, item.dtype), order),
+    )
     previous = tf.pad(indices, [[1, 0]], constant_values=PADDING)[:-1]
-    positions = tf.cumsum(tf.cast(indices > previous, tf.int32)) - 1  # Dropped rows sort first, and get -1.
+    positions = (
+        tf.cumsum(tf.cast(indices > previous, tf.int32)) - 1
+    )  # Dropped rows sort first, and get -1.
     rows = tf.maximum(tf.math.unsorted_segment_max(indices, positions, count), PADDING)
     return tf.IndexedSlices(tf.math.unsorted_segment_sum(values, positions, count), rows)
 
@@ -81,10 +92,21 @@ def run_on_rows(task: Task, item: Item, numbers: State, inside_xla: bool, word: 
         is_real = tf.reshape(rows > PADDING, [-1] + [1] * (values.shape.rank - 1))
         return _of_unknown_length(tf.where(is_real, values, tf.zeros_like(values)))
 
-    slots = {name: read_rows(slot) if name in item.by_row else slot.read_value() for name, slot in item.slots.items()}
+    slots = {
+        name: read_rows(slot) if name in item.by_row else slot.read_value()
+        for name, slot in item.slots.items()
+    }
     with _padding_known(rows) if inside_xla else contextlib.nullcontext():
         gradient = _of_unknown_length(item.gradient.values) if inside_xla else item.gradient.values
-        result = perform(task, item.recipe, read_rows(item.variable), gradient, slots, numbers, DeviceTraits(word=word))
+        result = perform(
+            task,
+            item.recipe,
+            read_rows(item.variable),
+            gradient,
+            slots,
+            numbers,
+            DeviceTraits(word=word),
+        )
     for name, value in result.slots.items():
         if name in item.by_row:
             write_rows(item.slots[name], rows, value)

@@ -53,7 +53,12 @@ def skip_alarms(options: Options, run: Array, unwatched: int = 1) -> list[tuple[
 def average_item(item: Item, rule: Rule) -> Item:
     """An item whose one slot is the average that `use_ema` keeps."""
     recipe = Recipe(rule, rounds=item.recipe.rounds)
-    return Item(recipe, item.variable, {"average": item.option_slots[EMA], **_tallies(item)}, dtype=item.dtype)
+    return Item(
+        recipe,
+        item.variable,
+        {"average": item.option_slots[EMA], **_tallies(item)},
+        dtype=item.dtype,
+    )
 
 
 def _tallies(item: Item) -> dict[str, Any]:
@@ -94,7 +99,9 @@ class Step:
             )
             if not self.options.skip_nonfinite:
                 return proceed()
-            is_finite = self.engine.known_finite([item.gradient for item in self.items if item.gradient is not None])
+            is_finite = self.engine.known_finite(
+                [item.gradient for item in self.items if item.gradient is not None]
+            )
             if is_finite is None:
                 is_finite = self.engine.scalar(self._is_finite(items))
             self.engine.when(is_finite, proceed)
@@ -108,7 +115,9 @@ class Step:
             for has_happened, message, is_error in skip_alarms(self.options, run):
                 self.engine.alarm(has_happened, message, is_error)
 
-    def follow(self, before: Array, after: Array, action: Callable[[Item], Any] | None = None) -> None:
+    def follow(
+        self, before: Array, after: Array, action: Callable[[Item], Any] | None = None
+    ) -> None:
         """Runs a wrapper's rule, or `action` in its place, if the inner optimizer's count shows that it stepped."""
         assert isinstance(self.rule, Follower)
         is_due = (after > before) & (after > self.rule.delay())
@@ -155,11 +164,21 @@ class Step:
     def numbers(self, step: Array) -> dict[str, Any]:
         """The scalars that tasks get at a step, which counts from 1."""
         done = ops.maximum(step - 1, 0)
-        numbers = {name: current(value, done, self.engine, self._widest) for name, value in self.values.items()}
+        numbers = {
+            name: current(value, done, self.engine, self._widest)
+            for name, value in self.values.items()
+        }
         if self.options.decay and "learning_rate" in numbers:
             numbers["learning_rate"] = decayed(numbers["learning_rate"], self.options.decay, done)
-        shared = {SHARED + slot.name: self.engine.read(self.shared[slot.name]) for slot in self.rule.shared_slots()}
-        clips = {name: limit for name in ("clipvalue", "clipnorm") if (limit := getattr(self.options, name))}
+        shared = {
+            SHARED + slot.name: self.engine.read(self.shared[slot.name])
+            for slot in self.rule.shared_slots()
+        }
+        clips = {
+            name: limit
+            for name in ("clipvalue", "clipnorm")
+            if (limit := getattr(self.options, name))
+        }
         return {
             **tasks.fixed_numbers(self.rule),
             **numbers,
@@ -172,14 +191,18 @@ class Step:
 
     @property
     def _seed(self) -> int:
-        seed = next((getattr(self.rule, name) for name in seeds(type(self.rule))), self.options.seed)
+        seed = next(
+            (getattr(self.rule, name) for name in seeds(type(self.rule))), self.options.seed
+        )
         return int(seed % (2**24 - 3))  # A float32 holds 24 bits of it.
 
     def _run(self, task: Task, items: Sequence[Item], numbers: dict[str, Any]) -> list[State]:
         """Runs the items in groups that have the same numbers."""
         groups: dict[Any, list[Item]] = {}
         for item in items:
-            arguments = tuple((name, _identity(offset), slope) for name, offset, slope in item.per_variable)
+            arguments = tuple(
+                (name, _identity(offset), slope) for name, offset, slope in item.per_variable
+            )
             groups.setdefault((_identity(item.factor), arguments), []).append(item)
         parts = []
         for group in groups.values():
@@ -235,17 +258,31 @@ class Step:
             total = _total_of(item)
             self.engine.mark_rows(item.option_slots[SEEN], item.gradient)
             if item.is_scale:  # A float8 layer's scale takes the cycle's highest value.
-                self.engine.accumulate(total, ops.maximum(item.gradient - self.engine.read(total), 0.0))
+                self.engine.accumulate(
+                    total, ops.maximum(item.gradient - self.engine.read(total), 0.0)
+                )
             elif ACCUMULATED in item.option_slots:
                 self.engine.accumulate(total, item.gradient)
             else:
                 (stored,) = storage.plan_of(item.option_slots)
-                recipe, slots = Recipe(Rule(), stored=(stored,)), {stored.name: total, **_tallies(item)}
+                recipe, slots = (
+                    Recipe(Rule(), stored=(stored,)),
+                    {stored.name: total, **_tallies(item)},
+                )
                 packed.append(
-                    Item(recipe, item.variable, slots, item.gradient, by_row=frozenset([stored.name]), dtype=item.dtype)
+                    Item(
+                        recipe,
+                        item.variable,
+                        slots,
+                        item.gradient,
+                        by_row=frozenset([stored.name]),
+                        dtype=item.dtype,
+                    )
                 )
         if packed:
-            seed = (self._seed + 1 + earlier) % 2**24  # Sets a cycle's batches apart, as own counts do cycles.
+            seed = (
+                self._seed + 1 + earlier
+            ) % 2**24  # Sets a cycle's batches apart, as own counts do cycles.
             self.engine.run(tasks.accumulate, packed, {"seed": seed, "step": 0.0, "done": 0.0})
 
     def _update(self, items: list[Item], iterations: Any) -> None:
@@ -262,7 +299,9 @@ class Step:
         def move(group: list[Item]) -> None:
             for item in group:
                 if item.is_scale:
-                    self.engine.assign(item.variable, ops.cast(item.gradient, ops.dtype(item.variable)))
+                    self.engine.assign(
+                        item.variable, ops.cast(item.gradient, ops.dtype(item.variable))
+                    )
             group = [item for item in group if not item.is_scale]
             self._run(tasks.update, group, numbers)
             self._constrain(group, numbers)
@@ -277,7 +316,11 @@ class Step:
             bound, shared, arrays = self._bound(numbers)
             meter.finish(self.options, bound.effective_rate(shared, arrays["step"]))
         if self.options.use_ema:
-            rule = KerasAverage(self.options.ema_momentum, self.options.ema_overwrite_frequency, self.ema_copies_first)
+            rule = KerasAverage(
+                self.options.ema_momentum,
+                self.options.ema_overwrite_frequency,
+                self.ema_copies_first,
+            )
             averages = [average_item(item, rule) for item in items if not item.is_scale]
             counts = {"step": done + 1, "done": done + 1, "seed": self._seed}
             self.engine.run(tasks.follow, averages, tasks.fixed_numbers(rule) | counts)
@@ -312,13 +355,18 @@ class Step:
         """What `global_clipnorm` multiplies the items' gradients by."""
         limit = self.options.global_clipnorm
         return limit / ops.maximum(
-            ops.sqrt(sum(map(self._squared_norm, items), self.engine.read(0.0, self._widest))), limit
+            ops.sqrt(sum(map(self._squared_norm, items), self.engine.read(0.0, self._widest))),
+            limit,
         )
 
     def _squared_norm(self, item: Item) -> Array:
-        gradient, limit = ops.cast(self.engine.values(item.gradient), item.dtype), self.options.clipvalue
+        gradient, limit = (
+            ops.cast(self.engine.values(item.gradient), item.dtype),
+            self.options.clipvalue,
+        )
         return ops.cast(
-            self.engine.squared_norm(ops.clip(gradient, -limit, limit) if limit else gradient), self._widest
+            self.engine.squared_norm(ops.clip(gradient, -limit, limit) if limit else gradient),
+            self._widest,
         )
 
     def _is_finite(self, items: list[Item]) -> Array:
@@ -332,7 +380,10 @@ class Step:
 
     def _totals(self, task: Task, items: list[Item], numbers: dict[str, Any]) -> State:
         parts = self._run(task, items, numbers)
-        return {name: sum(ops.cast(part[name], self._widest) for part in parts) for name in (parts[0] if parts else ())}
+        return {
+            name: sum(ops.cast(part[name], self._widest) for part in parts)
+            for name in (parts[0] if parts else ())
+        }
 
     @functools.cached_property
     def _widest(self) -> str:
@@ -348,5 +399,7 @@ def _any(flags: Array) -> Array:
     return ops.sum(ops.cast(flags, "float32")) > 0
 
 
-def _constrained(constraint: Any, recipe: Recipe, weight: Array, _: Array, state: State, numbers: State) -> Result:
+def _constrained(
+    constraint: Any, recipe: Recipe, weight: Array, _: Array, state: State, numbers: State
+) -> Result:
     return Result(*recipe.bind(numbers).constrained(weight, state, constraint))

@@ -26,7 +26,9 @@ from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import Slot, State
 
-SMALLEST_VARIABLE = 1024  # Smaller ones would save little, and are often norms and biases, which are delicate.
+SMALLEST_VARIABLE = (
+    1024  # Smaller ones would save little, and are often norms and biases, which are delicate.
+)
 _SHORTEST_ROW = 8  # Below this, a range for each row would cost what 8 bits save.
 _BLOCK = 64
 
@@ -35,7 +37,9 @@ _LARGEST = 0x7D000000  # The bits of 1e37, which can be rounded up without overf
 _SMALLEST, _INFINITE = 0x00800000, 0x7F800000
 _MOMENTUM_SHIFT = 20  # Leaves 8 sizes between powers of two.
 _KNEE = 64
-_WIDEST_SPREAD = 3  # Below the knee one size is then left for each power of two, and a block spans 2^70.
+_WIDEST_SPREAD = (
+    3  # Below the knee one size is then left for each power of two, and a block spans 2^70.
+)
 _SPREAD_PLACE = 20  # A range is `spread << 20 | start << 5 | shift`.
 
 
@@ -62,19 +66,33 @@ class Stored(NamedTuple):
         return {self.name: (shape, self.form), self.range_name: ((shape[0], blocks), "float32")}
 
 
-def plan(slots: Sequence[Slot], shape: tuple[int, ...], state_dtype: str | None) -> tuple[Stored, ...]:
+def plan(
+    slots: Sequence[Slot], shape: tuple[int, ...], state_dtype: str | None
+) -> tuple[Stored, ...]:
     """How to store those of a variable's slots that can do with fewer bits."""
     if state_dtype in (None, "float32") or math.prod(shape) < SMALLEST_VARIABLE:
         return ()
     # A slot with a shape of its own is a preconditioner or the like, even where that shape is the weight's.
-    whole = [s for s in slots if s.shape is None and s.shape_for(shape) == shape and s.initial != "weight"]
+    whole = [
+        s
+        for s in slots
+        if s.shape is None and s.shape_for(shape) == shape and s.initial != "weight"
+    ]
     has_blocks = state_dtype == "int8" and math.prod(shape[1:]) >= _SHORTEST_ROW
     in_8 = [slot for slot in whole if has_blocks and slot.precision == "int8"]
     # A square goes in the top half, so that the float32 is seldom subnormal.
-    in_16 = sorted((s for s in whole if s not in in_8 and s.precision != "float32"), key=lambda s: s.kind == "momentum")
-    pairs = [tuple(slot.name for slot in in_16[start : start + 2]) for start in range(0, len(in_16), 2)]
+    in_16 = sorted(
+        (s for s in whole if s not in in_8 and s.precision != "float32"),
+        key=lambda s: s.kind == "momentum",
+    )
+    pairs = [
+        tuple(slot.name for slot in in_16[start : start + 2]) for start in range(0, len(in_16), 2)
+    ]
     return (
-        *(Stored("uint8" if s.kind == "square" else "int8", (s.name,), s.kind == "momentum") for s in in_8),
+        *(
+            Stored("uint8" if s.kind == "square" else "int8", (s.name,), s.kind == "momentum")
+            for s in in_8
+        ),
         *(Stored("pair" if len(names) == 2 else "bfloat16", names) for names in pairs),
     )
 
@@ -89,7 +107,11 @@ def plan_of(names: Iterable[str]) -> tuple[Stored, ...]:
     found = [(name, *name.rpartition("@")[::2]) for name in names]
     return (
         *(Stored("pair", tuple(name.split("+"))) for name, _, _ in found if name.count("+") == 1),
-        *(Stored(form, (slot,)) for _, slot, form in found if slot and form in ("bfloat16", "int8", "uint8")),
+        *(
+            Stored(form, (slot,))
+            for _, slot, form in found
+            if slot and form in ("bfloat16", "int8", "uint8")
+        ),
     )
 
 
@@ -109,7 +131,11 @@ def identifier(name: str) -> str:
 
 def initial_numbers(stored: Stored, slots: Sequence[Slot]) -> dict[str, float]:
     """What fills each stored array at the start."""
-    values = {slot.name: np.full((1, _BLOCK), slot.initial, "float32") for slot in slots if slot.name in stored.names}
+    values = {
+        slot.name: np.full((1, _BLOCK), slot.initial, "float32")
+        for slot in slots
+        if slot.name in stored.names
+    }
     return {name: array.flat[0].item() for name, array in encode((stored,), values, None).items()}
 
 
@@ -121,7 +147,9 @@ def decode(plan: Sequence[Stored], arrays: State, word: str = "int32") -> State:
         if stored.form == "pair":
             bits = ops._bits_of(ops.cast(array, "float32"), word)
             halves = (bits & _TOP_HALF, ops._shift(bits, 16))
-            slots |= {name: ops._from_bits(half) for name, half in zip(stored.names, halves, strict=True)}
+            slots |= {
+                name: ops._from_bits(half) for name, half in zip(stored.names, halves, strict=True)
+            }
         elif stored.form == "bfloat16":
             slots[stored.names[0]] = from_half(array, word)
         else:
@@ -134,17 +162,24 @@ def from_half(array: Array, word: str) -> Array:
     return ops._from_bits(ops._shift(ops.cast(array, word), 16))
 
 
-def encode(plan: Sequence[Stored], slots: State, key: Array, unchanged: State | None = None) -> State:
+def encode(
+    plan: Sequence[Stored], slots: State, key: Array, unchanged: State | None = None
+) -> State:
     """The stored arrays for the slots given, rounded at random by `key`, or to the nearest without one."""
     arrays, noises = dict(slots), _Noises(key)
     word = "int32" if key is None else ops.dtype(key)
     for stored in plan:
         if not slots.keys() & stored.names:
             continue
-        values = [ops.cast(arrays.pop(n) if n in slots else (unchanged or {})[n], "float32") for n in stored.names]
+        values = [
+            ops.cast(arrays.pop(n) if n in slots else (unchanged or {})[n], "float32")
+            for n in stored.names
+        ]
         if stored.form in ("int8", "uint8"):
             bits = ops._bits_of(values[0], word)
-            arrays[stored.name], arrays[stored.range_name] = _to_codes(stored, bits, noises.next(values[0]))
+            arrays[stored.name], arrays[stored.range_name] = _to_codes(
+                stored, bits, noises.next(values[0])
+            )
             continue
         top, *bottom = (_rounded_bits(value, noises.next(value), word) for value in values)
         if bottom:
@@ -217,12 +252,16 @@ def _to_codes(stored: Stored, bits: Array, noise: Array) -> tuple[Array, Array]:
     blocks = _in_blocks(bits)
     noise = ops.zeros_like(blocks) + noise if isinstance(noise, int) else _in_blocks(noise)
     sizes = blocks & 0x7FFFFFFF
-    is_normal = (sizes >= _SMALLEST) & (sizes < _INFINITE)  # The rest is stored as 0, and does not widen the range.
+    is_normal = (sizes >= _SMALLEST) & (
+        sizes < _INFINITE
+    )  # The rest is stored as 0, and does not widen the range.
     sizes = ops.minimum(sizes, _LARGEST)
     if stored.is_momentum:
         codes, ranges = _codes_with_knee(sizes, is_normal, noise)
     else:
-        codes, ranges = _even_codes(sizes, is_normal, noise, levels=255 if stored.form == "uint8" else 127)
+        codes, ranges = _even_codes(
+            sizes, is_normal, noise, levels=255 if stored.form == "uint8" else 127
+        )
     codes = ops.where(is_normal, ops.maximum(codes, 0), 0)
     if stored.form == "int8":
         codes = ops.where(blocks < 0, -codes, codes)
@@ -269,7 +308,9 @@ def _from_codes(stored: Stored, array: Array, ranges: Array, word: str) -> Array
     levels = ops.abs(codes)
     if stored.form == "int8":  # Only a momentum has a spread, and one of 0 changes nothing here.
         under_knee = ops.maximum(_KNEE - levels, 0)
-        levels = levels + under_knee - ops._shift(under_knee, ops._shift_right(ranges, _SPREAD_PLACE))
+        levels = (
+            levels + under_knee - ops._shift(under_knee, ops._shift_right(ranges, _SPREAD_PLACE))
+        )
     start = ops._shift_right(ranges & (2**_SPREAD_PLACE - 1), 5)
     size = ops._from_bits(ops._shift(levels + start, ranges & 31))
     value = ops.where(codes > 0, size, ops.where(codes < 0, -size, 0.0))

@@ -58,7 +58,9 @@ class Recipe:
         """The rule without the numbers that arrive with each step."""
         cls = type(self.rule)
         unneeded = dict.fromkeys(varying(cls) + selecting(cls) + seeds(cls))
-        return self.rule._with(**unneeded | {n: _GIVEN_LATER for n in constants(cls) if getattr(self.rule, n)})
+        return self.rule._with(
+            **unneeded | {n: _GIVEN_LATER for n in constants(cls) if getattr(self.rule, n)}
+        )
 
     @functools.cached_property
     def shareable(self) -> "Recipe":
@@ -67,7 +69,14 @@ class Recipe:
 
     @functools.cached_property
     def _key(self) -> tuple[Any, ...]:
-        flags = (self.decays, self.decay_follows_rate, self.is_scaled, self.clips_value, self.clips_norm, self.rounds)
+        flags = (
+            self.decays,
+            self.decay_follows_rate,
+            self.is_scaled,
+            self.clips_value,
+            self.clips_norm,
+            self.rounds,
+        )
         return type(self.rule), tuple(vars(self.code).items()), self.stored, flags
 
     def __eq__(self, other: object) -> bool:
@@ -93,15 +102,26 @@ class Recipe:
         if self.scales_rate and self.is_scaled:
             values["learning_rate"] = values["learning_rate"] * numbers["rate_factor"]
         if not self.decays:
-            values |= {name: ops.zeros_like(values[name]) for name in self.rule._decay_arguments if name in values}
+            values |= {
+                name: ops.zeros_like(values[name])
+                for name in self.rule._decay_arguments
+                if name in values
+            }
         return self.code._with(**values, _optimizer_step=numbers["step"])
 
     def decay(self, rule: Any, numbers: State) -> Array:
         """The share of the weight that the option `weight_decay` takes."""
-        return (getattr(rule, "learning_rate", 1.0) if self.decay_follows_rate else 1.0) * numbers["weight_decay"]
+        return (getattr(rule, "learning_rate", 1.0) if self.decay_follows_rate else 1.0) * numbers[
+            "weight_decay"
+        ]
 
     def changes_gradient(self, numbers: State) -> bool:
-        return self.clips_value or self.clips_norm or "gradient_scale" in numbers or not self.rule._survives_overflow
+        return (
+            self.clips_value
+            or self.clips_norm
+            or "gradient_scale" in numbers
+            or not self.rule._survives_overflow
+        )
 
     def clipped(self, gradient: Array, numbers: State) -> Array:
         if self.clips_value:
@@ -113,7 +133,9 @@ class Recipe:
             # The difference keeps an infinity from passing for a large number.
             gradient = ops.clip(gradient, -largest, largest) + (gradient - gradient)
         if self.clips_norm:
-            gradient = gradient * (numbers["clipnorm"] / ops.maximum(ops.norm(gradient), numbers["clipnorm"]))
+            gradient = gradient * (
+                numbers["clipnorm"] / ops.maximum(ops.norm(gradient), numbers["clipnorm"])
+            )
         return gradient
 
 
@@ -194,20 +216,37 @@ def perform(
     wide_weight, gradient = (None if x is None else ops.cast(x, dtype) for x in (weight, gradient))
     arrays = {name: array for name, array in stored.items() if name not in (COUNT, STREAM)}
     slots = storage.decode(recipe.stored, arrays, traits.word)
-    slots = {name: ops.cast(value, dtype) for name, value in slots.items()} if recipe.stored else slots
+    slots = (
+        {name: ops.cast(value, dtype) for name, value in slots.items()} if recipe.stored else slots
+    )
     done = numbers["done"] if count is None else ops.cast(count, dtype)
     if STREAM in stored:
-        key = ops._mixed(ops.cast(stored[STREAM], traits.word) + ops._mixed(ops.cast(numbers["seed"], traits.word)))
+        key = ops._mixed(
+            ops.cast(stored[STREAM], traits.word)
+            + ops._mixed(ops.cast(numbers["seed"], traits.word))
+        )
         key = ops._mixed(key + ops.cast(done if count is None else count, traits.word))
-    shared = {name.removeprefix(SHARED): value for name, value in numbers.items() if name.startswith(SHARED)}
-    result = task(recipe, wide_weight, gradient, {**shared, **slots}, {**numbers, "done": done, "key": key})
+    shared = {
+        name.removeprefix(SHARED): value
+        for name, value in numbers.items()
+        if name.startswith(SHARED)
+    }
+    result = task(
+        recipe, wide_weight, gradient, {**shared, **slots}, {**numbers, "done": done, "key": key}
+    )
 
     if unknown := sorted(set(result.slots) - set(slots) - set(shared)):
-        raise ValueError(f"{type(recipe.rule).__name__} returned {unknown}, but its slots are {sorted(slots)}.")
+        raise ValueError(
+            f"{type(recipe.rule).__name__} returned {unknown}, but its slots are {sorted(slots)}."
+        )
     _check_shape(recipe, "the weight", weight, result.weight)
     for name, value in slots.items():
         _check_shape(recipe, name, value, result.slots.get(name))
-    changed = {name: result.slots[name] for name in slots if result.slots.get(name, slots[name]) is not slots[name]}
+    changed = {
+        name: result.slots[name]
+        for name in slots
+        if result.slots.get(name, slots[name]) is not slots[name]
+    }
     if result.weight is None or result.weight is wide_weight:
         moved = None
     elif recipe.rounds and key is not None:
@@ -231,16 +270,21 @@ def _check_shape(recipe: Recipe, name: str, before: Array, after: Array) -> None
     old, new = ops.shape(before), ops.shape(after)
     # In a lazy step the number of rows is not known.
     if old != new and (
-        len(old) != len(new) or any(None not in (a, b) and a != b for a, b in zip(old, new, strict=True))
+        len(old) != len(new)
+        or any(None not in (a, b) and a != b for a, b in zip(old, new, strict=True))
     ):
-        raise ValueError(f"{type(recipe.rule).__name__} returned shape {new} for {name}, which has {old}.")
+        raise ValueError(
+            f"{type(recipe.rule).__name__} returned shape {new} for {name}, which has {old}."
+        )
 
 
 def update(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
     rule, start = recipe.bind(numbers), weight
     if recipe.takes_decay and "weight_decay" in numbers:
         weight = weight - recipe.decay(rule, numbers) * weight
-    weight, slots = rule.update(weight, recipe.clipped(gradient, numbers), state, numbers["done"] + 1)
+    weight, slots = rule.update(
+        weight, recipe.clipped(gradient, numbers), state, numbers["done"] + 1
+    )
     if recipe.is_scaled and not recipe.scales_rate:
         weight = start + numbers["rate_factor"] * (weight - start)
     return Result(weight, slots, counts=True)
@@ -254,7 +298,9 @@ def follow(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers
         return Result(moved, slots)
     is_due = rule.is_due(step)
     moved = weight if moved is weight else ops.where(is_due, moved, weight)
-    return Result(moved, {name: ops.where(is_due, value, state[name]) for name, value in slots.items()})
+    return Result(
+        moved, {name: ops.where(is_due, value, state[name]) for name, value in slots.items()}
+    )
 
 
 def measure(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
@@ -262,11 +308,15 @@ def measure(recipe: Recipe, weight: Array, gradient: Array, state: State, number
     return Result(sums=recipe.bind(numbers).measure(weight, gradient, state, numbers["done"] + 1))
 
 
-def accumulate(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
+def accumulate(
+    recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State
+) -> Result:
     return Result(slots={ACCUMULATED: state[ACCUMULATED] + gradient})
 
 
-def zero_if_finite(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
+def zero_if_finite(
+    recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State
+) -> Result:
     return Result(sums={"total": ops.sum(gradient - gradient)})
 
 
@@ -274,11 +324,15 @@ def decay(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers:
     return Result(weight - recipe.decay(recipe.bind(numbers), numbers) * weight)
 
 
-def to_evaluation(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
+def to_evaluation(
+    recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State
+) -> Result:
     return Result(*recipe.bind(numbers).for_evaluation(weight, state, numbers["done"]))
 
 
-def to_training(recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State) -> Result:
+def to_training(
+    recipe: Recipe, weight: Array, gradient: Array, state: State, numbers: State
+) -> Result:
     return Result(*recipe.bind(numbers).for_training(weight, state, numbers["done"]))
 
 

@@ -49,7 +49,12 @@ class TensorFlowEngine(Engine):
         barrier: Barrier | None = None,
     ) -> None:
         super().__init__(tf.convert_to_tensor)
-        self._xla_works, self._inside_xla, self._lazy, self._may_fuse = xla_works, inside_xla, lazy, may_fuse
+        self._xla_works, self._inside_xla, self._lazy, self._may_fuse = (
+            xla_works,
+            inside_xla,
+            lazy,
+            may_fuse,
+        )
         self._kernels = {} if kernels is None else kernels
         self._barrier = barrier
 
@@ -64,11 +69,18 @@ class TensorFlowEngine(Engine):
 
     def copy_if(self, condition: Array, variable: Any, slot: Any) -> None:
         super().copy_if(condition, variable, slot)
-        if self._inside_xla:  # No change, but at every step XLA would copy what the loop in `when` only reads.
-            self.assign(variable, tf.where(condition, self.read(slot, ops.dtype(variable)), self.read(variable)))
+        if (
+            self._inside_xla
+        ):  # No change, but at every step XLA would copy what the loop in `when` only reads.
+            self.assign(
+                variable,
+                tf.where(condition, self.read(slot, ops.dtype(variable)), self.read(variable)),
+            )
 
     def increment(self, counter: Any, amount: Array = 1) -> None:
-        counter.assign_add(amount, read_value=False)  # Atomic, for workers that share a parameter server.
+        counter.assign_add(
+            amount, read_value=False
+        )  # Atomic, for workers that share a parameter server.
 
     def when(self, condition: Array, action: Callable[[], Any]) -> None:
         def branch() -> None:
@@ -78,7 +90,9 @@ class TensorFlowEngine(Engine):
             action()
             return [tf.constant(False)]
 
-        if self._inside_xla:  # XLA copies every variable that a branch touches, but a loop works in place.
+        if (
+            self._inside_xla
+        ):  # XLA copies every variable that a branch touches, but a loop works in place.
             tf.while_loop(lambda goes: goes, once, [condition])
         else:
             tf.cond(condition, branch, lambda: None)
@@ -96,21 +110,29 @@ class TensorFlowEngine(Engine):
         elif tf.distribute.has_strategy():  # The step may run in another process.
             self.when(condition, lambda: tf.print(f"WARNING: {message}"))
         else:
-            self.when(condition, lambda: tf.numpy_function(lambda: sound_alarm(message, False), [], []))
+            self.when(
+                condition, lambda: tf.numpy_function(lambda: sound_alarm(message, False), [], [])
+            )
 
     def moving_rows(self, item: Item) -> Array:
-        if not isinstance(item.gradient, tf.IndexedSlices) or not self._is_by_row(tasks.update, item):
+        if not isinstance(item.gradient, tf.IndexedSlices) or not self._is_by_row(
+            tasks.update, item
+        ):
             return None
         rows = sparse.after_forward_pass(item.gradient)
         values = tf.cast(sparse.gather(item.variable, tf.maximum(rows, 0)), "float32")
         if not self._inside_xla:
             sparse.allow_plain_reads(item.variable)
-        return values * tf.reshape(tf.cast(rows > sparse.PADDING, "float32"), [-1] + [1] * (values.shape.rank - 1))
+        return values * tf.reshape(
+            tf.cast(rows > sparse.PADDING, "float32"), [-1] + [1] * (values.shape.rank - 1)
+        )
 
     def scaled(self, gradient: Any, factor: Array) -> Any:
         if not isinstance(gradient, tf.IndexedSlices):
             return super().scaled(tf.convert_to_tensor(gradient), factor)
-        return tf.IndexedSlices(super().scaled(gradient.values, factor), gradient.indices, gradient.dense_shape)
+        return tf.IndexedSlices(
+            super().scaled(gradient.values, factor), gradient.indices, gradient.dense_shape
+        )
 
     def _is_by_row(self, task: Task, item: Item) -> bool:
         if self._lazy or task is tasks.accumulate:
@@ -119,15 +141,26 @@ class TensorFlowEngine(Engine):
 
     @contextlib.contextmanager
     def checked(self, items: Sequence[Item]) -> Iterator[list[Item]]:
-        with_rows = [] if self._inside_xla else [item for item in items if isinstance(item.gradient, tf.IndexedSlices)]
-        with tf.control_dependencies([sparse.range_check(item.gradient, item) for item in with_rows]):
-            yield [item if item.gradient is None else item._replace(gradient=self._standard(item)) for item in items]
+        with_rows = (
+            []
+            if self._inside_xla
+            else [item for item in items if isinstance(item.gradient, tf.IndexedSlices)]
+        )
+        with tf.control_dependencies(
+            [sparse.range_check(item.gradient, item) for item in with_rows]
+        ):
+            yield [
+                item if item.gradient is None else item._replace(gradient=self._standard(item))
+                for item in items
+            ]
 
     def _standard(self, item: Item) -> Any:
         gradient, shape = item.gradient, ops.shape(item.variable)
         if isinstance(gradient, tf.IndexedSlices):
             _check_shape(item, gradient.values.shape, [None, *shape[1:]])
-            return (sparse.sum_repeated_rows_padded if self._inside_xla else sparse.sum_repeated_rows)(gradient, item)
+            return (
+                sparse.sum_repeated_rows_padded if self._inside_xla else sparse.sum_repeated_rows
+            )(gradient, item)
         gradient = tf.convert_to_tensor(gradient, dtype_hint=item.dtype)
         _check_shape(item, gradient.shape, shape)
         return gradient if gradient.shape.is_fully_defined() else tf.ensure_shape(gradient, shape)
@@ -135,7 +168,9 @@ class TensorFlowEngine(Engine):
     def run(self, task: Task, items: Sequence[Item], numbers: dict[str, Any]) -> list[State]:
         sums = []
         for dtype in dict.fromkeys(item.dtype for item in items):
-            sums += self._run(task, [item for item in items if item.dtype == dtype], self.arrays(numbers, dtype))
+            sums += self._run(
+                task, [item for item in items if item.dtype == dtype], self.arrays(numbers, dtype)
+            )
         return sums
 
     def _run(self, task: Task, items: list[Item], numbers: State) -> list[State]:
@@ -171,13 +206,19 @@ class TensorFlowEngine(Engine):
             with _beside(item), tf.control_dependencies(earlier if item.recipe.stored else []):
                 sums.append(self.run_plainly(task, item, numbers))
             if item.recipe.stored and not self._inside_xla:
-                earlier = [slot.is_initialized(name="written") for slot in (item.variable, *item.slots.values())]
+                earlier = [
+                    slot.is_initialized(name="written")
+                    for slot in (item.variable, *item.slots.values())
+                ]
         packed = tf.stack(list(numbers.values())) if groups else None
         for kernel, group in groups.items():
             weights = math.prod(ops.shape(kernel.weight or kernel.gradient))
             size = min(_MOST_WEIGHTS_IN_A_CALL // max(weights, 1) or 1, _MOST_VARIABLES_IN_A_CALL)
             with _beside(group[0]):
-                sums += [kernel(group[i : i + size], packed, self._kernels) for i in range(0, len(group), size)]
+                sums += [
+                    kernel(group[i : i + size], packed, self._kernels)
+                    for i in range(0, len(group), size)
+                ]
         return sums
 
     def _compiles(self, item: Item) -> bool:
@@ -204,7 +245,10 @@ class TensorFlowEngine(Engine):
         if task is not tasks.update or self._inside_xla or not self._may_fuse:
             return None
         # Clipping would take passes of its own, where a compiled kernel does it on the way.
-        suits_xla = item.recipe.changes_gradient(numbers) or math.prod(item.variable.shape) < _FEWEST_WEIGHTS_TO_FUSE
+        suits_xla = (
+            item.recipe.changes_gradient(numbers)
+            or math.prod(item.variable.shape) < _FEWEST_WEIGHTS_TO_FUSE
+        )
         if suits_xla and not isinstance(item.gradient, tf.IndexedSlices) and self._compiles(item):
             return None
         is_same = ops.dtype(item.variable) == item.dtype
@@ -214,8 +258,17 @@ class TensorFlowEngine(Engine):
         recipe, rule = items[0].recipe, items[0].recipe.bind(numbers)
 
         def run_kernel() -> None:
-            steps = tf.cast(self.stack([item.slots.get(COUNT, numbers["done"]) for item in items]), items[0].dtype) + 1
-            clipped = [_with_values(item, recipe.clipped(self.values(item.gradient), numbers)) for item in items]
+            steps = (
+                tf.cast(
+                    self.stack([item.slots.get(COUNT, numbers["done"]) for item in items]),
+                    items[0].dtype,
+                )
+                + 1
+            )
+            clipped = [
+                _with_values(item, recipe.clipped(self.values(item.gradient), numbers))
+                for item in items
+            ]
             has_overflowed = getattr(tensorflow_fused, str(entry.tensorflow))(rule, clipped, steps)
             one = tf.constant(1, tf.int64)
             for item in items:
@@ -223,11 +276,16 @@ class TensorFlowEngine(Engine):
                     self.increment(item.slots[COUNT], one)
             if has_overflowed is not None:
                 whole = [item._replace(gradient=None) for item in items]
-                self.when(has_overflowed, lambda: self._run_dense(tensorflow_fused.mend_overflow, whole, numbers))
+                self.when(
+                    has_overflowed,
+                    lambda: self._run_dense(tensorflow_fused.mend_overflow, whole, numbers),
+                )
 
         def run_rule() -> None:
             if isinstance(items[0].gradient, tf.IndexedSlices):
-                sparse.run_on_rows(tasks.update, items[0], numbers, False, self.traits(items[0]).word)
+                sparse.run_on_rows(
+                    tasks.update, items[0], numbers, False, self.traits(items[0]).word
+                )
             else:
                 self._run_dense(tasks.update, items, numbers)
 
@@ -238,10 +296,17 @@ class TensorFlowEngine(Engine):
 
     def _run_on_rows(self, task: Task, item: Item, numbers: State) -> State:
         """The number of rows changes with each batch, so this is never compiled."""
-        if task is tasks.update and item.recipe.takes_decay and "weight_decay" in numbers and not self._lazy:
+        if (
+            task is tasks.update
+            and item.recipe.takes_decay
+            and "weight_decay" in numbers
+            and not self._lazy
+        ):
             # All rows are decayed, though the rule leaves the others alone.
             whole = item._replace(gradient=None)
-            self.when(numbers["weight_decay"] > 0, lambda: self._run_dense(tasks.decay, [whole], numbers))
+            self.when(
+                numbers["weight_decay"] > 0, lambda: self._run_dense(tasks.decay, [whole], numbers)
+            )
             numbers = {name: value for name, value in numbers.items() if name != "weight_decay"}
         entry = self._fused(task, item, numbers)
         if entry is None or not entry.takes_rows:
@@ -260,7 +325,9 @@ class TensorFlowEngine(Engine):
     def accumulate(self, total: Any, gradient: Any) -> None:
         if not isinstance(gradient, tf.IndexedSlices):
             return super().accumulate(total, gradient)
-        tf.raw_ops.ResourceScatterAdd(resource=total.handle, indices=gradient.indices, updates=gradient.values)
+        tf.raw_ops.ResourceScatterAdd(
+            resource=total.handle, indices=gradient.indices, updates=gradient.values
+        )
 
     def mark_rows(self, seen: Any, gradient: Any) -> None:
         if not isinstance(gradient, tf.IndexedSlices) or not seen.shape.rank:
@@ -269,7 +336,9 @@ class TensorFlowEngine(Engine):
 
     def accumulated(self, item: Item, total: Any, seen: Any, count: int) -> Any:
         # Without a latest gradient to go by, a table is told from a dense variable by its flags alone.
-        if not seen.shape.rank or not (item.gradient is None or isinstance(item.gradient, tf.IndexedSlices)):
+        if not seen.shape.rank or not (
+            item.gradient is None or isinstance(item.gradient, tf.IndexedSlices)
+        ):
             return super().accumulated(item, total, seen, count)
         if self._inside_xla:
             rows = tf.where(seen > 0, tf.range(tf.size(seen)), sparse.PADDING)
@@ -292,12 +361,16 @@ def _cpu_has_bfloat16() -> bool:
 
 def _with_values(item: Item, values: tf.Tensor) -> Item:
     has_rows = isinstance(item.gradient, tf.IndexedSlices)
-    return item._replace(gradient=tf.IndexedSlices(values, item.gradient.indices) if has_rows else values)
+    return item._replace(
+        gradient=tf.IndexedSlices(values, item.gradient.indices) if has_rows else values
+    )
 
 
 def _check_shape(item: Item, shape: tf.TensorShape, expected: Any) -> None:
     if not shape.is_compatible_with(expected):
-        raise ValueError(f"{item.path} has shape {item.variable.shape}, but its gradient has {shape}.")
+        raise ValueError(
+            f"{item.path} has shape {item.variable.shape}, but its gradient has {shape}."
+        )
 
 
 def _is_on_cpu(item: Item) -> bool:

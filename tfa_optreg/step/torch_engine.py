@@ -18,7 +18,9 @@ from tfa_optreg.step.torch_readout import Readout, fetch, tensor_of
 
 
 def _is_on_host(value: Any) -> bool:
-    return isinstance(value, int | float | np.generic) or (isinstance(value, np.ndarray) and not value.ndim)
+    return isinstance(value, int | float | np.generic) or (
+        isinstance(value, np.ndarray) and not value.ndim
+    )
 
 
 class TorchEngine(Engine):
@@ -28,7 +30,10 @@ class TorchEngine(Engine):
     """
 
     def __init__(
-        self, convert: Callable[..., Array], is_stateless: bool = False, readout: Readout | None = None
+        self,
+        convert: Callable[..., Array],
+        is_stateless: bool = False,
+        readout: Readout | None = None,
     ) -> None:
         super().__init__(convert)
         self._is_stateless, self._readout = is_stateless, readout
@@ -38,7 +43,9 @@ class TorchEngine(Engine):
         value = tensor_of(value)
         if _is_on_host(value) and (dtype is not None or hasattr(value, "dtype")):
             # Made on the device, not sent there.
-            return self._zero().new_full((), np.asarray(value).item(), dtype=getattr(torch, dtype or ops.dtype(value)))
+            return self._zero().new_full(
+                (), np.asarray(value).item(), dtype=getattr(torch, dtype or ops.dtype(value))
+            )
         if not isinstance(value, torch.Tensor):
             return super().read(value, dtype)
         # A count is often read before a step and compared after it.
@@ -51,11 +58,19 @@ class TorchEngine(Engine):
         known = value if _is_on_host(value) else self._readout.value(value)
         if known is None:
             tensor = self.read(value, dtype)
-            known = np.bool_(bool(tensor)) if tensor.dtype is torch.bool else fetch([tensor.reshape(())])[0]
+            known = (
+                np.bool_(bool(tensor))
+                if tensor.dtype is torch.bool
+                else fetch([tensor.reshape(())])[0]
+            )
         return np.asarray(known, dtype)[()]
 
     def scalars(self, values: Sequence[Any]) -> Array:
-        return self.stack(values) if self._readout is None else np.array(list(map(self.scalar, values)))
+        return (
+            self.stack(values)
+            if self._readout is None
+            else np.array(list(map(self.scalar, values)))
+        )
 
     def is_any_set(self, flags: Any) -> Array:
         highest = self._readout.value(flags) if self._readout else None
@@ -82,7 +97,10 @@ class TorchEngine(Engine):
         known = self._readout.value(counter) if self._readout and _is_on_host(amount) else None
         if known is not None:
             return self.assign(counter, known + amount)
-        self.assign(counter, self.read(counter) + (np.asarray(amount).item() if _is_on_host(amount) else amount))
+        self.assign(
+            counter,
+            self.read(counter) + (np.asarray(amount).item() if _is_on_host(amount) else amount),
+        )
 
     def copy_if(self, condition: Array, variable: Any, slot: Any) -> None:
         if condition:
@@ -95,35 +113,56 @@ class TorchEngine(Engine):
     def run(self, task: Task, items: Sequence[Item], numbers: dict[str, Any]) -> list[State]:
         groups, rest = collections.defaultdict(list), []
         for item in items:
-            may_fuse = task is tasks.update and not self._is_stateless and item.variable.dtype == item.dtype
+            may_fuse = (
+                task is tasks.update
+                and not self._is_stateless
+                and item.variable.dtype == item.dtype
+            )
             entry = fused.entry(item, ops.dtype(item.gradient)) if may_fuse else None
             if entry is None or entry.torch is None or (bare := _for_kernels(item)) is None:
                 rest.append(item)
             else:
                 rule = item.recipe.rule
-                groups[entry.torch, item.recipe.decays, getattr(rule, "adapts", True), item.dtype].append(bare)
+                groups[
+                    entry.torch, item.recipe.decays, getattr(rule, "adapts", True), item.dtype
+                ].append(bare)
         for (name, *_), group in groups.items():
             self._run_fused(getattr(torch_fused, name), group, numbers)
         return super().run(task, rest, numbers)
 
-    def _run_fused(self, kernel: Callable[..., None], items: list[Item], numbers: dict[str, Any]) -> None:
+    def _run_fused(
+        self, kernel: Callable[..., None], items: list[Item], numbers: dict[str, Any]
+    ) -> None:
         """The items are those of `_for_kernels`."""
         recipe, counts = items[0].recipe, [item.slots[COUNT] for item in items]
         floats = {name: float(value) for name, value in numbers.items() if name != "gradient_scale"}
         rule = recipe.bind(floats)
-        share = float(recipe.decay(rule, floats) if recipe.takes_decay else getattr(rule, "weight_decay", 0.0))
+        share = float(
+            recipe.decay(rule, floats) if recipe.takes_decay else getattr(rule, "weight_decay", 0.0)
+        )
         by_step = collections.defaultdict(list)
         for item, count in zip(items, counts, strict=True):
             by_step[int(self.scalar(count)) + 1].append(item)
-        clips = recipe.clips_value or recipe.clips_norm or "gradient_scale" in numbers  # LAMB's function caps.
+        clips = (
+            recipe.clips_value or recipe.clips_norm or "gradient_scale" in numbers
+        )  # LAMB's function caps.
         arrays = self.arrays(numbers, items[0].dtype) if clips else {}
         for step, group in by_step.items():
             weights = [item.variable.data for item in group]
-            gradients = [(recipe.clipped(i.gradient, arrays) if clips else i.gradient).contiguous() for i in group]
+            gradients = [
+                (recipe.clipped(i.gradient, arrays) if clips else i.gradient).contiguous()
+                for i in group
+            ]
             if share and recipe.decays and kernel is not torch_fused.lamb:
                 torch._foreach_mul_(weights, 1 - share)
             names = [name for name in group[0].slots if name != COUNT]
-            kernel(rule, step, weights, gradients, {name: [item.slots[name] for item in group] for name in names})
+            kernel(
+                rule,
+                step,
+                weights,
+                gradients,
+                {name: [item.slots[name] for item in group] for name in names},
+            )
         torch._foreach_add_(counts, 1)
 
     def accumulate(self, total: Any, gradient: Any) -> None:
@@ -141,7 +180,11 @@ class TorchEngine(Engine):
         inputs = {value.data_ptr() for value in before.values() if isinstance(value, torch.Tensor)}
 
         def own(value: Array) -> Array:
-            return value.clone() if isinstance(value, torch.Tensor) and value.data_ptr() in inputs else value
+            return (
+                value.clone()
+                if isinstance(value, torch.Tensor) and value.data_ptr() in inputs
+                else value
+            )
 
         slots = {name: own(value) for name, value in result.slots.items()}
         super().store(item, result._replace(weight=own(result.weight), slots=slots), before)

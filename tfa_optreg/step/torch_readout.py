@@ -52,7 +52,9 @@ class Readout:
         scalars = [_highest(tensor) for tensor in tensors]
         scalars += [engine.read(result, deciders.dtype).reshape(()) for result in results]
         scalars += [tensor_of(count) for count in counts]
-        scalars += [(gradient - gradient).sum().float() for gradient in map(engine.read, deciders.gradients)]
+        scalars += [
+            (gradient - gradient).sum().float() for gradient in map(engine.read, deciders.gradients)
+        ]
         values = iter(fetch(scalars))
         for tensor in tensors:
             self.remember(tensor, next(values))
@@ -63,7 +65,11 @@ class Readout:
 
     def remember(self, variable: Any, value: Any) -> None:
         tensor = tensor_of(variable)
-        self._variables[id(tensor)] = (tensor, _writes(tensor), np.dtype(ops.dtype(tensor)).type(value))
+        self._variables[id(tensor)] = (
+            tensor,
+            _writes(tensor),
+            np.dtype(ops.dtype(tensor)).type(value),
+        )
 
     def value(self, variable: Any) -> Array:
         """None unless it is known."""

@@ -60,7 +60,10 @@ def _scheduled(schedule: Any, iterations: Array) -> Any:
     try:
         return schedule(ops.cast(iterations, "float32"))
     except Exception as error:
-        if not isinstance(error, TypeError | ValueError | IndexError) and "InvalidArgument" not in type(error).__name__:
+        if (
+            not isinstance(error, TypeError | ValueError | IndexError)
+            and "InvalidArgument" not in type(error).__name__
+        ):
             raise
     return schedule(iterations)
 

@@ -12,15 +12,25 @@ from tfa_optreg.hosts.facade import node_of
 
 
 def _weights_of(model: Any) -> list[Any]:
-    return [weight for weight in getattr(model, "trainable_variables", model) if hasattr(weight, "assign")]
+    return [
+        weight
+        for weight in getattr(model, "trainable_variables", model)
+        if hasattr(weight, "assign")
+    ]
 
 
 def nodes_of(model: Any, optimizer: Any = None) -> list[Node]:
     """The given optimizer, or else every one that the model holds, without Keras's own wrappers."""
-    optimizers = holders.optimizers_of(model) if optimizer is None else list(holders.optimizers_in(optimizer))
+    optimizers = (
+        holders.optimizers_of(model)
+        if optimizer is None
+        else list(holders.optimizers_in(optimizer))
+    )
     trained = _weights_of(model) if len(optimizers) == 1 and getattr(model, "built", True) else []
     nodes = [node_of(held, trained) for held in optimizers]
-    inside = {id(inner.optimizer) for node in nodes for part in node.tree() for inner in part.inners}
+    inside = {
+        id(inner.optimizer) for node in nodes for part in node.tree() for inner in part.inners
+    }
     return [node for node, held in zip(nodes, optimizers, strict=True) if id(held) not in inside]
 
 
@@ -52,13 +62,21 @@ def averaged_weights(model: Any, optimizer: Any = None) -> Iterator[None]:
     """
     nodes = require_averages(model, optimizer)
     if hosts.in_v1_graph():
-        raise RuntimeError("averaged_weights needs eager execution. In a v1 graph, run assign_average_vars.")
+        raise RuntimeError(
+            "averaged_weights needs eager execution. In a v1 graph, run assign_average_vars."
+        )
     weights = _weights_of(model)
     switching = [
-        part for node in nodes for part in node.tree() if isinstance(part, Stepper) and part.has("for_training")
+        part
+        for node in nodes
+        for part in node.tree()
+        if isinstance(part, Stepper) and part.has("for_training")
     ]
     flags = [
-        e.variable for part in switching for e in part.entries() if e.owner is not None and not ops.shape(e.variable)
+        e.variable
+        for part in switching
+        for e in part.entries()
+        if e.owner is not None and not ops.shape(e.variable)
     ]
     kept = [(variable, nodes[0].runtime.numpy(variable)) for variable in weights + flags]
     try:

@@ -14,9 +14,18 @@ def refit(model: Any, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> 
     library, as_numpy = host.library, host.runtime.numpy
     if not model.built:
         raise ValueError("The model must be built first.")
-    layers = [layer for layer in host.layers(model) if hasattr(layer, "moving_variance") and layer.trainable]
-    statistics = [variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)]
-    momenta, values = [layer.momentum for layer in layers], [as_numpy(variable) for variable in statistics]
+    layers = [
+        layer
+        for layer in host.layers(model)
+        if hasattr(layer, "moving_variance") and layer.trainable
+    ]
+    statistics = [
+        variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)
+    ]
+    momenta, values = (
+        [layer.momentum for layer in layers],
+        [as_numpy(variable) for variable in statistics],
+    )
     totals, batches = [np.zeros(value.shape) for value in values], 0
     # Keras 3 keeps statistics on each replica, and reading the variable gives only the first one's.
     per_replica = [host.runtime.copies(variable) for variable in statistics]
@@ -24,7 +33,9 @@ def refit(model: Any, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> 
     class Collect(library.callbacks.Callback):  # type: ignore[name-defined]
         def on_train_batch_end(self, *_: Any, **__: Any) -> None:
             nonlocal batches
-            batches += self.model is not None  # On JAX, reading `model` brings its variables up to date.
+            batches += (
+                self.model is not None
+            )  # On JAX, reading `model` brings its variables up to date.
             for total, copies in zip(totals, per_replica, strict=True):
                 total += np.mean([as_numpy(copy) for copy in copies], axis=0)
 
@@ -36,8 +47,13 @@ def refit(model: Any, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> 
             layer.momentum = 0.0  # The statistics are then those of the latest batch.
         for variable, value in zip(statistics, values, strict=True):
             variable.assign(np.ones_like(value))  # A momentum of 0 would not clear a NaN.
-        _forward_only(library, model).fit(**arguments | {"epochs": 1, "initial_epoch": 0, "callbacks": callbacks})
-        values = [(total / batches).astype(value.dtype) for total, value in zip(totals, values, strict=True)]
+        _forward_only(library, model).fit(
+            **arguments | {"epochs": 1, "initial_epoch": 0, "callbacks": callbacks}
+        )
+        values = [
+            (total / batches).astype(value.dtype)
+            for total, value in zip(totals, values, strict=True)
+        ]
     finally:
         for layer, momentum in zip(layers, momenta, strict=True):
             layer.momentum = momentum

@@ -29,7 +29,9 @@ def classes(host: str) -> dict[str, type]:
 
         def __init__(self, update_weights: bool, filepath: Any, *args: Any, **kwargs: Any) -> None:
             if update_weights not in (True, False):
-                raise TypeError(f"The first argument is update_weights, True or False. Received: {update_weights!r}")
+                raise TypeError(
+                    f"The first argument is update_weights, True or False. Received: {update_weights!r}"
+                )
             private.require(library, library.callbacks.ModelCheckpoint, "_save_model")
             super().__init__(filepath, *args, **kwargs)
             self.update_weights = update_weights
@@ -42,7 +44,9 @@ def classes(host: str) -> dict[str, type]:
             with averages.averaged_weights(self.model):
                 super()._save_model(*args, **kwargs)
             if self.update_weights:
-                averages.assign_averages(averages.nodes_of(self.model), self.model.trainable_variables)
+                averages.assign_averages(
+                    averages.nodes_of(self.model), self.model.trainable_variables
+                )
 
     class AveragedEvaluation(library.callbacks.Callback, fitting.JudgesAverages):  # type: ignore[name-defined]
         """Validates, evaluates and predicts with the averaged weights, and then puts the trained ones back."""
@@ -78,9 +82,13 @@ def classes(host: str) -> dict[str, type]:
 
         def on_train_begin(self, logs: Any = None) -> None:
             held = holders.ours(holders.optimizers_of(self.model))
-            self._measured = list(dict.fromkeys(node for o in held for node in measuring.measurable(o._parts.stepper)))
+            self._measured = list(
+                dict.fromkeys(node for o in held for node in measuring.measurable(o._parts.stepper))
+            )
             if not self._measured:
-                raise TypeError('OptimizerMetrics needs one of tfa_optreg\'s rules, such as "tfa_optreg>Adam".')
+                raise TypeError(
+                    'OptimizerMetrics needs one of tfa_optreg\'s rules, such as "tfa_optreg>Adam".'
+                )
             self._turned_on = [node for node in self._measured if not node.totals]
             self._turn(True)
             measuring.read(self._measured)

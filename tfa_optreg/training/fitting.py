@@ -12,7 +12,9 @@ from tfa_optreg.step import tasks
 from tfa_optreg.training import averages, skips
 
 # For the CallbackList of each `fit` whose skips are watched: the watch, and the steps in one call of the model.
-_skip_watches: weakref.WeakKeyDictionary[Any, tuple[skips.SkipWatch, int]] = weakref.WeakKeyDictionary()
+_skip_watches: weakref.WeakKeyDictionary[Any, tuple[skips.SkipWatch, int]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class JudgesAverages:
@@ -45,8 +47,14 @@ def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
     judges_averages = any(isinstance(callback, JudgesAverages) for callback in callbacks.callbacks)
     if not optimizers and not judges_averages:
         return proceed()
-    stoppers = [callback for callback in callbacks.callbacks if getattr(callback, "restore_best_weights", False)]
-    switching = [o for o in optimizers if any(node.has("for_training") for node in o._parts.stepper.ours())]
+    stoppers = [
+        callback
+        for callback in callbacks.callbacks
+        if getattr(callback, "restore_best_weights", False)
+    ]
+    switching = [
+        o for o in optimizers if any(node.has("for_training") for node in o._parts.stepper.ours())
+    ]
 
     if event == "on_train_begin":
         holders.attach(callbacks.model)
@@ -69,7 +77,9 @@ def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
             optimizer._synced().switch(tasks.to_evaluation)
         # Keras 2 restores the best weights before the end, and averages have been put over them since.
         for stopper in stoppers:
-            if stopper.best_weights is not None and (judges_averages or (switching and stopper.stopped_epoch)):
+            if stopper.best_weights is not None and (
+                judges_averages or (switching and stopper.stopped_epoch)
+            ):
                 callbacks.model.set_weights(stopper.best_weights)
         proceed()
         if hosts.find_of_model(callbacks.model) is not None:
@@ -79,7 +89,9 @@ def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
 
 def _revive_lora_and_watch_skips(callbacks: Any) -> None:
     model = callbacks.model
-    if (host := hosts.find_of_model(model)) is None:  # A loop of the user's own may give its callbacks any object.
+    if (
+        host := hosts.find_of_model(model)
+    ) is None:  # A loop of the user's own may give its callbacks any object.
         return
     host.sync(model)
     adapters.revive(host, model)

@@ -14,7 +14,9 @@ def layerwise_decay(layers: Any, factor: float) -> dict[Any, float]:
         factor: Usually 0.65 to 0.95.
     """
     factor = Number(0, 1).clean("factor", factor)
-    if isinstance(layers, str) or not hasattr(given := getattr(layers, "layers", layers), "__iter__"):
+    if isinstance(layers, str) or not hasattr(
+        given := getattr(layers, "layers", layers), "__iter__"
+    ):
         raise TypeError(f"layers must be a model or a list of layers. Received: layers={layers!r}")
     levels = [level for level in given if not getattr(level, "built", False) or level.weights]
     keys = [tuple(level) if isinstance(level, list | tuple) else level for level in levels]

@@ -34,8 +34,14 @@ def _without_schedules(optimizer: Any, arguments: dict[str, Any]) -> dict[str, A
     if "learning_rate" in arguments:
         changes["learning_rate"] = _peak(host, arguments["learning_rate"])
     if arguments.get("lr_multipliers"):
-        changes["lr_multipliers"] = [[chosen, _peak(host, factor)] for chosen, factor in arguments["lr_multipliers"]]
-    own = optimizer._rule_class._rate_schedule_arguments if isinstance(optimizer, Facade) else ("warmup_steps",)
+        changes["lr_multipliers"] = [
+            [chosen, _peak(host, factor)] for chosen, factor in arguments["lr_multipliers"]
+        ]
+    own = (
+        optimizer._rule_class._rate_schedule_arguments
+        if isinstance(optimizer, Facade)
+        else ("warmup_steps",)
+    )
     changes |= {name: 0 for name in (*own, "decay") if name in arguments}
     return arguments | changes
 

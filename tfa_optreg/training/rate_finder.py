@@ -46,7 +46,12 @@ class RangeTest:
         axes.plot(self.rates, self.losses, color="lightgray", label="each batch")
         axes.plot(self.rates, self.smoothed, label="smoothed")
         if self.suggestion is not None:
-            axes.axvline(self.suggestion, color="black", linestyle=":", label=f"suggestion: {self.suggestion:.2g}")
+            axes.axvline(
+                self.suggestion,
+                color="black",
+                linestyle=":",
+                label=f"suggestion: {self.suggestion:.2g}",
+            )
         low, first = np.nanmin(self.losses), np.nanmax(self.losses[:10])
         axes.set(xscale="log", xlabel="learning rate", ylabel="loss")
         if first > low:
@@ -74,7 +79,9 @@ def find_learning_rate(
     host, steps = hosts.of_model(model), clean("steps", steps, Period)
     low, high = clean("min_rate", min_rate, Positive), clean("max_rate", max_rate, Positive)
     if low >= high:
-        raise ValueError(f"min_rate must be below max_rate. Received: min_rate={min_rate}, max_rate={max_rate}")
+        raise ValueError(
+            f"min_rate must be below max_rate. Received: min_rate={min_rate}, max_rate={max_rate}"
+        )
     if getattr(model, "optimizer", None) is None:
         raise ValueError("Compile the model first.")
     if not model.built:
@@ -95,11 +102,20 @@ def find_learning_rate(
             losses.append(float(np.mean(batch_losses)))
             batch_losses.clear()
             smoothed = RangeTest(rates, np.array(losses)).smoothed
-            rise, size = smoothed[-1] - smoothed.min(), max(abs(smoothed[:10].mean()), np.ptp(smoothed[:10]))
-            is_over = (
-                len(losses) == steps or not math.isfinite(losses[-1]) or (len(losses) > 10 and rise > _DIVERGED * size)
+            rise, size = (
+                smoothed[-1] - smoothed.min(),
+                max(abs(smoothed[:10].mean()), np.ptp(smoothed[:10])),
             )
-            progress.update(len(losses), [("loss", losses[-1]), ("rate", rates[len(losses) - 1])], finalize=is_over)
+            is_over = (
+                len(losses) == steps
+                or not math.isfinite(losses[-1])
+                or (len(losses) > 10 and rise > _DIVERGED * size)
+            )
+            progress.update(
+                len(losses),
+                [("loss", losses[-1]), ("rate", rates[len(losses) - 1])],
+                finalize=is_over,
+            )
             self.model.stop_training = is_over
 
     with _borrowed(model, host):
@@ -112,10 +128,21 @@ def find_learning_rate(
 @contextlib.contextmanager
 def _borrowed(model: Any, host: KerasHost) -> Iterator[None]:
     """Gives the model a fresh optimizer for a while. Its own is not touched."""
-    optimizer, kept = model.optimizer, {name: getattr(model, name, None) for name in ("history", "train_function")}
-    variables = [v for v in (*model.variables, *getattr(model, "metrics_variables", ())) if hasattr(v, "assign")]
+    optimizer, kept = (
+        model.optimizer,
+        {name: getattr(model, name, None) for name in ("history", "train_function")},
+    )
+    variables = [
+        v
+        for v in (*model.variables, *getattr(model, "metrics_variables", ()))
+        if hasattr(v, "assign")
+    ]
     values = list(map(host.runtime.numpy, variables))
-    with model.distribute_strategy.scope() if getattr(model, "distribute_strategy", None) else contextlib.nullcontext():
+    with (
+        model.distribute_strategy.scope()
+        if getattr(model, "distribute_strategy", None)
+        else contextlib.nullcontext()
+    ):
         fresh = plain_rates.with_peak_rates(optimizer)
     try:
         model.optimizer, model.train_function = fresh, None

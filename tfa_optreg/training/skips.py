@@ -67,5 +67,12 @@ def warn_of_spoiled_statistics(model: Any) -> None:
 
 
 def _skipping(model: Any) -> list[RuleStepper]:
-    steppers = [optimizer._parts.stepper for optimizer in holders.ours(holders.optimizers_of(model))]
-    return [node for stepper in steppers for node in rule_steppers(stepper) if node.settings.options.skip_nonfinite]
+    steppers = [
+        optimizer._parts.stepper for optimizer in holders.ours(holders.optimizers_of(model))
+    ]
+    return [
+        node
+        for stepper in steppers
+        for node in rule_steppers(stepper)
+        if node.settings.options.skip_nonfinite
+    ]

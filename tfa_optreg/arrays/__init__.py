@@ -1,0 +1,1 @@
+"""What `ops` is built from, and the array functions that only the package itself needs."""

@@ -1,0 +1,29 @@
+"""A variable's path, such as "block_2/dense_1/kernel", and what of it is the same in every run.
+
+Keras numbers the layers that no one has named, in the order in which a process makes them. So the
+numbers in a path shift when a model is built again.
+"""
+
+import re
+
+from tfa_optreg.protocols import Variable
+
+
+def path_of(variable: Variable) -> str:
+    """Keras 3's path, or TensorFlow's name without ":0"."""
+    return str(getattr(variable, "path", None) or variable.name.removesuffix(":0"))
+
+
+def split_number(part: str) -> tuple[str, int]:
+    """("dense", 3) for "dense_3", and ("dense", 0) for "dense"."""
+    found = re.fullmatch(r"(.*)_(\d+)", part)
+    return (found[1], int(found[2])) if found else (part, 0)
+
+
+def numbered_parts(path: str) -> list[tuple[str, int]]:
+    return [split_number(part) for part in path.split("/")]
+
+
+def stem_of(path: str) -> str:
+    """The layer's and the variable's names without their numbers, such as "dense/kernel"."""
+    return "/".join(name for name, _ in numbered_parts(path)[-2:])

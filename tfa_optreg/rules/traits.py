@@ -1,0 +1,81 @@
+"""What the package knows about its own rules beyond their maths.
+
+These facts are kept off `Rule`, whose members are public, and whose subclasses choose their names.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tfa_optreg import fields
+
+Class = TypeVar("Class", bound=type)
+NamePairs = tuple[tuple[str, str], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """Facts about a rule's class.
+
+    Attributes:
+        has_keras_signature: It takes its arguments in the order of Keras's class of the same name.
+        rate_is_step_size: If not, `lr_multipliers` scales the move rather than `learning_rate`.
+        survives_overflow: An infinite square leads to no NaN, so its gradients need no cap.
+        rate_schedule_arguments: Those by which it warms up or decays its own rate. 0 turns one off.
+        branching_slots: The scalar slots that `update` branches on with `ops.cond`.
+        options_without_effect: Those that warn when they are given.
+        attribute_aliases: Pairs of a further attribute and the argument that it stands for.
+        former_argument_names: Pairs of an old name, which still works, and the present one.
+        legacy_slot_names: Pairs of a slot's name in tf-keras's legacy class, and its name here.
+        doubt: Given the rule and an argument's name, a warning if the value is likely a mistake.
+        multiplies_in_bfloat16: Given a variable's rule, whether it has such matrix products.
+    """
+
+    has_keras_signature: bool = False
+    rate_is_step_size: bool = True
+    survives_overflow: bool = False
+    rate_schedule_arguments: tuple[str, ...] = ()
+    branching_slots: tuple[str, ...] = ()
+    options_without_effect: tuple[str, ...] = ()
+    attribute_aliases: NamePairs = ()
+    former_argument_names: NamePairs = ()
+    legacy_slot_names: NamePairs = ()
+    doubt: Callable[[Any, str], str | None] = lambda rule, name: None
+    multiplies_in_bfloat16: Callable[[Any], bool] = lambda rule: False
+
+
+_declared: dict[type, dict[str, Any]] = {}
+
+
+def traits(**facts: Any) -> Callable[[Class], Class]:
+    """A class decorator that declares fields of `Traits`. Subclasses inherit them."""
+
+    def declare(cls: Class) -> Class:
+        Traits(**facts)  # Refuses a mistyped name now, and not at the first step.
+        _declared[cls] = facts
+        return cls
+
+    return declare
+
+
+def traits_of(rule: object) -> Traits:
+    """The traits of a rule, or of a rule's class."""
+    return _inherited_traits(rule if isinstance(rule, type) else type(rule))
+
+
+@fields.cached
+def _inherited_traits(cls: type) -> Traits:
+    facts: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        facts |= _declared.get(base, {})
+    return Traits(**facts)
+
+
+@fields.cached
+def constants(cls: type) -> tuple[str, ...]:
+    """The fixed numbers that a rule can take as arrays, so that other values need no new code.
+
+    Only our own rules can. A user's may use such a number in an `if`.
+    """
+    is_ours = cls.__module__.startswith(f"{__package__}.")
+    return fields.fixed_numbers(cls) if is_ours else ()

@@ -17,9 +17,11 @@ class AdaBelief(Rectified):
         v = beta_2 * v + (1 - beta_2) * (g - m)^2 + epsilon
         w = RectifiedAdam's step with m and v
 
-    With `rectify=False` the step is always m^ / (sqrt(v^) + epsilon).
-
     Zhuang et al., 2020, https://arxiv.org/abs/2010.07468
+
+    Args:
+        epsilon: Added to v at every step, and to its root in the denominator.
+        rectify: If False, the step is always m^ / (sqrt(v^) + epsilon).
     """
 
     learning_rate: Rate = 0.001
@@ -38,8 +40,8 @@ class AdaBelief(Rectified):
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         m = running_mean(state["m"], gradient, self.beta_1)
-        v, slots = highest(
-            running_mean(state["v"], ops.square(gradient - m), self.beta_2) + self.epsilon, state
-        )
+        v = running_mean(state["v"], ops.square(gradient - m), self.beta_2) + self.epsilon
+        v, slots = highest(v, state)
         u = self.direction(self.agreeing(m, gradient), v, step, self.rectify)
-        return weight - self.rate(step) * (u + self.weight_decay * weight), {"m": m, **slots}
+        move = self.rate(step) * (u + self.weight_decay * weight)
+        return weight - move, {"m": m, **slots}

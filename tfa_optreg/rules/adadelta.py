@@ -21,6 +21,9 @@ class Adadelta(AsInKeras):
     The paper's rate is 1.
 
     Zeiler, 2012, https://arxiv.org/abs/1212.5701
+
+    Args:
+        rho: The decay of the running means of squared gradients and of squared steps.
     """
 
     learning_rate: Rate = 0.001
@@ -37,10 +40,8 @@ class Adadelta(AsInKeras):
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         v = running_mean(state["accumulated_grad"], ops.square(gradient), self.rho)
-        d = (
-            ops.sqrt(state["accumulated_delta_var"] + self.epsilon)
-            / ops.sqrt(v + self.epsilon)
-            * gradient
-        )
+        step_size = ops.sqrt(state["accumulated_delta_var"] + self.epsilon)
+        gradient_size = ops.sqrt(v + self.epsilon)
+        d = step_size / gradient_size * gradient
         u = running_mean(state["accumulated_delta_var"], ops.square(d), self.rho)
         return weight - self.learning_rate * d, {"accumulated_grad": v, "accumulated_delta_var": u}

@@ -10,15 +10,24 @@ from tfa_optreg.rules.pieces import AsInKeras, divide_or_zero, running_mean
 
 @dataclass(frozen=True)
 class Adafactor(AsInKeras):
-    """Keeps a matrix's second moment as the means of its rows and of its columns, and has no momentum.
+    """Keeps a matrix's second moment as the means of its rows and columns, and has no momentum.
 
-        b = 1 - t^beta_2_decay;  r, c = running means, by b, of (g^2 + epsilon_1) along the last two axes
+        b = 1 - t^beta_2_decay
+        r, c = running means, by b, of (g^2 + epsilon_1) along the last two axes
         u = g / sqrt(r * c / mean(r));  u = u / max(1, rms(u) / clip_threshold)
         w = w - max(epsilon_2, rms(w)) * min(learning_rate, 1 / sqrt(t)) * u
 
-    A vector keeps its whole second moment. As in Keras, the rate is capped whatever `relative_step` is.
+    A vector keeps its whole second moment.
 
     Shazeer and Stern, 2018, https://arxiv.org/abs/1804.04235
+
+    Args:
+        learning_rate: The size of a step relative to the weights, capped at 1 / sqrt(t).
+        beta_2_decay: The power of t by which the second moment's decay b approaches 1.
+        epsilon_1: Added to each squared gradient.
+        epsilon_2: The least that rms(w) counts as, so that weights at zero can move.
+        clip_threshold: The highest root mean square that u may have.
+        relative_step: Has no effect. As in Keras, the rate is capped whatever this is.
     """
 
     learning_rate: Rate = 0.001
@@ -40,21 +49,23 @@ class Adafactor(AsInKeras):
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
-        squares, decay = ops.square(gradient) + self.epsilon_1, 1 - step**self.beta_2_decay
+        squares = ops.square(gradient) + self.epsilon_1
+        decay = 1 - step**self.beta_2_decay
         if "v" in state:
-            slots = {"v": running_mean(state["v"], squares, decay)}
-            u = divide_or_zero(gradient, ops.sqrt(slots["v"]))
+            v = running_mean(state["v"], squares, decay)
+            u = divide_or_zero(gradient, ops.sqrt(v))
+            slots = {"v": v}
         else:
             r = running_mean(state["r"], ops.mean(squares, -1, keepdims=True), decay)
             c = running_mean(state["c"], ops.mean(squares, -2, keepdims=True), decay)
-            # Each factor's root is taken alone, because their product can underflow.
+            # The roots of r and c are taken separately, because r * c can underflow.
             by_row = divide_or_zero(ops.sqrt(ops.mean(r, -2, keepdims=True)), ops.sqrt(r))
-            slots, u = (
-                {"r": r, "c": c},
-                gradient * by_row * divide_or_zero(ops.ones_like(c), ops.sqrt(c)),
-            )
+            by_column = divide_or_zero(ops.ones_like(c), ops.sqrt(c))
+            u = gradient * by_row * by_column
+            slots = {"r": r, "c": c}
         rate = ops.maximum(_rms(weight), self.epsilon_2) * self.effective_rate({}, step)
-        return weight - rate / ops.maximum(_rms(u) / self.clip_threshold, 1.0) * u, slots
+        excess = ops.maximum(_rms(u) / self.clip_threshold, 1.0)
+        return weight - rate / excess * u, slots
 
 
 def _rms(x: Array) -> Array:

@@ -11,11 +11,14 @@ from tfa_optreg.rules.traits import traits
 @traits(survives_overflow=True)
 @dataclass(frozen=True)
 class Adagrad(AsInKeras):
-    """Divides each gradient by the root of all its squares so far, so rare features take longer steps.
+    """Divides each gradient by the root of its squares so far, so rare features move further.
 
         a = a + g^2;  w = w - learning_rate * g / sqrt(a + epsilon)
 
     Duchi et al., 2011, https://jmlr.org/papers/v12/duchi11a.html
+
+    Args:
+        initial_accumulator_value: Where the sum of squared gradients starts.
     """
 
     learning_rate: Rate = 0.001
@@ -34,9 +37,8 @@ class Adagrad(AsInKeras):
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         a = state["accumulator"] + ops.square(gradient)
-        return weight - self.learning_rate * gradient / ops.sqrt(a + self.epsilon), {
-            "accumulator": a
-        }
+        move = self.learning_rate * gradient / ops.sqrt(a + self.epsilon)
+        return weight - move, {"accumulator": a}
 
 
 @dataclass(frozen=True)
@@ -49,20 +51,13 @@ class RowwiseAdagrad(Adagrad):
     """
 
     def slots(self) -> list[Slot]:
-        return [
-            Slot(
-                "accumulator",
-                initial=self.initial_accumulator_value,
-                axes=(0,) if self.variable_shape else (),
-            )
-        ]
+        row_axis = (0,) if self.variable_shape else ()  # A scalar has no rows.
+        return [Slot("accumulator", initial=self.initial_accumulator_value, axes=row_axis)]
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
-        a = state["accumulator"] + ops.mean(
-            ops.square(gradient), range(1, len(weight.shape)), keepdims=True
-        )
-        return weight - gradient * (self.learning_rate / (ops.sqrt(a) + self.epsilon)), {
-            "accumulator": a
-        }
+        axes_within_row = range(1, len(weight.shape))
+        a = state["accumulator"] + ops.mean(ops.square(gradient), axes_within_row, keepdims=True)
+        rate = self.learning_rate / (ops.sqrt(a) + self.epsilon)
+        return weight - gradient * rate, {"accumulator": a}

@@ -10,7 +10,8 @@ from tfa_optreg.rules.traits import traits
 
 @traits(
     rate_is_step_size=False,
-    options_without_effect=("weight_decay",),  # The weight itself is never read.
+    # The new weight comes from the slots alone, so decaying the old one would change nothing.
+    options_without_effect=("weight_decay",),
 )
 @dataclass(frozen=True)
 class AdagradDA(Rule):
@@ -22,6 +23,11 @@ class AdagradDA(Rule):
     The first step discards the initial weights, so this does not suit deep networks.
 
     Duchi et al., 2011, https://jmlr.org/papers/v12/duchi11a.html
+
+    Args:
+        initial_gradient_squared_accumulator_value: Where q, the sum of squared gradients, starts.
+        l1_regularization_strength: The strength of the L1 penalty, l1.
+        l2_regularization_strength: The strength of the L2 penalty, l2.
     """
 
     learning_rate: Rate = 0.001
@@ -31,8 +37,9 @@ class AdagradDA(Rule):
 
     def slots(self) -> list[Slot]:
         initial = self.initial_gradient_squared_accumulator_value
+        total = Slot("gradient_accumulator", precision="bfloat16")
         squares = Slot("gradient_squared_accumulator", initial=initial, kind="square")
-        return [Slot("gradient_accumulator", precision="bfloat16"), squares]
+        return [total, squares]
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
@@ -41,7 +48,5 @@ class AdagradDA(Rule):
         squares = state["gradient_squared_accumulator"] + ops.square(gradient)
         top = -self.learning_rate * shrink(total, self.l1_regularization_strength * step)
         bottom = self.l2_regularization_strength * step * self.learning_rate + ops.sqrt(squares)
-        return top / bottom, {
-            "gradient_accumulator": total,
-            "gradient_squared_accumulator": squares,
-        }
+        slots = {"gradient_accumulator": total, "gradient_squared_accumulator": squares}
+        return top / bottom, slots

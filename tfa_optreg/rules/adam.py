@@ -37,10 +37,8 @@ class Adam(AdamLike):
         m, v = moments(state, gradient, self.beta_1, self.beta_2)
         v, slots = highest(v, state)
         rate = self.learning_rate * ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
-        return weight - rate * self.agreeing(m, gradient) / (ops.sqrt(v) + self.epsilon), {
-            "m": m,
-            **slots,
-        }
+        move = rate * self.agreeing(m, gradient) / (ops.sqrt(v) + self.epsilon)
+        return weight - move, {"m": m, **slots}
 
 
 @dataclass(frozen=True)
@@ -61,9 +59,13 @@ class LazyAdam(Adam):
 
 def _doubt_large_decay(rule: "AdamW", name: str) -> str | None:
     """A decay above the rate was most likely chosen for Keras's AdamW."""
-    decay, rate = rule.weight_decay, rule.learning_rate
+    if name != "weight_decay":
+        return None
+    decay = rule.weight_decay
+    rate = rule.learning_rate
     are_numbers = isinstance(decay, float) and isinstance(rate, float)
-    if name != "weight_decay" or not are_numbers or not decay > rate > 0:
+    decay_exceeds_rate = are_numbers and decay > rate > 0
+    if not decay_exceeds_rate:
         return None
     return (
         f"This AdamW takes weight_decay={decay:g} of each weight at every step, as Addons' does. "

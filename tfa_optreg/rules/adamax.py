@@ -17,6 +17,9 @@ class Adamax(AsInKeras):
         w = w - learning_rate * m^ / (u + epsilon)
 
     Kingma and Ba, 2014, https://arxiv.org/abs/1412.6980
+
+    Args:
+        beta_2: The factor by which u, the maximum of the gradient's size, fades in a step.
     """
 
     learning_rate: Rate = 0.001
@@ -32,7 +35,5 @@ class Adamax(AsInKeras):
     ) -> tuple[Array, State]:
         m = running_mean(state["m"], gradient, self.beta_1)
         u = ops.maximum(self.beta_2 * state["u"], ops.abs(gradient))
-        return weight - self.learning_rate * unbiased(m, self.beta_1, step) / (u + self.epsilon), {
-            "m": m,
-            "u": u,
-        }
+        move = self.learning_rate * unbiased(m, self.beta_1, step) / (u + self.epsilon)
+        return weight - move, {"m": m, "u": u}

@@ -14,10 +14,15 @@ class AdEMAMix(AdamLike):
         slow = beta_3 * slow + (1 - beta_3) * g
         w = w - learning_rate * ((m^ + alpha * slow) / (sqrt(v^) + epsilon) + weight_decay * w)
 
-    Over `alpha_warmup_steps`, alpha rises in a line from 0. Over `beta_3_warmup_steps`, the slow
-    momentum's half-life rises in a line from beta_1's.
-
     Pagliardini et al., 2024, https://arxiv.org/abs/2409.03137
+
+    Args:
+        beta_3: The decay of the slow momentum.
+        alpha: How much the slow momentum counts beside the fast one.
+        weight_decay: The share of each weight that a step removes, multiplied by the rate.
+        alpha_warmup_steps: The steps over which alpha rises in a line from 0.
+        beta_3_warmup_steps: The steps over which the slow momentum's half-life rises in a line from
+            beta_1's.
     """
 
     learning_rate: Rate = 0.001
@@ -36,18 +41,24 @@ class AdEMAMix(AdamLike):
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
-        alpha, beta_3 = self.alpha, self.beta_3
+        alpha = self.alpha
         if not is_zero(self.alpha_warmup_steps):
             alpha = alpha * ops.minimum((step - 1) / self.alpha_warmup_steps, 1.0)
+
+        beta_3 = self.beta_3
         if not is_zero(self.beta_3_warmup_steps):
             done = ops.minimum((step - 1) / self.beta_3_warmup_steps, 1.0)
-            life = running_mean(-1 / ops.log(beta_3), -1 / ops.log(self.beta_1), done)
-            beta_3 = ops.exp(-1 / ops.maximum(life, 1e-6))  # A beta of 0 has no half-life.
+            # A beta's half-life is proportional to -1 / log(beta).
+            final_life = -1 / ops.log(beta_3)
+            first_life = -1 / ops.log(self.beta_1)
+            life = running_mean(final_life, first_life, done)
+            # A beta of 0 has a life of 0, which must not be divided by.
+            beta_3 = ops.exp(-1 / ops.maximum(life, 1e-6))
+
         m, v = moments(state, gradient, self.beta_1, self.beta_2)
         slow = running_mean(state["slow_m"], gradient, beta_3)
-        u = self.agreeing(unbiased(m, self.beta_1, step) + alpha * slow, gradient)
-        u = (
-            u / (ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon)
-            + self.weight_decay * weight
-        )
+        m_hat = unbiased(m, self.beta_1, step)
+        v_hat = unbiased(v, self.beta_2, step)
+        mixed = self.agreeing(m_hat + alpha * slow, gradient)
+        u = mixed / (ops.sqrt(v_hat) + self.epsilon) + self.weight_decay * weight
         return weight - self.learning_rate * u, {"m": m, "v": v, "slow_m": slow}

@@ -11,13 +11,17 @@ from tfa_optreg.rules.pieces import AdamLike, moment_slots, running_mean
 class ADOPT(AdamLike):
     """Adam that normalizes by earlier gradients only, and so converges for any beta_2.
 
-        u = clip(g / max(sqrt(v), epsilon), (t - 1)^0.25)      (no clip without `use_clipping`)
+        u = clip(g / max(sqrt(v), epsilon), (t - 1)^0.25)
         m = beta_1 * m + (1 - beta_1) * u;  w = w - learning_rate * m
         v = beta_2 * v + (1 - beta_2) * g^2
 
     The first step only sets v = g^2.
 
     Taniguchi et al., 2024, https://arxiv.org/abs/2411.02853
+
+    Args:
+        epsilon: The least that a gradient is divided by.
+        use_clipping: If False, u is not clipped.
     """
 
     learning_rate: Rate = 0.001
@@ -33,15 +37,14 @@ class ADOPT(AdamLike):
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
-        started = state["started"]  # Not `step`, as a first gradient may come late.
-        u = ops.where(started > 0, gradient / ops.maximum(ops.sqrt(state["v"]), self.epsilon), 0.0)
+        # A slot marks the first step, because a variable's first gradient may come after step 1.
+        started = state["started"]
+        normalized = gradient / ops.maximum(ops.sqrt(state["v"]), self.epsilon)
+        u = ops.where(started > 0, normalized, 0.0)
         if self.use_clipping:
             u = ops.clip(u, -((step - 1) ** 0.25), (step - 1) ** 0.25)
         m = running_mean(state["m"], u, self.beta_1)
         v = running_mean(state["v"], ops.square(gradient), started * self.beta_2)
         direction = running_mean(m, u, self.beta_1) if self.nesterov else m
-        return weight - self.learning_rate * self.agreeing(direction, gradient), {
-            "m": m,
-            "v": v,
-            "started": ops.minimum(step, 1.0),
-        }
+        move = self.learning_rate * self.agreeing(direction, gradient)
+        return weight - move, {"m": m, "v": v, "started": ops.minimum(step, 1.0)}

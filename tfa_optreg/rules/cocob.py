@@ -15,19 +15,25 @@ class COCOB(Rule):
         x' = -T * (L + R) / (L * max(G + L, alpha * L))
         w = w + x' - x;  x = x'
 
-    `use_locking` is accepted for Addons' sake, and has no effect.
-
     Orabona and Tommasi, 2017, https://arxiv.org/abs/1705.07795
+
+    Args:
+        alpha: Keeps the first bets small: G + L counts as at least alpha * L.
+        use_locking: Accepted for Addons' sake, and has no effect.
     """
 
     alpha: Annotated[float, InRange(1)] = 100
     use_locking: bool = False
 
     def slots(self) -> list[Slot]:
-        # The weight moves by the change in the bet, so an error in the stored bet would stay in it.
-        sums = [Slot(name, precision="bfloat16") for name in ("grad_norm_sum", "gradients_sum")]
-        bet, reward = Slot("tilde_w", precision="float32"), Slot("reward", precision="bfloat16")
-        return [Slot("lr", initial=1e-8, precision="bfloat16"), *sums, bet, reward]
+        return [
+            Slot("lr", initial=1e-8, precision="bfloat16"),
+            Slot("grad_norm_sum", precision="bfloat16"),
+            Slot("gradients_sum", precision="bfloat16"),
+            # The bet x. The weight moves by its change, so its rounding errors stay in the weight.
+            Slot("tilde_w", precision="float32"),
+            Slot("reward", precision="bfloat16"),
+        ]
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
@@ -36,7 +42,9 @@ class COCOB(Rule):
         sizes = state["grad_norm_sum"] + ops.abs(gradient)
         total = state["gradients_sum"] + gradient
         reward = ops.maximum(state["reward"] - gradient * state["tilde_w"], 0.0)
-        bet = -total / ops.maximum(sizes + largest, self.alpha * largest) * (1 + reward / largest)
+        fraction = -total / ops.maximum(sizes + largest, self.alpha * largest)
+        wealth = 1 + reward / largest
+        bet = fraction * wealth
         slots = {
             "lr": largest,
             "grad_norm_sum": sizes,

@@ -17,10 +17,12 @@ class ConditionalGradient(OnMatrices):
         s = g / (|g| + epsilon)      (with "nuclear", u * v' for g's top singular pair)
         w = learning_rate * w - (1 - learning_rate) * lambda_ * s
 
-    Here `learning_rate` is the share of the weight that is kept, so values near 1 move least.
-    "nuclear" sees each kernel as a matrix, as Muon does.
-
     Ravi et al., 2018, https://arxiv.org/abs/1803.06453
+
+    Args:
+        learning_rate: The share of the weight that is kept, so values near 1 move least.
+        lambda_: The bound on each variable's norm.
+        ord: The norm, "fro" or "nuclear". "nuclear" sees each kernel as a matrix, as Muon does.
     """
 
     learning_rate: Rate = 0.05
@@ -31,7 +33,9 @@ class ConditionalGradient(OnMatrices):
     lazy_by_default = True
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
-        return self.knowing(inputs=self.find_inputs(path, shape)) if self.ord == "nuclear" else self
+        if self.ord == "nuclear":
+            return self.knowing(inputs=self.find_inputs(path, shape))
+        return self
 
     def slots(self) -> list[Slot]:
         return [Slot("conditional_gradient", ())]  # Unused, but Addons' files have it.
@@ -47,5 +51,8 @@ class ConditionalGradient(OnMatrices):
         else:
             u, values, vt = ops.svd(self.as_matrix(gradient))
             # A zero gradient has no direction, whatever vectors the decomposition returns.
-            s = self.from_matrix((u[:, :1] * ops.sign(values[:1])) @ vt[:1], gradient)
-        return self.learning_rate * weight - (1 - self.learning_rate) * self.lambda_ * s, {}
+            left = u[:, :1] * ops.sign(values[:1])
+            s = self.from_matrix(left @ vt[:1], gradient)
+        kept = self.learning_rate * weight
+        move = (1 - self.learning_rate) * self.lambda_ * s
+        return kept - move, {}

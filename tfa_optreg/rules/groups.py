@@ -7,9 +7,15 @@ from tfa_optreg.rules.base import Rule
 class MultiOptimizer(Rule):
     """Trains each group of layers with an optimizer of its own.
 
-    `optimizers_and_layers` lists pairs of an optimizer and a layer, a model, a variable, a pattern or a list
-    of these. No variable may be in two groups. One in no group goes to the optimizer `default`, and
-    without that it is an error. `global_clipnorm` limits the joint norm of all groups' gradients.
+    No variable may be in two groups.
 
     Howard and Ruder, 2018, https://arxiv.org/abs/1801.06146
+
+    Args:
+        optimizers_and_layers: Pairs of an optimizer and its group: a layer, a model, a variable, a
+            pattern or a list of these.
+        optimizer_specs: The groups in Addons' form, as dicts from `create_optimizer_spec`. Give
+            either this or `optimizers_and_layers`.
+        default: The optimizer for variables in no group. Without it, such a variable is an error.
+        global_clipnorm: The limit on the joint norm of all groups' gradients.
     """

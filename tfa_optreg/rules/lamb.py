@@ -24,10 +24,14 @@ class LAMB(AdamLike, Layerwise):
         u = m^ / (sqrt(v^) + epsilon) + weight_decay * w      (m^, v^: Adam's corrected moments)
         w = w - learning_rate * |w| / |u| * u
 
-    The ratio is 1 if a norm is 0, and for variables in `exclude_from_layer_adaptation`, which
-    defaults to `exclude_from_weight_decay`.
+    The ratio |w| / |u| is 1 if either norm is 0.
 
     You et al., 2019, https://arxiv.org/abs/1904.00962
+
+    Args:
+        weight_decay: The factor on w in u, so it is multiplied by the rate and the ratio.
+        exclude_from_layer_adaptation: The variables whose ratio is always 1. Defaults to
+            `exclude_from_weight_decay`.
     """
 
     learning_rate: Rate = 0.001
@@ -48,9 +52,9 @@ class LAMB(AdamLike, Layerwise):
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         m, v = moments(state, gradient, self.beta_1, self.beta_2)
-        u = unbiased(m, self.beta_1, step) / (
-            ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon
-        )
+        m_hat = unbiased(m, self.beta_1, step)
+        v_hat = unbiased(v, self.beta_2, step)
+        u = m_hat / (ops.sqrt(v_hat) + self.epsilon)
         u = self.agreeing(u, gradient) + self.weight_decay * weight
         trust = ratio_or_one(ops.norm(weight), ops.norm(u)) if self.adapts else 1.0
         return weight - self.learning_rate * trust * u, {"m": m, "v": v}

@@ -16,10 +16,18 @@ class LARS(Layerwise):
         m = momentum * m + (1 - dampening) * u      (u at first)
         w = w - learning_rate * m      (with `nesterov`, u + momentum * m)
 
-    The ratio is 1 if a norm is 0, and for variables in `exclude_from_layer_adaptation`.
-    `trust_clip` (LARC) keeps the ratio times the rate from exceeding the rate.
+    The ratio, which is the factor before (g + weight_decay * w), is 1 if a norm is 0.
 
     You et al., 2017, https://arxiv.org/abs/1708.03888
+
+    Args:
+        dampening: The share of u that is left out of the momentum, from the second step.
+        weight_decay: The factor on w that is added to g, so it is multiplied by the rate and the
+            ratio.
+        trust_coeff: The factor in the ratio, which sets a step's size relative to the weights.
+        trust_clip: If True (LARC), the ratio becomes min(ratio / learning_rate, 1), so the ratio
+            times the rate never exceeds the rate.
+        exclude_from_layer_adaptation: The variables whose ratio is always 1.
     """
 
     learning_rate: Rate = 1.0
@@ -43,11 +51,15 @@ class LARS(Layerwise):
     ) -> tuple[Array, State]:
         u = gradient + self.weight_decay * weight
         if self.adapts:
-            size, slope = ops.norm(weight), ops.norm(gradient)
-            bottom = ops.where(slope > 0, slope + self.weight_decay * size + self.epsilon, 0.0)
-            trust = ratio_or_one(self.trust_coeff * size, bottom)
-            u = u * (ops.minimum(trust / self.learning_rate, 1.0) if self.trust_clip else trust)
-        m = self.momentum * state["momentum"] + ops.where(step > 1, 1 - self.dampening, 1.0) * u
-        return weight - self.learning_rate * (u + self.momentum * m if self.nesterov else m), {
-            "momentum": m
-        }
+            weight_norm = ops.norm(weight)
+            gradient_norm = ops.norm(gradient)
+            bottom = gradient_norm + self.weight_decay * weight_norm + self.epsilon
+            bottom = ops.where(gradient_norm > 0, bottom, 0.0)  # A zero gradient gets a ratio of 1.
+            trust = ratio_or_one(self.trust_coeff * weight_norm, bottom)
+            if self.trust_clip:
+                trust = ops.minimum(trust / self.learning_rate, 1.0)
+            u = u * trust
+        undamped_share = ops.where(step > 1, 1 - self.dampening, 1.0)
+        m = self.momentum * state["momentum"] + undamped_share * u
+        direction = u + self.momentum * m if self.nesterov else m
+        return weight - self.learning_rate * direction, {"momentum": m}

@@ -17,6 +17,10 @@ class Lion(AsInKeras):
         m = beta_2 * m + (1 - beta_2) * g
 
     Chen et al., 2023, https://arxiv.org/abs/2302.06675
+
+    Args:
+        beta_1: The momentum's share in the blend whose sign is taken.
+        beta_2: The decay of the momentum.
     """
 
     learning_rate: Rate = 0.001
@@ -30,6 +34,5 @@ class Lion(AsInKeras):
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         direction = ops.sign(running_mean(state["m"], gradient, self.beta_1))
-        return weight - self.learning_rate * direction, {
-            "m": running_mean(state["m"], gradient, self.beta_2)
-        }
+        m = running_mean(state["m"], gradient, self.beta_2)
+        return weight - self.learning_rate * direction, {"m": m}

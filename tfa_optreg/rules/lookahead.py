@@ -13,12 +13,18 @@ class Lookahead(WrapperRule):
         every sync_period steps:  slow = slow + slow_step_size * (w - slow);  w = slow
 
     Zhang et al., 2019, https://arxiv.org/abs/1907.08610
+
+    Args:
+        optimizer: The inner optimizer, which trains the weights, or its name.
+        sync_period: The number of the inner optimizer's steps in each run ahead.
+        slow_step_size: The share of the way that the slow weights go.
     """
 
     sync_period: Period = 6
     slow_step_size: Share = 0.5
 
-    default_inner = "RectifiedAdam"  # So that the class alone gives what the name "Ranger" does.
+    # The default of `optimizer`, so that `Lookahead()` is the optimizer that "Ranger" names.
+    default_inner = "RectifiedAdam"
 
     def slots(self) -> list[Slot]:
         return [Slot("slow", initial="weight")]

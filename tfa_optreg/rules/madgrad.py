@@ -15,9 +15,14 @@ class MADGRAD(Rule):
         z = first w - s / (v^(1/3) + epsilon)
         w = momentum * w + (1 - momentum) * z
 
-    `weight_decay * w` is added to g; with `decouple_decay`, it is taken from w, times the rate.
-
     Defazio and Jelassi, 2021, https://arxiv.org/abs/2101.11075
+
+    Args:
+        momentum: The share of w that is kept in each step towards z.
+        weight_decay: The factor on w that is added to g.
+        epsilon: Added to the cube root of v, and to a rate that is not 0.
+        decouple_decay: If True, `weight_decay * w` is multiplied by the rate and taken from w
+            instead.
     """
 
     learning_rate: Rate = 0.01
@@ -28,13 +33,14 @@ class MADGRAD(Rule):
 
     def slots(self) -> list[Slot]:
         # The weight is computed from these sums, so it has no more digits than they do.
-        sums = [Slot("s", precision="bfloat16"), Slot("v", precision="bfloat16", kind="square")]
-        return sums if is_zero(self.momentum) else [*sums, Slot("start", initial="weight")]
+        slots = [Slot("s", precision="bfloat16"), Slot("v", precision="bfloat16", kind="square")]
+        if not is_zero(self.momentum):
+            slots.append(Slot("start", initial="weight"))
+        return slots
 
     def distance(self, s: Array, v: Array) -> Array:
-        return s / (
-            ops.exp(ops.log(v) / 3) + self.epsilon
-        )  # XLA vectorizes exp and log, but not a power.
+        cube_root = ops.exp(ops.log(v) / 3)  # XLA vectorizes exp and log, but not a power.
+        return s / (cube_root + self.epsilon)
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
@@ -44,11 +50,13 @@ class MADGRAD(Rule):
             gradient = gradient + self.weight_decay * weight
         s = state["s"] + rate * ops.sqrt(step) * gradient
         v = state["v"] + rate * ops.sqrt(step) * ops.square(gradient)
-        start = (
-            state["start"] if "start" in state else weight + self.distance(state["s"], state["v"])
-        )
-        moved = running_mean(weight, start - self.distance(s, v), self.momentum)
-        return moved - rate * self.weight_decay * weight if self.decouple_decay else moved, {
-            "s": s,
-            "v": v,
-        }
+        if "start" in state:
+            start = state["start"]
+        else:
+            # Without momentum the weight is z itself, so the first weight can be worked out.
+            start = weight + self.distance(state["s"], state["v"])
+        z = start - self.distance(s, v)
+        moved = running_mean(weight, z, self.momentum)
+        if self.decouple_decay:
+            moved = moved - rate * self.weight_decay * weight
+        return moved, {"s": s, "v": v}

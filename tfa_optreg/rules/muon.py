@@ -1,5 +1,5 @@
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 from tfa_optreg import ops
 from tfa_optreg.checks import Dtype, Epsilon, Fraction, Positive, Rate, Repeats
@@ -9,6 +9,8 @@ from tfa_optreg.rules.matrices import OnMatrices
 from tfa_optreg.rules.pieces import moment_slots, moments, running_mean, unbiased
 from tfa_optreg.rules.traits import traits
 from tfa_optreg.selectors import Selectors, matches
+
+ProductDtype: TypeAlias = Annotated[str, Dtype(("float32", "bfloat16"))]
 
 
 @traits(multiplies_in_bfloat16=lambda rule: rule.ns_dtype == "bfloat16" and not rule.uses_adam)
@@ -20,13 +22,24 @@ class Muon(OnMatrices):
         x = m / |m|;  `ns_steps` times:  x = a * x + (b * x x' + c * (x x')^2) x
         w = w - learning_rate * (sqrt(max(1, outputs / inputs)) * x + weight_decay * w)
 
-    `consistent_rms` scales x by itself times sqrt(max(inputs, outputs)) instead. `ns_dtype="bfloat16"`
-    runs the iteration in that type. Each kernel is seen as its matrix of inputs by outputs. That is known
-    for dense, convolution, depthwise and attention layers, and `input_axes={pattern: axes}` says it for any
-    other. Biases, norms, embeddings and `exclude_layers` take Adam's step, with `adam_beta_1`,
-    `adam_beta_2` and `adam_weight_decay`.
+    Each kernel is seen as its matrix of inputs by outputs. Biases, norms and embeddings take Adam's
+    step.
 
     Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
+
+    Args:
+        epsilon: Added to |m|, and to the denominator of Adam's step.
+        weight_decay: The share of each matrix that a step removes, multiplied by the rate.
+        ns_steps: The number of Newton-Schulz iterations, which make x orthogonal.
+        ns_coeffs: The iteration's a, b and c.
+        consistent_rms: If given, x is scaled by this times sqrt(max(inputs, outputs)) instead.
+        adam_beta_1: The decay of the momentum in Adam's step.
+        adam_beta_2: The decay of the second moment in Adam's step.
+        adam_weight_decay: The weight decay in Adam's step, multiplied by the rate.
+        exclude_layers: Further variables that take Adam's step.
+        exclude_embeddings: If True, a variable takes Adam's step if its name or its layer's name
+            contains "embedding".
+        ns_dtype: The type that the iteration runs in, "float32" or "bfloat16". None keeps x's.
     """
 
     learning_rate: Rate = 0.001
@@ -42,39 +55,44 @@ class Muon(OnMatrices):
     adam_weight_decay: Rate = 0.0
     exclude_layers: Selectors = None
     exclude_embeddings: bool = True
-    ns_dtype: Annotated[str, Dtype(("float32", "bfloat16"))] | None = field(
-        default=None, kw_only=True
-    )
+    ns_dtype: ProductDtype | None = field(default=None, kw_only=True)
 
-    supports_lazy = uses_adam = False
+    supports_lazy = False
+    uses_adam = False  # `for_variable` sets it for each variable.
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
         # Only the variable's and its layer's names count, not the model's.
-        is_embedding = self.exclude_embeddings and "embedding" in "/".join(
-            path.lower().split("/")[-2:]
-        )
+        own_names = path.lower().split("/")[-2:]
+        is_embedding = any("embedding" in name for name in own_names)
         inputs = self.find_inputs(path, shape)
-        return self.knowing(
-            inputs=inputs,
-            uses_adam=inputs is None or is_embedding or matches(self.exclude_layers, path),
+        uses_adam = (
+            inputs is None
+            or (is_embedding and self.exclude_embeddings)
+            or matches(self.exclude_layers, path)
         )
+        return self.knowing(inputs=inputs, uses_adam=uses_adam)
 
     def slots(self) -> list[Slot]:
         return moment_slots() if self.uses_adam else [Slot("m", kind="momentum")]
 
     def corrected(self, m: Array, gradient: Array, decay: Array, step: Array) -> Array:
+        """The momentum corrected for bias, and with `nesterov` one step ahead."""
         if not self.nesterov:
             return unbiased(m, decay, step)
-        return running_mean(unbiased(m, decay, step + 1), unbiased(gradient, decay, step), decay)
+        m_hat = unbiased(m, decay, step + 1)
+        gradient_hat = unbiased(gradient, decay, step)
+        return running_mean(m_hat, gradient_hat, decay)
 
     def orthogonal(self, x: Array) -> Array:
-        if ops.shape(x)[0] > ops.shape(x)[1]:
+        """The matrix `x` with its singular values brought near 1."""
+        rows, columns = ops.shape(x)
+        if rows > columns:
+            # The transpose has the smaller Gram matrix.
             return ops.transpose(self.orthogonal(ops.transpose(x)))
         a, b, c = self.ns_coeffs
-        dtype, x = (
-            ops.dtype(x),
-            ops.cast(x / (ops.norm(x) + self.epsilon), self.ns_dtype or ops.dtype(x)),
-        )
+        dtype = ops.dtype(x)
+        x = x / (ops.norm(x) + self.epsilon)
+        x = ops.cast(x, self.ns_dtype or dtype)
         for _ in range(self.ns_steps):
             gram = x @ ops.transpose(x)
             x = a * x + (b * gram + c * gram @ gram) @ x
@@ -85,12 +103,12 @@ class Muon(OnMatrices):
     ) -> tuple[Array, State]:
         if self.uses_adam:
             m, v = moments(state, gradient, self.adam_beta_1, self.adam_beta_2)
-            u = self.corrected(m, gradient, self.adam_beta_1, step)
-            u = u / (ops.sqrt(unbiased(v, self.adam_beta_2, step)) + self.epsilon)
-            return weight - self.learning_rate * (u + self.adam_weight_decay * weight), {
-                "m": m,
-                "v": v,
-            }
+            m_hat = self.corrected(m, gradient, self.adam_beta_1, step)
+            v_hat = unbiased(v, self.adam_beta_2, step)
+            u = m_hat / (ops.sqrt(v_hat) + self.epsilon)
+            move = self.learning_rate * (u + self.adam_weight_decay * weight)
+            return weight - move, {"m": m, "v": v}
+
         m = running_mean(state["m"], gradient, self.momentum)
         matrix = self.as_matrix(self.corrected(m, gradient, self.momentum, step))
         inputs, outputs = ops.shape(matrix)
@@ -99,4 +117,5 @@ class Muon(OnMatrices):
         else:
             scale = self.consistent_rms * max(inputs, outputs) ** 0.5
         u = scale * self.from_matrix(self.orthogonal(matrix), weight)
-        return weight - self.learning_rate * (u + self.weight_decay * weight), {"m": m}
+        move = self.learning_rate * (u + self.weight_decay * weight)
+        return weight - move, {"m": m}

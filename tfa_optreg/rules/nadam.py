@@ -26,14 +26,18 @@ class Nadam(AsInKeras):
     epsilon: Epsilon = 1e-7
 
     def slots(self) -> list[Slot]:
-        return [*moment_slots(), Slot("product", (), 1.0)]
+        return [*moment_slots(), Slot("product", (), initial=1.0)]
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         m, v = moments(state, gradient, self.beta_1, self.beta_2)
-        now, following = (self.beta_1 * (1 - 0.5 * 0.96**t) for t in (step, step + 1))
-        product = state["product"] * now
-        n = following / (1 - product * following) * m + (1 - now) / (1 - product) * gradient
-        move = self.learning_rate * n / (ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon)
+        u = self.beta_1 * (1 - 0.5 * 0.96**step)
+        next_u = self.beta_1 * (1 - 0.5 * 0.96 ** (step + 1))
+        product = state["product"] * u
+        from_momentum = next_u / (1 - product * next_u) * m
+        from_gradient = (1 - u) / (1 - product) * gradient
+        n = from_momentum + from_gradient
+        v_hat = unbiased(v, self.beta_2, step)
+        move = self.learning_rate * n / (ops.sqrt(v_hat) + self.epsilon)
         return weight - move, {"m": m, "v": v, "product": product}

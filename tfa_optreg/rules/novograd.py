@@ -19,10 +19,16 @@ class NovoGrad(Rule):
         "addons":  m = beta_1 * m - learning_rate * u;  w = w + m
         "paper":   m = beta_1 * m + u;  w = w - learning_rate * m
 
-    `grad_averaging` multiplies u by 1 - beta_1: from the second step in the "addons" variant, from
-    the first in the "paper" variant. `amsgrad` divides by the highest v so far.
+    `amsgrad` divides by the highest v so far.
 
     Ginsburg et al., 2019, https://arxiv.org/abs/1905.11286
+
+    Args:
+        beta_2: The decay of v, the running mean of each gradient's squared norm.
+        weight_decay: The factor on w in u, so it enters the momentum and is multiplied by the rate.
+        grad_averaging: If True, u is multiplied by 1 - beta_1: from the second step in the "addons"
+            variant, and from the first in the "paper" variant.
+        variant: Whether the rate is applied before the momentum, "addons", or after it, "paper".
     """
 
     learning_rate: Rate = 0.001
@@ -43,13 +49,14 @@ class NovoGrad(Rule):
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         squared_norm = ops.sum(ops.square(gradient))
-        v = ops.where(
-            state["v"] > 0, running_mean(state["v"], squared_norm, self.beta_2), squared_norm
-        )
+        v = running_mean(state["v"], squared_norm, self.beta_2)
+        v = ops.where(state["v"] > 0, v, squared_norm)
         v, slots = highest(v, state)
-        u = gradient * (1 / (ops.sqrt(v) + self.epsilon)) + self.weight_decay * weight
+        normalized = gradient * (1 / (ops.sqrt(v) + self.epsilon))
+        u = normalized + self.weight_decay * weight
         if self.grad_averaging:
-            u = u * ops.where(step > (0 if self.variant == "paper" else 1), 1 - self.beta_1, 1.0)
+            unaveraged_steps = 0 if self.variant == "paper" else 1
+            u = u * ops.where(step > unaveraged_steps, 1 - self.beta_1, 1.0)
         if self.variant == "paper":
             m = self.beta_1 * state["m"] + u
             return weight - self.learning_rate * m, {"m": m, **slots}

@@ -21,15 +21,18 @@ def unbiased(mean: Array, decay: Array, step: Array) -> Array:
 
 
 def moments(state: State, gradient: Array, beta_1: Array, beta_2: Array) -> tuple[Array, Array]:
-    return running_mean(state["m"], gradient, beta_1), running_mean(
-        state["v"], ops.square(gradient), beta_2
-    )
+    """Adam's running means of the gradient and of its square."""
+    m = running_mean(state["m"], gradient, beta_1)
+    v = running_mean(state["v"], ops.square(gradient), beta_2)
+    return m, v
 
 
 def moment_slots(amsgrad: bool = False, shape: tuple[int, ...] | None = None) -> list[Slot]:
-    return [Slot("m", kind="momentum")] + [
-        Slot(name, shape, kind="square") for name in ("v", "vhat")[: 1 + amsgrad]
-    ]
+    """The slots of `moments` and `highest`. `shape` is that of the second moment."""
+    slots = [Slot("m", kind="momentum"), Slot("v", shape, kind="square")]
+    if amsgrad:
+        slots.append(Slot("vhat", shape, kind="square"))
+    return slots
 
 
 def highest(v: Array, state: State) -> tuple[Array, State]:
@@ -62,18 +65,26 @@ def shrink(x: Array, amount: Array) -> Array:
 
 def proximal(weight: Array, rate: Array, l1: float, l2: float) -> Array:
     """The proximal step of L1 and L2 penalties."""
-    weight = weight if is_zero(l1) else shrink(weight, l1 * rate)
-    return weight if is_zero(l2) else weight / (1 + l2 * rate)
+    if not is_zero(l1):
+        weight = shrink(weight, l1 * rate)
+    if not is_zero(l2):
+        weight = weight / (1 + l2 * rate)
+    return weight
 
 
 @dataclass(frozen=True)
 class AdamLike(Rule):
-    """A rule that takes `cautious` (Liang et al., 2024, https://arxiv.org/abs/2411.16085)."""
+    """A rule that takes `cautious` (Liang et al., 2024, https://arxiv.org/abs/2411.16085).
+
+    Args:
+        cautious: If True, drops the elements of a step's direction whose sign is not the
+            gradient's, and scales up the rest.
+    """
 
     cautious: bool = field(default=False, kw_only=True)
 
     def agreeing(self, direction: Array, gradient: Array) -> Array:
-        """If cautious, keeps only what points the gradient's way, scaled up to make good the rest."""
+        """If cautious, keeps the elements with the gradient's sign, divided by the share kept."""
         if not self.cautious:
             return direction
         mask = ops.cast(direction * gradient > 0, ops.dtype(direction))
@@ -82,11 +93,12 @@ class AdamLike(Rule):
 
 @dataclass(frozen=True)
 class Layerwise(Rule):
-    """A rule with a trust ratio, which `exclude_from_layer_adaptation` turns off for some variables."""
+    """A rule with a trust ratio, which `exclude_from_layer_adaptation` can turn off."""
 
-    adapts = True
+    adapts = True  # `for_variable` sets it for each variable.
 
     def unadapted(self) -> Selectors:
+        """The variables that get no trust ratio."""
         raise NotImplementedError
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
@@ -95,7 +107,11 @@ class Layerwise(Rule):
 
 @dataclass(frozen=True)
 class Decoupled(Rule):
-    """Puts `weight_decay` first among the arguments, as Addons does."""
+    """Puts `weight_decay` first among the arguments, as Addons does.
+
+    Args:
+        weight_decay: The share of each weight that a step removes, not multiplied by the rate.
+    """
 
     weight_decay: Rate = 1e-4
 

@@ -17,10 +17,18 @@ class Prodigy(Rule):
         d = max(d, d_coef * r / sum(|s|))      (sums over all variables)
         w = w - a * (m / (sqrt(v) + d * epsilon) + weight_decay * w)
 
-    `beta_3` defaults to sqrt(beta_2). `growth_rate` limits d's growth in one step. With
-    `safeguard_warmup`, s leaves the rate out. Without `decouple`, the decay is added to g.
-
     Mishchenko and Defazio, 2023, https://arxiv.org/abs/2306.06101
+
+    Args:
+        learning_rate: A factor on d. Leave it at 1, or give a schedule that peaks at 1.
+        beta_3: The decay of r and s. Defaults to sqrt(beta_2).
+        weight_decay: The share of each weight that a step removes, multiplied by d and the rate.
+        decouple: If False, `weight_decay * w` is added to g instead.
+        use_bias_correction: If True, a is multiplied by sqrt(1 - beta_2^t) / (1 - beta_1^t).
+        safeguard_warmup: If True, s uses d in place of a, and so leaves the rate out.
+        d0: Where d starts.
+        d_coef: A factor on the estimate of d.
+        growth_rate: If given, the highest factor by which d grows in one step, once it is above d0.
     """
 
     learning_rate: Rate = 1.0
@@ -43,64 +51,65 @@ class Prodigy(Rule):
 
     def shared_slots(self) -> list[Slot]:
         return [
-            Slot("d", (), self.d0),
-            Slot("previous_d", (), self.d0),
-            Slot("d_max", (), self.d0),
+            Slot("d", (), initial=self.d0),
+            Slot("previous_d", (), initial=self.d0),
+            Slot("d_max", (), initial=self.d0),
             Slot("r", ()),
         ]
 
     def step_size(self, d: Array, step: Array) -> Array:
-        correction = (
-            ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
-            if self.use_bias_correction
-            else 1.0
-        )
+        correction = 1.0
+        if self.use_bias_correction:
+            correction = ops.sqrt(1 - self.beta_2**step) / (1 - self.beta_1**step)
         return d * self.learning_rate * correction
 
     def effective_rate(self, shared: State, step: Array) -> Array:
         return self.step_size(shared["previous_d"], step)
 
     def faded(self, total: Array) -> Array:
-        return total * (ops.sqrt(self.beta_2) if self.beta_3 is None else self.beta_3)
+        beta_3 = ops.sqrt(self.beta_2) if self.beta_3 is None else self.beta_3
+        return total * beta_3
 
     def coupled(self, gradient: Array, weight: Array) -> Array:
         return gradient if self.decouple else gradient + self.weight_decay * weight
 
     def next_s(self, s: Array, gradient: Array, d: Array, step: Array) -> Array:
-        size = (
-            d * ops.sign(self.learning_rate) if self.safeguard_warmup else self.step_size(d, step)
-        )
+        if self.safeguard_warmup:
+            # The sign is 0 at a rate of 0, so that such a step adds nothing to s.
+            size = d * ops.sign(self.learning_rate)
+        else:
+            size = self.step_size(d, step)
         return self.faded(s) + d / self.d0 * size * gradient
 
     def measure(self, weight: Array, gradient: Array, state: State, step: Array) -> State:
-        gradient, d = self.coupled(gradient, weight), ops.maximum(state["d"], self.d0)
-        progress = (
-            d / self.d0 * self.step_size(d, step) * ops.sum(gradient * (state["start"] - weight))
-        )
-        size = ops.sum(ops.abs(self.next_s(state["s"], gradient, d, step)))
+        gradient = self.coupled(gradient, weight)
+        d = ops.maximum(state["d"], self.d0)
+        alignment = ops.sum(gradient * (state["start"] - weight))
+        progress = d / self.d0 * self.step_size(d, step) * alignment
+        s = self.next_s(state["s"], gradient, d, step)
+        size = ops.sum(ops.abs(s))
         return {"progress": progress, "size": ops.where(self.learning_rate > 0, size, 0.0)}
 
     def update_shared(self, sums: State, shared: State, step: Array) -> State:
         r = self.faded(shared["r"]) + sums["progress"]
         estimate = divide_or_zero(self.d_coef * r, sums["size"])
-        previous = ops.maximum(shared["d"], self.d0)  # State that was set to zero starts again.
-        d = d_max = ops.maximum(ops.maximum(shared["d_max"], previous), estimate)
+        # If the slots were reset to zero, d starts again from d0.
+        previous = ops.maximum(shared["d"], self.d0)
+        d_max = ops.maximum(ops.maximum(shared["d_max"], previous), estimate)
+        d = d_max
         if self.growth_rate is not None:
-            d = ops.where(
-                previous > self.d0, ops.minimum(d_max, previous * self.growth_rate), d_max
-            )
+            limited = ops.minimum(d_max, previous * self.growth_rate)
+            d = ops.where(previous > self.d0, limited, d_max)
         return {"d": d, "previous_d": previous, "d_max": d_max, "r": r}
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
-        gradient, d = self.coupled(gradient, weight), state["previous_d"]
+        gradient = self.coupled(gradient, weight)
+        d = state["previous_d"]  # `update_shared` has already put the next step's d in "d".
         m, v = moments(state, d * gradient, self.beta_1, self.beta_2)
         u = m / (ops.sqrt(v) + state["d"] * self.epsilon)
         if self.decouple:
             u = u + self.weight_decay * weight
-        return weight - self.step_size(d, step) * u, {
-            "m": m,
-            "v": v,
-            "s": self.next_s(state["s"], gradient, d, step),
-        }
+        s = self.next_s(state["s"], gradient, d, step)
+        return weight - self.step_size(d, step) * u, {"m": m, "v": v, "s": s}

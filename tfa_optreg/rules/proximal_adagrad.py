@@ -17,6 +17,11 @@ class ProximalAdagrad(Rule):
         z = w - a * g;  w = sign(z) * max(|z| - l1 * a, 0) / (1 + l2 * a)
 
     Duchi and Singer, 2009, https://jmlr.org/papers/v10/duchi09a.html
+
+    Args:
+        initial_accumulator_value: Where the sum of squared gradients starts.
+        l1_regularization_strength: The strength of the L1 penalty, l1.
+        l2_regularization_strength: The strength of the L2 penalty, l2.
     """
 
     learning_rate: Rate = 0.001
@@ -34,5 +39,7 @@ class ProximalAdagrad(Rule):
     ) -> tuple[Array, State]:
         accumulator = state["accumulator"] + ops.square(gradient)
         rate = divide_or_zero(self.learning_rate, ops.sqrt(accumulator))
-        l1, l2 = self.l1_regularization_strength, self.l2_regularization_strength
-        return proximal(weight - rate * gradient, rate, l1, l2), {"accumulator": accumulator}
+        z = weight - rate * gradient
+        l1 = self.l1_regularization_strength
+        l2 = self.l2_regularization_strength
+        return proximal(z, rate, l1, l2), {"accumulator": accumulator}

@@ -12,11 +12,9 @@ from tfa_optreg.ops import Array
 
 def _progress(step: Array, start: float, length: float) -> Array:
     """From 0 at `start` to 1 after `length` steps."""
-    return (
-        ops.clip((step - start) / length, 0.0, 1.0)
-        if length
-        else ops.cast(step >= start, ops.dtype(step))
-    )
+    if length == 0:
+        return ops.cast(step >= start, ops.dtype(step))
+    return ops.clip((step - start) / length, 0.0, 1.0)
 
 
 def _cosine(progress: Array) -> Array:
@@ -31,9 +29,16 @@ def _between(start: Array, end: Array, share: Array) -> Array:
 class WarmupStableDecay(Checked):
     """Rises in a line from `initial` to `peak`, stays there, and falls to `final`.
 
-    `decay_shape` is "linear", "cosine" or "sqrt", which falls as 1 - sqrt(progress).
-
     Hagele et al., 2024, https://arxiv.org/abs/2405.18392
+
+    Args:
+        peak: The rate after the warm-up.
+        warmup_steps: The number of steps over which the rate rises.
+        stable_steps: The number of steps for which it then stays at `peak`.
+        decay_steps: The number of steps over which it then falls.
+        initial: The rate at the start of the warm-up.
+        final: The rate after the fall.
+        decay_shape: "linear", "cosine" or "sqrt", which falls as 1 - sqrt(progress).
     """
 
     peak: NonNegative
@@ -47,17 +52,27 @@ class WarmupStableDecay(Checked):
     def rate(self, step: Array) -> Array:
         rising = _between(self.initial, self.peak, _progress(step, 0, self.warmup_steps))
         fallen = _progress(step, self.warmup_steps + self.stable_steps, self.decay_steps)
-        shaped = {"linear": lambda x: x, "cosine": _cosine, "sqrt": ops.sqrt}[self.decay_shape]
-        return _between(rising, self.final, shaped(fallen))
+        if self.decay_shape == "cosine":
+            fallen = _cosine(fallen)
+        elif self.decay_shape == "sqrt":
+            fallen = ops.sqrt(fallen)
+        return _between(rising, self.final, fallen)
 
 
 @dataclass(frozen=True)
 class OneCycle(Checked):
-    """Rises along a cosine from `peak / div_factor` to `peak`, then falls to `final_div_factor` below its start.
+    """Rises along a cosine to `peak`, then falls along a cosine to far below its start.
 
     The arguments and numbers are those of PyTorch's OneCycleLR, without its cycle of momentum.
 
     Smith and Topin, 2017, https://arxiv.org/abs/1708.07120
+
+    Args:
+        peak: The highest rate.
+        total_steps: The number of steps in the rise and the fall together.
+        pct_start: The share of those steps in which the rate rises.
+        div_factor: The rate starts at `peak / div_factor`.
+        final_div_factor: The rate ends at `peak / div_factor / final_div_factor`.
     """
 
     peak: NonNegative
@@ -68,12 +83,15 @@ class OneCycle(Checked):
 
     def rate(self, step: Array) -> Array:
         initial = self.peak / self.div_factor
-        top = self.pct_start * self.total_steps - 1  # Below 0 if the run starts past its peak.
-        rising = _between(initial, self.peak, _cosine(_progress(step, 0, max(top, 0))))
-        fallen = ops.where(
-            step > top, _cosine(_progress(step, top, self.total_steps - 1 - top)), 0.0
-        )
-        return _between(rising, initial / self.final_div_factor, fallen)
+        final = initial / self.final_div_factor
+        # With less than one step to rise in, this is negative: the run starts past its peak.
+        peak_step = self.pct_start * self.total_steps - 1
+        risen = _cosine(_progress(step, 0, max(peak_step, 0)))
+        rising = _between(initial, self.peak, risen)
+        falling_steps = self.total_steps - 1 - peak_step
+        fallen = _cosine(_progress(step, peak_step, falling_steps))
+        fallen = ops.where(step > peak_step, fallen, 0.0)
+        return _between(rising, final, fallen)
 
 
 @dataclass(frozen=True)
@@ -81,25 +99,31 @@ class InverseSqrtDecay(Checked):
     """Rises in a line to `peak`, and then is `peak * sqrt(warmup_steps / step)`.
 
     Vaswani et al., 2017, https://arxiv.org/abs/1706.03762
+
+    Args:
+        peak: The rate after the warm-up.
+        warmup_steps: The number of steps over which the rate rises from 0. With 0 it starts at
+            `peak`, and falls as it would with 1.
     """
 
     peak: NonNegative
     warmup_steps: Count
 
     def rate(self, step: Array) -> Array:
-        top = max(self.warmup_steps, 1)
-        return (
-            self.peak
-            * _progress(step, 0, self.warmup_steps)
-            * ops.sqrt(top / ops.maximum(step, float(top)))
-        )
+        peak_step = max(self.warmup_steps, 1)
+        risen = _progress(step, 0, self.warmup_steps)
+        decay = ops.sqrt(peak_step / ops.maximum(step, float(peak_step)))
+        return self.peak * risen * decay
 
 
 @dataclass(frozen=True)
 class WarmUp(Checked):
-    """Rises in a line from `initial` to where `schedule` starts, and then follows it from its step 0.
+    """Rises in a line from `initial` to where `schedule` starts, and then follows it.
 
-    `schedule` may also be a number.
+    Args:
+        schedule: A schedule or a number. Its step 0 comes at the end of the warm-up.
+        warmup_steps: The number of steps over which the rate rises.
+        initial: The rate at the start of the warm-up.
     """
 
     schedule: Rate
@@ -107,10 +131,9 @@ class WarmUp(Checked):
     initial: NonNegative = 0.0
 
     def rate(self, step: Array) -> Array:
-        later: Any = ops.maximum(step - self.warmup_steps, 0.0)
-        after = (
-            ops.cast(self.schedule(later) + 0 * step, "float32")
-            if callable(self.schedule)
-            else self.schedule
-        )
-        return _between(self.initial, after, _progress(step, 0, self.warmup_steps))
+        target = self.schedule
+        if callable(self.schedule):
+            steps_after_warmup: Any = ops.maximum(step - self.warmup_steps, 0.0)
+            # Adding 0 * step makes an array of a schedule's result that is a plain number.
+            target = ops.cast(self.schedule(steps_after_warmup) + 0 * step, "float32")
+        return _between(self.initial, target, _progress(step, 0, self.warmup_steps))

@@ -17,8 +17,6 @@ class RectifiedAdam(Rectified):
         u = r * m^ / (sqrt(v^) + epsilon) if p >= sma_threshold, else m^
         w = w - learning_rate * (u + weight_decay * w)
 
-    With `total_steps`, the rate rises over `warmup_proportion` of them and then falls to `min_lr`.
-
     Liu et al., 2019, https://arxiv.org/abs/1908.03265
     """
 
@@ -39,4 +37,5 @@ class RectifiedAdam(Rectified):
         m, v = moments(state, gradient, self.beta_1, self.beta_2)
         v, slots = highest(v, state)
         u = self.direction(self.agreeing(m, gradient), v, step)
-        return weight - self.rate(step) * (u + self.weight_decay * weight), {"m": m, **slots}
+        move = self.rate(step) * (u + self.weight_decay * weight)
+        return weight - move, {"m": m, **slots}

@@ -13,10 +13,15 @@ from tfa_optreg.rules.traits import traits
 class RMSprop(AsInKeras):
     """Divides each gradient by the root of its recent mean square.
 
-        v = rho * v + (1 - rho) * g^2      (with `centered`, less the square of g's running mean)
+        v = rho * v + (1 - rho) * g^2
         m = momentum * m + learning_rate * g / sqrt(v + epsilon);  w = w - m
 
     Tieleman and Hinton, 2012, https://www.cs.toronto.edu/~tijmen/csc321/slides/lecture_slides_lec6.pdf
+
+    Args:
+        rho: The decay of v, the running mean of squared gradients.
+        centered: If True, the step uses v less the square of g's running mean, which is g's
+            variance.
     """
 
     learning_rate: Rate = 0.001
@@ -26,10 +31,14 @@ class RMSprop(AsInKeras):
     centered: bool = False
 
     def slots(self) -> list[Slot]:
-        # A centered variance is the difference of two numbers that may be nearly equal.
+        # A centered variance is the difference of two means that may be nearly equal, so both
+        # are kept in float32.
         slots = [Slot("velocity", kind="square", precision="float32" if self.centered else "int8")]
-        slots += [] if is_zero(self.momentum) else [Slot("momentum", kind="momentum")]
-        return [*slots, Slot("average_gradient", precision="float32")] if self.centered else slots
+        if not is_zero(self.momentum):
+            slots.append(Slot("momentum", kind="momentum"))
+        if self.centered:
+            slots.append(Slot("average_gradient", precision="float32"))
+        return slots
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
@@ -37,9 +46,11 @@ class RMSprop(AsInKeras):
         variance = running_mean(state["velocity"], ops.square(gradient), self.rho)
         slots = {"velocity": variance}
         if self.centered:
-            slots["average_gradient"] = running_mean(state["average_gradient"], gradient, self.rho)
-            variance = ops.maximum(variance - ops.square(slots["average_gradient"]), 0.0)
+            mean = running_mean(state["average_gradient"], gradient, self.rho)
+            slots["average_gradient"] = mean
+            variance = ops.maximum(variance - ops.square(mean), 0.0)
         move = self.learning_rate * gradient / ops.sqrt(variance + self.epsilon)
         if "momentum" in state:
-            move = slots["momentum"] = self.momentum * state["momentum"] + move
+            move = self.momentum * state["momentum"] + move
+            slots["momentum"] = move
         return weight - move, slots

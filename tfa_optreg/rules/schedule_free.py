@@ -16,6 +16,12 @@ class ScheduleFree(Rule):
     """Steps a point z, averages it into x, and takes gradients at y, between the two.
 
     The variable holds y, or x while its `evaluating` slot is 1.
+
+    Args:
+        weight_decay: The share of y that a step takes from z, multiplied by the rate.
+        warmup_steps: The number of steps over which the rate rises in a line from 0.
+        r: The power of t in a step's weight in the mean x.
+        weight_lr_power: The power of the highest rate so far in a step's weight in the mean x.
     """
 
     if TYPE_CHECKING:
@@ -43,7 +49,8 @@ class ScheduleFree(Rule):
     def rate(self, step: Array) -> Array:
         if is_zero(self.warmup_steps):
             return self.learning_rate
-        return self.learning_rate * ops.minimum(self.optimizer_step(step) / self.warmup_steps, 1.0)
+        risen = ops.minimum(self.optimizer_step(step) / self.warmup_steps, 1.0)
+        return self.learning_rate * risen
 
     def effective_rate(self, shared: State, step: Array) -> Array:
         return self.rate(step)
@@ -65,26 +72,31 @@ class ScheduleFree(Rule):
         u, slots = self.direction(gradient, state, step)
         u = self.rate(step) * (u + self.weight_decay * y)
         z = state["z"] - u
-        y = y + state["share"] * (z - y) - (1 - self.interpolation()) * (1 - state["share"]) * u
+        # This gives y = interpolation * x + (1 - interpolation) * z, without storing x.
+        share = state["share"]
+        averaged = y + share * (z - y)
+        y = averaged - (1 - self.interpolation()) * (1 - share) * u
         return y, {"z": z, **mode, **slots}
 
     def for_evaluation(self, weight: Array, state: State, step: Array) -> tuple[Array, State]:
         x = weight + (1 - 1 / self.interpolation()) * (state["z"] - weight)
-        is_x = (state["evaluating"] > 0) | (step < 1)
-        return ops.where(is_x, weight, x), {"evaluating": ops.minimum(step, 1.0)}
+        is_already_x = (state["evaluating"] > 0) | (step < 1)
+        return ops.where(is_already_x, weight, x), {"evaluating": ops.minimum(step, 1.0)}
 
     def for_training(self, weight: Array, state: State, step: Array) -> tuple[Array, State]:
         y = weight + (1 - self.interpolation()) * (state["z"] - weight)
-        return ops.where(state["evaluating"] > 0, y, weight), {"evaluating": ops.zeros_like(step)}
+        is_x = state["evaluating"] > 0
+        return ops.where(is_x, y, weight), {"evaluating": ops.zeros_like(step)}
 
     def constrained(
         self, weight: Array, state: State, constraint: Callable[[Array], Array]
     ) -> tuple[Array, State]:
-        # Left free, z would run off, and x with it. y holds z directly, and through this step's share of x.
+        # z is constrained too, or it would drift ever further out, and take its mean x along.
         z = constraint(state["z"])
-        return constraint(
-            weight + (1 - self.interpolation() * (1 - state["share"])) * (z - state["z"])
-        ), {"z": z}
+        # y follows that change: it holds z directly, and through this step's share of x.
+        share_of_z = 1 - self.interpolation() * (1 - state["share"])
+        y = weight + share_of_z * (z - state["z"])
+        return constraint(y), {"z": z}
 
 
 Interpolation: TypeAlias = Annotated[Any, InRange(0, 1, "()", varies=True)]
@@ -101,6 +113,9 @@ class ScheduleFreeSGD(ScheduleFree):
     The model trains at y, and `fit` leaves it at x.
 
     Defazio et al., 2024, https://arxiv.org/abs/2405.15682
+
+    Args:
+        momentum: x's share in y, strictly between 0 and 1.
     """
 
     learning_rate: Rate = 1.0
@@ -126,6 +141,9 @@ class ScheduleFreeAdamW(ScheduleFree):
     The model trains at y, and `fit` leaves it at x.
 
     Defazio et al., 2024, https://arxiv.org/abs/2405.15682
+
+    Args:
+        beta_1: x's share in y, strictly between 0 and 1.
     """
 
     learning_rate: Rate = 0.0025
@@ -145,4 +163,5 @@ class ScheduleFreeAdamW(ScheduleFree):
 
     def direction(self, gradient: Array, state: State, step: Array) -> tuple[Array, State]:
         v = running_mean(state["v"], ops.square(gradient), self.beta_2)
-        return gradient / (ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon), {"v": v}
+        v_hat = unbiased(v, self.beta_2, step)
+        return gradient / (ops.sqrt(v_hat) + self.epsilon), {"v": v}

@@ -37,4 +37,5 @@ class SGD(AsInKeras):
         if "momentum" not in state:
             return weight + descent, {}
         m = self.momentum * state["momentum"] + descent
-        return weight + (self.momentum * m + descent if self.nesterov else m), {"momentum": m}
+        move = self.momentum * m + descent if self.nesterov else m
+        return weight + move, {"momentum": m}

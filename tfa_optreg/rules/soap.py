@@ -19,11 +19,17 @@ class SOAP(Rule):
         w = w - learning_rate * sqrt(1 - beta_2^t) / (1 - beta_1^t) * Q (Q' m / (sqrt(v) + epsilon))
         w = w - learning_rate * weight_decay * w
 
-    The first step only sets C and Q. After that, one power iteration refreshes Q every
-    `precondition_frequency` steps. An axis longer than `max_precondition_dim` gets no C or Q, nor does
-    a vector without `precondition_1d`. `shampoo_beta` defaults to beta_2.
+    The first step only sets C and Q. After that, each refresh of Q is one power iteration.
 
     Vyas et al., 2024, https://arxiv.org/abs/2409.11321
+
+    Args:
+        shampoo_beta: The decay of C. Defaults to beta_2.
+        weight_decay: The share of each weight that a step removes, multiplied by the rate.
+        precondition_frequency: The number of steps from one refresh of Q to the next.
+        max_precondition_dim: An axis longer than this gets no C or Q.
+        precondition_1d: If True, a vector gets a C and a Q too.
+        correct_bias: If False, the factor sqrt(1 - beta_2^t) / (1 - beta_1^t) is left out.
     """
 
     learning_rate: Rate = 0.003
@@ -37,32 +43,38 @@ class SOAP(Rule):
     precondition_1d: bool = False
     correct_bias: bool = True
 
+    # The axes of the variable at hand that have a C and a Q, each with its size.
     axes: ClassVar[tuple[tuple[int, int], ...]] = ()
     supports_lazy = False
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
-        longest = self.max_precondition_dim if len(shape) > 1 or self.precondition_1d else 0
-        return self.knowing(
-            axes=tuple((axis, size) for axis, size in enumerate(shape) if 0 < size <= longest)
-        )
+        if len(shape) < 2 and not self.precondition_1d:
+            return self.knowing(axes=())
+        longest = self.max_precondition_dim
+        axes = tuple((axis, size) for axis, size in enumerate(shape) if 0 < size <= longest)
+        return self.knowing(axes=axes)
 
     def compiles(self) -> bool:
         return not self.axes  # XLA's eigh and QR are far slower than TensorFlow's.
 
     def slots(self) -> list[Slot]:
-        squares = [
-            Slot(f"{name}_{axis}", (size, size))
-            for axis, size in self.axes
-            for name in ("covariance", "basis")
-        ]
-        # Rotating m spreads its rounding errors into directions where v is tiny, and those would take huge steps.
+        # Rotating m spreads its rounding errors into directions where v is tiny, and those would
+        # take huge steps. So an m that is rotated is kept in float32.
         m = Slot("m", kind="momentum", precision="float32" if self.axes else "int8")
-        return [m, Slot("v", kind="square"), *squares, Slot("seen", ())]
+        slots = [m, Slot("v", kind="square")]
+        for axis, size in self.axes:
+            slots.append(Slot(f"covariance_{axis}", (size, size)))
+            slots.append(Slot(f"basis_{axis}", (size, size)))
+        slots.append(Slot("seen", ()))
+        return slots
 
     def rotated(self, x: Array, state: State, back: bool = False) -> Array:
+        """`x` in the eigenbasis, Q' x, or with `back` out of it again, Q x."""
         rank = len(x.shape)
+        basis_axis = 1 if back else 0
         for axis, _ in self.axes:
-            x = ops.tensordot(x, state[f"basis_{axis}"], [axis], [int(back)])
+            x = ops.tensordot(x, state[f"basis_{axis}"], [axis], [basis_axis])
+            # The product leaves the rotated axis last, so it is moved back to its place.
             x = ops.transpose(x, [*range(axis), rank - 1, *range(axis, rank - 1)])
         return x
 
@@ -79,44 +91,54 @@ class SOAP(Rule):
         slots = dict(state)
         for axis, _ in self.axes:
             values, vectors = ops.eigh(_scaled(state[f"covariance_{axis}"]))
-            slots[f"basis_{axis}"] = ops.take(vectors, ops.argsort(-values), 1)
+            largest_first = ops.argsort(-values)
+            slots[f"basis_{axis}"] = ops.take(vectors, largest_first, 1)
         return slots
 
     def refreshed_bases(self, state: State) -> State:
+        """The state after one power iteration, with v reordered as the new bases are."""
         slots = dict(state)
         for axis, _ in self.axes:
             basis = state[f"basis_{axis}"]
-            product = ops.tensordot(_scaled(state[f"covariance_{axis}"]), basis, [1], [0])
-            order = ops.argsort(-ops.diagonal(ops.tensordot(basis, product, [0], [0])))
-            slots["v"] = ops.take(slots["v"], order, axis)
-            slots[f"basis_{axis}"] = ops.qr(ops.take(product, order, 1))[0]
+            covariance = _scaled(state[f"covariance_{axis}"])
+            product = ops.tensordot(covariance, basis, [1], [0])
+            eigenvalues = ops.diagonal(ops.tensordot(basis, product, [0], [0]))
+            largest_first = ops.argsort(-eigenvalues)
+            slots["v"] = ops.take(slots["v"], largest_first, axis)
+            q, _ = ops.qr(ops.take(product, largest_first, 1))
+            slots[f"basis_{axis}"] = q
         return slots
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
-        # Counted for each variable, as one whose first gradient comes late still needs its first basis.
+        # A slot counts the steps, because a variable whose first gradient comes after step 1
+        # still needs its first basis.
         count = state["seen"]
         state = {**state, **self.covariances(gradient, state), "seen": count + 1}
 
+        def begin() -> tuple[Array, State]:
+            return weight, self.first_bases(state)
+
         def descend() -> tuple[Array, State]:
             m = running_mean(state["m"], gradient, self.beta_1)
-            v = running_mean(state["v"], ops.square(self.rotated(gradient, state)), self.beta_2)
-            u = self.rotated(
-                self.rotated(m, state) / (ops.sqrt(v) + self.epsilon), state, back=True
-            )
+            rotated_gradient = self.rotated(gradient, state)
+            v = running_mean(state["v"], ops.square(rotated_gradient), self.beta_2)
+            rotated_u = self.rotated(m, state) / (ops.sqrt(v) + self.epsilon)
+            u = self.rotated(rotated_u, state, back=True)
+
             t = ops.zeros_like(step) + count
-            correction = (
-                ops.sqrt(1 - self.beta_2**t) / (1 - self.beta_1**t) if self.correct_bias else 1.0
-            )
-            moved = (weight - self.learning_rate * correction * u) * (
-                1 - self.learning_rate * self.weight_decay
-            )
+            correction = 1.0
+            if self.correct_bias:
+                correction = ops.sqrt(1 - self.beta_2**t) / (1 - self.beta_1**t)
+            moved = weight - self.learning_rate * correction * u
+            decayed = moved * (1 - self.learning_rate * self.weight_decay)
+
             slots = {**state, "m": m, "v": v}
             is_due = ops.equal(count % self.precondition_frequency, 0)
-            return moved, ops.cond(is_due, lambda: self.refreshed_bases(slots), lambda: slots)
+            return decayed, ops.cond(is_due, lambda: self.refreshed_bases(slots), lambda: slots)
 
-        return ops.cond(count > 0, descend, lambda: (weight, self.first_bases(state)))
+        return ops.cond(count > 0, descend, begin)
 
 
 def _scaled(covariance: Array) -> Array:

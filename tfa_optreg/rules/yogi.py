@@ -20,6 +20,14 @@ class Yogi(AdamLike):
         z = w - a * m;  w = sign(z) * max(|z| - l1 * a, 0) / (1 + l2 * a)
 
     Zaheer et al., 2018, https://papers.nips.cc/paper/8186-adaptive-methods-for-nonconvex-optimization
+
+    Args:
+        beta1: The decay of the momentum. With 0 there is no m, and g takes its place.
+        beta2: A step changes v by at most (1 - beta2) * g^2.
+        l1_regularization_strength: The strength of the L1 penalty, l1.
+        l2_regularization_strength: The strength of the L2 penalty, l2.
+        initial_accumulator_value: Where v starts.
+        activation: "sign", or "tanh" for a smooth form of it.
     """
 
     learning_rate: Rate = 0.01
@@ -32,24 +40,28 @@ class Yogi(AdamLike):
     activation: Literal["sign", "tanh"] = "sign"
 
     def slots(self) -> list[Slot]:
-        v = Slot("v", initial=self.initial_accumulator_value)
-        return [v] if is_zero(self.beta1) else [v, Slot("m", kind="momentum")]
+        slots = [Slot("v", initial=self.initial_accumulator_value)]
+        if not is_zero(self.beta1):
+            slots.append(Slot("m", kind="momentum"))
+        return slots
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         squared = ops.square(gradient)
-        change = (
-            ops.sign(squared - state["v"])
-            if self.activation == "sign"
-            else ops.tanh(10 * (squared - state["v"]))
-        )
-        slots = {"v": state["v"] + (1 - self.beta2) * change * squared}
+        gap = squared - state["v"]
+        change = ops.sign(gap) if self.activation == "sign" else ops.tanh(10 * gap)
+        v = state["v"] + (1 - self.beta2) * change * squared
+        slots = {"v": v}
+
+        m = gradient
         if "m" in state:
-            slots["m"] = running_mean(state["m"], gradient, self.beta1)
+            m = running_mean(state["m"], gradient, self.beta1)
+            slots["m"] = m
+
         rate = self.learning_rate * ops.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
-        rate = rate / (ops.sqrt(slots["v"]) + self.epsilon)
-        moved = weight - rate * self.agreeing(slots.get("m", gradient), gradient)
-        return proximal(
-            moved, rate, self.l1_regularization_strength, self.l2_regularization_strength
-        ), slots
+        rate = rate / (ops.sqrt(v) + self.epsilon)
+        z = weight - rate * self.agreeing(m, gradient)
+        l1 = self.l1_regularization_strength
+        l2 = self.l2_regularization_strength
+        return proximal(z, rate, l1, l2), slots

@@ -1,4 +1,7 @@
-"""Checks this interpreter, says which hosts work in it, and points Bazel at it: python configure.py"""
+"""Checks this interpreter, says which hosts work in it, and points Bazel at it.
+
+python configure.py
+"""
 
 import os
 import shlex
@@ -7,9 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault(
-    "TF_ENABLE_ONEDNN_OPTS", "0"
-)  # Otherwise TensorFlow announces it, at any log level.
+# Otherwise TensorFlow announces it, at any log level.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu", "tensorflow-rocm")
 
@@ -40,11 +42,13 @@ def version_problems(
         )
     if tf_keras is not None and minor(tf_keras) != minor(tensorflow):
         problems.append(
-            f'tf-keras {tf_keras} does not go with TensorFlow {release}. Run: pip install "tf-keras=={release}.*"'
+            f"tf-keras {tf_keras} does not go with TensorFlow {release}. "
+            f'Run: pip install "tf-keras=={release}.*"'
         )
     if keras and numpy and minor(keras) >= (3, 16) and minor(numpy) < (2,):
         problems.append(
-            f'Keras {keras} cannot save a model under NumPy {numpy}. Run: pip install "keras==3.12.*"'
+            f"Keras {keras} cannot save a model under NumPy {numpy}. "
+            'Run: pip install "keras==3.12.*"'
         )
     return problems
 
@@ -54,7 +58,8 @@ def distribution_problems(found: list[str]) -> list[str]:
     if len(found) < 2:
         return []
     return [
-        f"{' and '.join(found)} are both installed. Run: pip uninstall {' '.join(found)}, and then install one."
+        f"{' and '.join(found)} are both installed. "
+        f"Run: pip uninstall {' '.join(found)}, and then install one."
     ]
 
 
@@ -101,20 +106,23 @@ def main() -> None:
     print(f"{'Python':<12}{sys.version.split()[0]} ({sys.executable})")
     for name, version in versions.items():
         print(f"{name:<12}{version or 'not installed'}")
-    if problems := version_problems(*versions.values()) + distribution_problems(
-        list(filter(installed, TENSORFLOWS))
-    ):
+    tensorflows = [name for name in TENSORFLOWS if installed(name)]
+    problems = version_problems(*versions.values()) + distribution_problems(tensorflows)
+    if problems:
         sys.exit("\n".join(problems))
     for device, report in xla_reports().items():
-        print(f"{f'XLA, {device}':<12}{report}")
+        label = f"XLA, {device}"
+        print(f"{label:<12}{report}")
     reports = {host: host_report(host) for host in ("keras3", "keras2", "legacy", "v1")}
     for host, report in reports.items():
         print(f"{host:<12}{report}")
     if "works" not in reports.values():
         sys.exit("No host works in this interpreter.")
     Path(__file__).with_name(".bazelrc").write_text(
-        f"# Written by configure.py.\nbuild --python_path={shlex.quote(sys.executable)}\n"
-        "build --incompatible_use_python_toolchains=false\ntest --test_output=errors\n"
+        "# Written by configure.py.\n"
+        f"build --python_path={shlex.quote(sys.executable)}\n"
+        "build --incompatible_use_python_toolchains=false\n"
+        "test --test_output=errors\n"
     )
     print("Wrote .bazelrc. `bazel test //...` now runs the tests with this interpreter.")
 

@@ -22,7 +22,11 @@ BOUND_BY_ARITHMETIC = ("Muon", "SOAP")
 
 
 def passes(optimizer, name):
-    """The gradient is read; the weight and each slot are read and written, but a starting point is only read."""
+    """How many times a step passes over memory of the weight's size.
+
+    The gradient is read; the weight and each slot are read and written, but a starting point is
+    only read.
+    """
     slots = [
         slot
         for slot in optimizer._parts.stepper.settings.rule_for("w", (2, 2)).slots()

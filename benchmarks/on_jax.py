@@ -1,4 +1,7 @@
-"""Our Adam against optax's, both jitted with their state donated. Needs KERAS_BACKEND=jax and optax."""
+"""Our Adam against optax's, both jitted with their state donated.
+
+Needs KERAS_BACKEND=jax and optax.
+"""
 
 import jax
 import keras

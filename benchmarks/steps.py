@@ -22,7 +22,8 @@ def _variables(optimizer, shapes):
 
 
 def dense(optimizer, shapes, jit_compile=False):
-    # Gradients are held in variables, because passing many tensors into a function costs milliseconds.
+    # Gradients are held in variables, because passing many tensors into a function costs
+    # milliseconds.
     weights, gradients = (
         _variables(optimizer, shapes),
         [tf.Variable(array) for array in workloads.arrays(shapes, 1)],

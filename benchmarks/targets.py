@@ -153,7 +153,10 @@ def first():
 
 
 def shapes():
-    """Many distinct shapes in an eager loop, with options that each add a kernel for every shape."""
+    """Many distinct shapes in an eager loop.
+
+    Each of the options adds a kernel for every shape.
+    """
 
     def two_steps(count):
         kernel.compiled.cache_clear()
@@ -182,7 +185,8 @@ def _peak_megabytes(step):
 
 
 def memory():
-    # Only this allocator keeps statistics. It is chosen at start-up, and would change the other sections' times.
+    # Only this allocator keeps statistics. It is chosen at start-up, and would change the other
+    # sections' times.
     environment = os.environ | {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
     subprocess.run(
         [sys.executable, "-c", f"import {__name__} as t; t.report_peaks()"],
@@ -192,7 +196,10 @@ def memory():
 
 
 def report_peaks():
-    """All that the allocator holds at the peak of a whole `fit` step, for a model with the large workload's weights."""
+    """All that the allocator holds at the peak of a whole `fit` step.
+
+    The model has the large workload's weights.
+    """
     results = []
     for dtype, arguments in (
         ("float32", {}),
@@ -228,7 +235,10 @@ def report_peaks():
 
 
 def importing():
-    program = "import time, tensorflow, keras; t = time.perf_counter(); import tfa_optreg; print(time.perf_counter() - t)"
+    program = (
+        "import time, tensorflow, keras; t = time.perf_counter(); "
+        "import tfa_optreg; print(time.perf_counter() - t)"
+    )
     times = [
         float(
             subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout

@@ -7,7 +7,10 @@ import numpy as np
 
 
 def transformer(layers, width):
-    """16 shapes for each layer: attention, a feed-forward block four times as wide, and two norms."""
+    """16 shapes for each layer.
+
+    They are those of attention, a feed-forward block four times as wide, and two norms.
+    """
     attention = [(width, width), (width,)] * 4
     feed_forward = [(width, 4 * width), (4 * width,), (4 * width, width), (width,)]
     return (attention + feed_forward + [(width,)] * 4) * layers

@@ -1,6 +1,7 @@
 """How soon each optimizer reaches the loss that a tuned Keras AdamW ends on.
 
-python examples/compare.py [NAME ...] [--tasks transformer convolutional recommender] [--seeds 3] [--out comparison]
+python examples/compare.py [NAME ...] [--tasks transformer convolutional recommender]
+                           [--seeds 3] [--out comparison]
 
 Without names, each task has its own candidates. Writes table.md and losses.png.
 """
@@ -50,56 +51,91 @@ def recipe(name):
 
 
 def tuned(runner, start, steps):
-    """Tries rates a factor of 2 apart, always beside the best so far. Returns it, and whether it lies at an edge."""
-    losses, task = {}, runner.task
-    while len(losses) < (task.trials if start else 1):
+    """Tries rates a factor of 2 apart, always beside the best so far.
+
+    Returns the best, and whether it lies at an edge.
+    """
+    task = runner.task
+    trials = task.trials if start else 1
+    losses = {}
+    while len(losses) < trials:
         best = min(losses, key=losses.get, default=0)
-        power = min((p for p in range(-9, 10) if p not in losses), key=lambda p: abs(p - best))
-        losses[power] = measure(
-            runner, start * 2**power, steps, task.tuning_seeds, task.validation
-        )[1].mean()
+        untried = [p for p in range(-9, 10) if p not in losses]
+        power = min(untried, key=lambda p: abs(p - best))
+        rate = start * 2**power
+        _, seed_losses = measure(runner, rate, steps, task.tuning_seeds, task.validation)
+        losses[power] = seed_losses.mean()
     best = min(losses, key=losses.get)
-    return start * 2**best, bool(start) and best in (min(losses), max(losses))
+    is_at_edge = bool(start) and best in (min(losses), max(losses))
+    return start * 2**best, is_at_edge
 
 
 def measure(runner, rate, steps, seeds, part):
     """The median seconds, and each seed's loss on that part of the data."""
-    runs = [(runner.run(rate, steps, seed), runner.loss(part)) for seed in seeds]
-    return np.median([seconds for seconds, _ in runs]), np.array([loss for _, loss in runs])
+    seconds = []
+    losses = []
+    for seed in seeds:
+        seconds.append(runner.run(rate, steps, seed))
+        losses.append(runner.loss(part))
+    return np.median(seconds), np.array(losses)
 
 
 def compare(task, names, seeds):
-    """For each candidate: its rate, its seconds of compiling, and (steps, seconds, losses) for ever shorter runs."""
-    results, target = {}, None
+    """Tunes and times each candidate.
+
+    Returns for each: its rate, its seconds of compiling, and (steps, seconds, losses) for ever
+    shorter runs.
+    """
+    results = {}
+    target = None
     for name in [BASELINE, *names]:
         make, start = recipe(name)
         runner = tasks.Runner(task, make)
         rate, is_at_edge = tuned(runner, start, task.steps)
         runs = []
-        for steps in (max(20, 20 * round(share * task.steps / 20)) for share in LENGTHS):
-            runs.append((steps, *measure(runner, rate, steps, range(1, seeds + 1), task.test)))
-            print(
-                f"{name} at {rate:.3g}, {steps} steps: {runs[-1][2].mean():.4f} in {runs[-1][1]:.1f} s",
-                flush=True,
-            )
-            target = target or runs[0][2].mean()
-            if name == BASELINE or runs[-1][2].mean() > target:
+        for share in LENGTHS:
+            steps = max(20, 20 * round(share * task.steps / 20))
+            seconds, losses = measure(runner, rate, steps, range(1, seeds + 1), task.test)
+            runs.append((steps, seconds, losses))
+            loss = losses.mean()
+            print(f"{name} at {rate:.3g}, {steps} steps: {loss:.4f} in {seconds:.1f} s", flush=True)
+            target = target or full_run_losses(runs).mean()
+            if name == BASELINE or loss > target:
                 break
-        results[name] = (
-            f"{rate:.3g}" + " (at an edge)" * is_at_edge if rate else "none",
-            runner.compile_seconds,
-            runs,
-        )
+        results[name] = (rate_label(rate, is_at_edge), runner.compile_seconds, runs)
     return results
 
 
+def full_run_losses(runs):
+    _, _, losses = runs[0]
+    return losses
+
+
+def rate_label(rate, is_at_edge):
+    if not rate:
+        return "none"
+    return f"{rate:.3g} (at an edge)" if is_at_edge else f"{rate:.3g}"
+
+
+def baseline_run(results):
+    """The seconds and the mean loss of the baseline's full run."""
+    _, _, runs = results[BASELINE]
+    _, seconds, losses = runs[0]
+    return seconds, losses.mean()
+
+
 def rows(title, results):
-    _, baseline, losses = results[BASELINE][2][0]
+    baseline_seconds, target = baseline_run(results)
     for name, (rate, compiling, runs) in results.items():
-        reached = [run for run in runs if run[2].mean() <= losses.mean()]
-        steps, seconds, _ = reached[-1] if reached else ("not reached", math.nan, None)
-        timing = f"{seconds:.1f} | {seconds / baseline:.2f}" if reached else " | "
-        loss = f"{runs[0][2].mean():.3f} ± {runs[0][2].std():.3f}"
+        reached = [(steps, seconds) for steps, seconds, losses in runs if losses.mean() <= target]
+        if reached:
+            steps, seconds = reached[-1]
+            timing = f"{seconds:.1f} | {seconds / baseline_seconds:.2f}"
+        else:
+            steps = "not reached"
+            timing = " | "
+        losses = full_run_losses(runs)
+        loss = f"{losses.mean():.3f} ± {losses.std():.3f}"
         yield f"| {title} | {name} | {rate} | {loss} | {steps} | {timing} | {compiling:.1f} |"
 
 
@@ -110,9 +146,11 @@ def plot(everything, path):
     names = list(dict.fromkeys(name for results in everything.values() for name in results))
     for panel, (title, results) in zip(panels[0], everything.items(), strict=True):
         for name, (_, _, runs) in results.items():
-            points = [(seconds, losses.mean()) for _, seconds, losses in runs]
-            panel.plot(*zip(*points, strict=True), "o-", label=name, color=f"C{names.index(name)}")
-        panel.axhline(results[BASELINE][2][0][2].mean(), color="gray", linestyle=":")
+            times = [seconds for _, seconds, _ in runs]
+            means = [losses.mean() for _, _, losses in runs]
+            panel.plot(times, means, "o-", label=name, color=f"C{names.index(name)}")
+        _, target = baseline_run(results)
+        panel.axhline(target, color="gray", linestyle=":")
         panel.set(title=title, xlabel="seconds of a whole run", ylabel="test loss at its end")
         panel.set_xlim(left=0)
         panel.legend()
@@ -137,7 +175,8 @@ def main():
     try:
         if arguments.usr_dir:
             tfa.import_usr_dir(arguments.usr_dir)
-        list(map(recipe, arguments.names))
+        for name in arguments.names:
+            recipe(name)  # Rejects an unknown name before any training.
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
@@ -145,17 +184,17 @@ def main():
     for title in arguments.tasks:
         task = tasks.TASKS[title]()
         if arguments.epochs:
-            task.steps = 20 * math.ceil(
-                arguments.epochs * len(task.train[0]) / task.batch_size / 20
-            )
-        everything[title] = compare(task, arguments.names or CANDIDATES[title], arguments.seeds)
+            steps = arguments.epochs * len(task.train[0]) / task.batch_size
+            task.steps = 20 * math.ceil(steps / 20)
+        names = arguments.names or CANDIDATES[title]
+        everything[title] = compare(task, names, arguments.seeds)
     lines = [
-        "| Task | Optimizer | Rate | Loss of a full run | Steps to AdamW's loss | Seconds | Share | Compiling |"
-    ]
-    lines += [
+        "| Task | Optimizer | Rate | Loss of a full run | Steps to AdamW's loss "
+        "| Seconds | Share | Compiling |",
         "|---" * 8 + "|",
-        *(row for title, results in everything.items() for row in rows(title, results)),
     ]
+    for title, results in everything.items():
+        lines.extend(rows(title, results))
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "table.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
     plot(everything, arguments.out / "losses.png")

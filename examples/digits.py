@@ -15,7 +15,8 @@ import tfa_optreg
 
 def data():
     """(images, labels) for training and for testing. 360 images are held out."""
-    images, labels = shuffle(*load_digits(return_X_y=True), random_state=0)
+    images, labels = load_digits(return_X_y=True)
+    images, labels = shuffle(images, labels, random_state=0)
     images = (images / 16).astype("float32")
     return (images[:-360], labels[:-360]), (images[-360:], labels[-360:])
 
@@ -50,11 +51,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model.save(f"{folder}/digits.keras")
         model = keras.models.load_model(f"{folder}/digits.keras")
-    print(
-        f"Loaded {type(model.optimizer).__name__} at step {int(model.optimizer.iterations.numpy())}. Resuming."
-    )
+    step = int(model.optimizer.iterations.numpy())
+    print(f"Loaded {type(model.optimizer).__name__} at step {step}. Resuming.")
     model.fit(*train, initial_epoch=10, epochs=20, verbose=2)
-    print(f"Held-out accuracy: {model.evaluate(*test, verbose=0)[1]:.3f}")
+    _, accuracy = model.evaluate(*test, verbose=0)
+    print(f"Held-out accuracy: {accuracy:.3f}")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """What 16-bit and 8-bit state cost in held-out loss.
 
-python examples/small_state.py phonemes   # Adam, NovoGrad and Lion on the transformer, three seeds each
-python examples/small_state.py digits     # every rule, one seed
+python examples/small_state.py phonemes  # Adam, NovoGrad and Lion on the transformer, 3 seeds each
+python examples/small_state.py digits    # every rule, one seed
 """
 
 import argparse
+import functools
 
 import digits
 import keras
@@ -22,10 +23,13 @@ RATES = {
     "LAMB": 0.01,
     "Muon": 0.01,
     "NovoGrad": 0.01,
+    "Adagrad": 0.05,
+    "Ftrl": 0.05,
+    "ProximalAdagrad": 0.05,
+    "RowwiseAdagrad": 0.05,
+    "SGD": 0.05,
+    "SGDW": 0.05,
 }
-RATES |= dict.fromkeys(
-    ["Adagrad", "Ftrl", "ProximalAdagrad", "RowwiseAdagrad", "SGD", "SGDW"], 0.05
-)
 ARGUMENTS = {
     "ConditionalGradient": {"learning_rate": 0.99, "lambda_": 20.0},
     "Ftrl": {"initial_accumulator_value": 1e-8},
@@ -39,12 +43,12 @@ def on_phonemes():
     for name, rate in (("Adam", 0.01), ("NovoGrad", 0.03), ("Lion", 0.002)):
         cells = []
         for form in FORMS:
-            runner = tasks.Runner(
-                task, lambda rate, n=name, f=form: getattr(tfa.optimizers, n)(rate, state_dtype=f)
-            )
-            losses = [
-                (runner.run(rate, 200, seed), runner.loss(task.test))[1] for seed in (1, 2, 3)
-            ]
+            make = functools.partial(getattr(tfa.optimizers, name), state_dtype=form)
+            runner = tasks.Runner(task, make)
+            losses = []
+            for seed in (1, 2, 3):
+                runner.run(rate, 200, seed)
+                losses.append(runner.loss(task.test))
             cells.append(f"{np.mean(losses):.3f} ± {np.std(losses):.3f}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
@@ -57,7 +61,8 @@ def linear_model(optimizer):
 
 def on_digits():
     train, test = digits.data()
-    for name in (rule.__name__ for rule in tfa.rules.BUILT_IN):
+    for rule in tfa.rules.BUILT_IN:
+        name = rule.__name__
         cells = []
         for form in FORMS:
             keras.utils.set_random_seed(0)
@@ -66,9 +71,11 @@ def on_digits():
                 f"tfa_optreg>{name}", state_dtype=form, jit_compile=False, **arguments
             )
             # AdagradDA forgets the initial weights, which hidden layers need.
-            model = (linear_model if name == "AdagradDA" else digits.build_model)(optimizer)
+            build_model = linear_model if name == "AdagradDA" else digits.build_model
+            model = build_model(optimizer)
             model.fit(*train, epochs=10, verbose=0)
-            cells.append("{:.3f}, {:.3f}".format(*model.evaluate(*test, 360, verbose=0)))
+            loss, accuracy = model.evaluate(*test, 360, verbose=0)
+            cells.append(f"{loss:.3f}, {accuracy:.3f}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
@@ -79,4 +86,7 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=["phonemes", "digits"])
     task = parser.parse_args().task
     print("| Rule | float32 | bfloat16 | int8 |\n|---|---|---|---|")
-    on_phonemes() if task == "phonemes" else on_digits()
+    if task == "phonemes":
+        on_phonemes()
+    else:
+        on_digits()

@@ -1,4 +1,7 @@
-"""Times training from inside `fit`, which can idle for seconds afterwards until tf.data's tuning thread wakes."""
+"""Times training from inside `fit`.
+
+`fit` can idle for seconds afterwards, until tf.data's tuning thread wakes.
+"""
 
 import time
 

@@ -30,33 +30,35 @@ class Task:
 
 
 def split(x, y, held_out):
-    return (
-        (x[2 * held_out :], y[2 * held_out :]),
-        (x[:held_out], y[:held_out]),
-        (x[held_out : 2 * held_out], y[held_out : 2 * held_out]),
-    )
+    train = x[2 * held_out :], y[2 * held_out :]
+    validation = x[:held_out], y[:held_out]
+    test = x[held_out : 2 * held_out], y[held_out : 2 * held_out]
+    return train, validation, test
 
 
 def transformer(width=64):
     """Reads a word's letters, and predicts each of its phonemes from the earlier ones."""
     _, letters, sounds = phonemes.data(60_000)
     tokens = np.concatenate([letters + len(phonemes.PHONEMES), sounds[:, :-1]], 1)
-    length, layers = tokens.shape[1], keras.layers
+    length = tokens.shape[1]
+    layers = keras.layers
 
     def build_model():
         given = keras.Input((length,), dtype="int32")
         places = keras.ops.cumsum(keras.ops.ones_like(given), 1) - 1
-        x = layers.Embedding(int(tokens.max()) + 1, width)(given) + layers.Embedding(length, width)(
-            places
-        )
+        embedded_tokens = layers.Embedding(int(tokens.max()) + 1, width)(given)
+        embedded_places = layers.Embedding(length, width)(places)
+        x = embedded_tokens + embedded_places
         for _ in range(2):
             normal = layers.LayerNormalization()(x)
             x = x + layers.MultiHeadAttention(2, width // 2)(normal, normal, use_causal_mask=True)
-            x = x + layers.Dense(width)(
-                layers.Dense(2 * width, "relu")(layers.LayerNormalization()(x))
-            )
+            narrow = layers.Dense(width)
+            widen = layers.Dense(2 * width, "relu")
+            normal = layers.LayerNormalization()(x)
+            x = x + narrow(widen(normal))
         said = layers.LayerNormalization()(x[:, phonemes.LENGTH :])
-        return keras.Model(given, layers.Dense(len(phonemes.PHONEMES), name="head")(said))
+        logits = layers.Dense(len(phonemes.PHONEMES), name="head")(said)
+        return keras.Model(given, logits)
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=phonemes.PAD)
     return Task(
@@ -72,8 +74,11 @@ def transformer(width=64):
 
 def convolutional():
     """Reads the digits, each placed anywhere on a canvas of 12 by 12."""
-    images, labels = map(np.concatenate, zip(*digits.data(), strict=True))
-    random, layers = np.random.RandomState(0), keras.layers
+    (train_images, train_labels), (test_images, test_labels) = digits.data()
+    images = np.concatenate([train_images, test_images])
+    labels = np.concatenate([train_labels, test_labels])
+    random = np.random.RandomState(0)
+    layers = keras.layers
 
     def placed(x, y, copies):
         corners = random.randint(0, 5, (copies * len(x), 2))
@@ -92,17 +97,10 @@ def convolutional():
         ]
         return keras.Sequential([keras.Input((12, 12, 1)), *body, *top])
 
-    parts = [
-        placed(*part, copies)
-        for part, copies in zip(split(images, labels, 300), (20, 5, 5), strict=True)
-    ]
-    return Task(
-        build_model,
-        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        *parts,
-        batch_size=64,
-        steps=600,
-    )
+    train, validation, test = split(images, labels, 300)
+    parts = [placed(*train, copies=20), placed(*validation, copies=5), placed(*test, copies=5)]
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    return Task(build_model, loss, *parts, batch_size=64, steps=600)
 
 
 def ratings():
@@ -121,26 +119,38 @@ TASKS = {"transformer": transformer, "convolutional": convolutional, "recommende
 
 
 class Fitted(keras.optimizers.schedules.LearningRateSchedule):
-    """A tenth of a run warms up, and the rest decays in a line. Variables hold the peak and the length."""
+    """A tenth of a run warms up, and the rest decays in a line.
+
+    Variables hold the peak and the length.
+    """
 
     def __init__(self):
-        self.peak, self.steps = tf.Variable(0.0), tf.Variable(1.0)
+        self.peak = tf.Variable(0.0)
+        self.steps = tf.Variable(1.0)
         self.shape = tfa.schedules.WarmupStableDecay(1.0, 100, 0, 900)
 
     def __call__(self, step):
-        return self.peak * self.shape(1000 * (tf.cast(step, "float32") + 0.5) / self.steps)
+        thousandths = 1000 * (tf.cast(step, "float32") + 0.5) / self.steps
+        return self.peak * self.shape(thousandths)
 
     def get_config(self):
         return {}
 
 
 class Runner:
-    """One model and optimizer, traced once and then reset for each run. `make` takes the rate's schedule."""
+    """One model and optimizer, traced once and then reset for each run.
+
+    `make` takes the rate's schedule.
+    """
 
     def __init__(self, task, make):
-        self.task, self.schedule, self.model = task, Fitted(), task.build_model()
+        self.task = task
+        self.schedule = Fitted()
+        self.model = task.build_model()
         self.model.compile(make(self.schedule), task.loss, steps_per_execution=20)
-        self.compile_seconds = self.run(0.0, 20, 0) - self.run(0.0, 20, 0)
+        cold_seconds = self.run(0.0, 20, 0)
+        warm_seconds = self.run(0.0, 20, 0)
+        self.compile_seconds = cold_seconds - warm_seconds
 
     def run(self, rate, steps, seed):
         """Trains from the start, and returns the seconds that took."""
@@ -151,18 +161,21 @@ class Runner:
         else:
             for variable in self.model.optimizer.variables:
                 variable.assign(np.zeros(variable.shape))
-        self.schedule.peak.assign(rate), self.schedule.steps.assign(steps)
-        (x, y), size = self.task.train, self.task.batch_size
+        self.schedule.peak.assign(rate)
+        self.schedule.steps.assign(steps)
+        x, y = self.task.train
+        size = self.task.batch_size
         random = np.random.RandomState(seed)
-        order = np.concatenate(
-            [random.permutation(len(x)) for _ in range(steps * size // len(x) + 1)]
-        )[: steps * size]
-        batches = tf.data.Dataset.from_tensor_slices(
-            tuple(v[order].reshape(steps, size, *v.shape[1:]) for v in (x, y))
-        )
+        epochs = steps * size // len(x) + 1
+        shuffles = [random.permutation(len(x)) for _ in range(epochs)]
+        order = np.concatenate(shuffles)[: steps * size]
+        x_batches = x[order].reshape(steps, size, *x.shape[1:])
+        y_batches = y[order].reshape(steps, size, *y.shape[1:])
+        batches = tf.data.Dataset.from_tensor_slices((x_batches, y_batches))
         stopwatch = Stopwatch()
         self.model.fit(batches, verbose=0, shuffle=False, callbacks=[stopwatch])
         return stopwatch.seconds
 
     def loss(self, part):
-        return float(np.nan_to_num(self.model.evaluate(*part, 500, verbose=0), nan=np.inf))
+        loss = self.model.evaluate(*part, 500, verbose=0)
+        return float(np.nan_to_num(loss, nan=np.inf))

@@ -26,7 +26,10 @@ if importlib.util.find_spec("tensorflow"):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test that fits or distributes takes the first host in the quick run, and the others in the slow one."""
+    """A test that fits or distributes takes the first host in the quick run.
+
+    It takes the others in the slow one.
+    """
     from tests.support import HOSTS
 
     for item in items:
@@ -49,7 +52,10 @@ def undo_registrations():
 
 @pytest.fixture(autouse=True)
 def compile_only_where_asked(request, monkeypatch):
-    """Compiling takes most of a small test's time, so it is on only for tests marked `xla` or `cluster`."""
+    """Compiling is on only for tests marked `xla` or `cluster`.
+
+    It takes most of a small test's time.
+    """
     if importlib.util.find_spec("tensorflow") and not {"xla", "cluster"} & set(request.keywords):
         monkeypatch.setattr("tfa_optreg.hosts.devices.xla_works", lambda _: False)
 

@@ -48,7 +48,8 @@ RATES = {
 }
 
 
-# One rule of each structure: fused, with scalar slots, with shared ones, with slots by row, and a wrapper.
+# One rule of each structure: fused, with scalar slots, with shared ones, with slots by row, and a
+# wrapper.
 QUICK = ("Adam", "NovoGrad", "Prodigy", "RowwiseAdagrad", "Lookahead")
 
 

@@ -124,7 +124,10 @@ def test_a_wheel_built_from_the_sdist_trains_by_name(tmp_path):
     assert (tmp_path / "site/tfa_optreg/optimizers/keras3.pyi").exists() and (
         tmp_path / "site/tfa_optreg/py.typed"
     ).exists()
-    program = f"import tfa_optreg; assert '/site/' in tfa_optreg.__file__\n{python_blocks(ROOT / 'README.md')[0]}"
+    program = (
+        "import tfa_optreg; assert '/site/' in tfa_optreg.__file__\n"
+        f"{python_blocks(ROOT / 'README.md')[0]}"
+    )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path / "site", check=True)
 
 

@@ -1,4 +1,7 @@
-"""A rule of one's own. Try it with: python examples/digits.py --usr_dir examples/my_optimizers --optimizer tiger"""
+"""A rule of one's own.
+
+Try it with: python examples/digits.py --usr_dir examples/my_optimizers --optimizer tiger
+"""
 
 from dataclasses import dataclass
 

@@ -57,7 +57,10 @@ def test_a_config_written_without_a_model_is_not_read_by_place(host):
 
 
 def paired(saved, present, in_model=True):
-    """Each side is a dict from path to a number. Zero stands for all zeros, and others for distinct values."""
+    """Each side is a dict from path to a number.
+
+    Zero stands for all zeros, and others for distinct values.
+    """
     sides = [
         dict(enumerate(identity.names(list(side), [(4,)] * len(side)))) for side in (saved, present)
     ]

@@ -35,7 +35,10 @@ every_route = pytest.mark.parametrize(
 
 
 def net(host, optimizer, frozen=()):
-    """Two nested models, in which automatic names shift with each build and shapes are all alike."""
+    """Two nested models.
+
+    Their automatic names shift with each build, and their shapes are all alike.
+    """
     keras = library(host)
     parts = [keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, "tanh")]) for _ in range(2)]
     model = keras.Sequential([keras.Input((4,)), *parts])

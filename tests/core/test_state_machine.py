@@ -56,7 +56,10 @@ CONFIGURED = {"rate": 0.05, "beta": 0.8, "decay": 0.0}
 
 
 class Machine(RuleBasedStateMachine):
-    """Layers of one shape with automatic names, so that neither shapes nor names can tell them apart."""
+    """Layers of one shape with automatic names.
+
+    Neither shapes nor names can tell them apart.
+    """
 
     def __init__(self, host, kind, folder):
         super().__init__()

@@ -40,7 +40,10 @@ def dataset(context=None):
 
 
 def train(strategy, case, coordinator=None, checkpoint=None):
-    """Eight steps: by `fit` in Keras 2, and by a custom loop in Keras 3. Returns all weights as one vector."""
+    """Eight steps: by `fit` in Keras 2, and by a custom loop in Keras 3.
+
+    Returns all weights as one vector.
+    """
     host, name, arguments = case
     keras = hosts.load(host).library
     if host == "keras3":

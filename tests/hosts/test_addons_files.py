@@ -86,5 +86,7 @@ def test_a_real_addons_keeps_its_names(imports):
     support.run_python(f"""
         import tensorflow as tf, {imports}
         tfa_optreg.register_optimizer("other")(lambda learning_rate, hparams: None)
-        assert tf.keras.utils.get_registered_object("Addons>NovoGrad") is tensorflow_addons.optimizers.NovoGrad
+        assert tf.keras.utils.get_registered_object(
+            "Addons>NovoGrad"
+        ) is tensorflow_addons.optimizers.NovoGrad
     """)

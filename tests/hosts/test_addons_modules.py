@@ -53,7 +53,9 @@ def test_standing_in():
         from tensorflow_addons.optimizers import LazyAdam, weight_decay_optimizers
         from tensorflow_addons.optimizers.utils import fit_bn
         ours = tfa_optreg.optimizers
-        assert (tfa.optimizers.LAMB, lamb.LAMB, weight_decay_optimizers.SGDW) == (ours.LAMB, ours.LAMB, ours.SGDW)
+        assert (tfa.optimizers.LAMB, lamb.LAMB, weight_decay_optimizers.SGDW) == (
+            ours.LAMB, ours.LAMB, ours.SGDW
+        )
         try:
             tfa.metrics.RSquare
         except ImportError as error:

@@ -32,8 +32,8 @@ def test_classes_are_real_and_documented(host):
     cls = importlib.import_module(f"tfa_optreg.optimizers.{host}").NovoGrad
     assert issubclass(cls, hosts.load(host).base) and pickle.loads(pickle.dumps(cls)) is cls
     assert str(inspect.signature(cls)).startswith(
-        "(learning_rate=0.001, beta_1=0.9, beta_2=0.999, epsilon=1e-07, weight_decay=0.0, grad_averaging=False, "
-        "amsgrad=False, name='NovoGrad', *, variant='addons',"
+        "(learning_rate=0.001, beta_1=0.9, beta_2=0.999, epsilon=1e-07, weight_decay=0.0, "
+        "grad_averaging=False, amsgrad=False, name='NovoGrad', *, variant='addons',"
     )
     assert (
         "grad_averaging=False" in pydoc.render_doc(cls)
@@ -195,7 +195,8 @@ def test_without_tf_keras_the_error_names_the_command():
     if "keras3" not in HOSTS:
         pytest.skip("TensorFlow 2.15 has its own Keras 2")
     done = support.run_python(
-        "import sys; sys.modules['tf_keras'] = None; import tfa_optreg; tfa_optreg.optimizers.keras2",
+        "import sys; sys.modules['tf_keras'] = None; "
+        "import tfa_optreg; tfa_optreg.optimizers.keras2",
         check=False,
     )
     minor = ".".join(support.tf.__version__.split(".")[:2])

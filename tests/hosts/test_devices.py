@@ -46,7 +46,10 @@ def test_no_state_is_left_on_the_host_of_a_gpu():
 
 
 def host_side_ops(graph):
-    """The types of those ops on whole slots that, beside a GPU, would have an operand on the host."""
+    """The types of certain ops on whole slots.
+
+    They are those that, beside a GPU, would have an operand on the host.
+    """
     from tensorflow.python.framework import kernels
 
     def fits(kernel, op):
@@ -193,8 +196,12 @@ def test_a_lazy_step_traces_to_rows_on_a_tpu(cores):
 
         class Resolver(tf.distribute.cluster_resolver.SimpleClusterResolver):
             def get_tpu_system_metadata(self):
-                names = [f"/job:localhost/replica:0/task:0/device:TPU:{{i}}" for i in range({cores})]
-                return TPUSystemMetadata({cores}, 1, {cores}, None, [_DeviceAttributes(n, "TPU", 0, 0) for n in names])
+                names = [
+                    f"/job:localhost/replica:0/task:0/device:TPU:{{i}}" for i in range({cores})
+                ]
+                return TPUSystemMetadata(
+                    {cores}, 1, {cores}, None, [_DeviceAttributes(n, "TPU", 0, 0) for n in names]
+                )
 
         tf.config.set_soft_device_placement(True)
         strategy = tf.distribute.TPUStrategy(Resolver(tf.train.ClusterSpec({{}})))
@@ -204,14 +211,18 @@ def test_a_lazy_step_traces_to_rows_on_a_tpu(cores):
             optimizer.build([table])
 
         def step():
-            optimizer.apply_gradients([(tf.IndexedSlices(tf.ones((3, 4)), tf.constant([1, 2, 1]), [1000, 4]), table)])
+            optimizer.apply_gradients(
+                [(tf.IndexedSlices(tf.ones((3, 4)), tf.constant([1, 2, 1]), [1000, 4]), table)]
+            )
 
         def run():
             strategy.run(step)
 
         graph = tf.function(run).get_concrete_function().graph
         assert sum(op.type == "ResourceScatterUpdate" for op in graph.get_operations()) == 3
-        assert not [op for op in graph.get_operations() for out in op.outputs if out.shape == [1000, 4]]
+        assert not [
+            op for op in graph.get_operations() for out in op.outputs if out.shape == [1000, 4]
+        ]
     """)
 
 
@@ -251,16 +262,24 @@ def test_soap_s_products_survive_a_device_that_rounds_their_operands(monkeypatch
 def test_large_slots_are_sharded_like_their_variables_on_jax():
     program = """
         import keras, numpy as np, tfa_optreg as tfa
-        layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 4), ["batch", "model"]))
+        layouts = keras.distribution.LayoutMap(
+            keras.distribution.DeviceMesh((1, 4), ["batch", "model"])
+        )
         layouts[".*dense.*kernel"] = ("model", None)
         parallel = keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
         keras.distribution.set_distribution(parallel)
         for inner in (tfa.optimizers.NovoGrad(), tfa.optimizers.Adam(state_dtype="int8")):
             model = keras.Sequential([keras.Input((4096,)), keras.layers.Dense(4096)])
             model.compile(tfa.optimizers.Lookahead(inner, 2), "mse")
-            assert np.isfinite(model.fit(np.ones((8, 4096)), np.ones((8, 4096)), 4, verbose=0).history["loss"]).all()
-            matrices = [variable.value for variable in model.optimizer.variables if len(variable.shape) == 2]
-            assert len(matrices) > 1 and {value.addressable_shards[0].data.shape[0] for value in matrices} == {1024}
+            assert np.isfinite(
+                model.fit(np.ones((8, 4096)), np.ones((8, 4096)), 4, verbose=0).history["loss"]
+            ).all()
+            matrices = [
+                variable.value for variable in model.optimizer.variables if len(variable.shape) == 2
+            ]
+            assert len(matrices) > 1 and {
+                value.addressable_shards[0].data.shape[0] for value in matrices
+            } == {1024}
     """
     support.run_python(program, XLA_FLAGS="--xla_force_host_platform_device_count=4")
 
@@ -272,8 +291,13 @@ def test_nnx_mode():
         import keras, numpy as np, tfa_optreg as tfa
         model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
         model.compile(tfa.optimizers.Lookahead(tfa.optimizers.Adam(0.125)), "mse")
-        losses = model.fit(np.ones((8, 2)), 9 * np.ones((8, 1)), epochs=3, verbose=0).history["loss"]
-        assert losses[-1] < losses[0] and model.optimizer.optimizer.get_config()["learning_rate"] == 0.125
+        losses = model.fit(
+            np.ones((8, 2)), 9 * np.ones((8, 1)), epochs=3, verbose=0
+        ).history["loss"]
+        assert (
+            losses[-1] < losses[0]
+            and model.optimizer.optimizer.get_config()["learning_rate"] == 0.125
+        )
     """
     support.run_python(program, KERAS_NNX_ENABLED="true")
 

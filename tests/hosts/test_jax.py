@@ -67,7 +67,9 @@ jax.distributed.initialize("127.0.0.1:23600", 2, {process})
 import keras, numpy as np, tfa_optreg as tfa
 layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["batch", "model"]))
 layouts[".*kernel"] = (None, "model")
-parallel = keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch", auto_shard_dataset=False)
+parallel = keras.distribution.ModelParallel(
+    layout_map=layouts, batch_dim_name="batch", auto_shard_dataset=False
+)
 keras.distribution.set_distribution(parallel)
 keras.utils.set_random_seed(0)
 x = np.random.RandomState(0).normal(size=(16, 8)).astype("float32")
@@ -75,10 +77,14 @@ model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])
 model.compile(tfa.optimizers.MovingAverage(tfa.optimizers.Adam(0.05), 0.9), "mse")
 assert not model.weights[0].value.is_fully_addressable
 callbacks = [tfa.callbacks.AveragedEvaluation()]
-logs = model.fit(x, x, 8, 3, shuffle=False, validation_data=(x, x), callbacks=callbacks, verbose=0).history
+logs = model.fit(
+    x, x, 8, 3, shuffle=False, validation_data=(x, x), callbacks=callbacks, verbose=0
+).history
 loss = model.evaluate(x, x, verbose=0)
 assert loss < logs["val_loss"][-1] < logs["val_loss"][0]
-assert len(tfa.find_learning_rate(model, x, x, steps=8, batch_size=8, shuffle=False, verbose=0).losses) == 8
+assert len(
+    tfa.find_learning_rate(model, x, x, steps=8, batch_size=8, shuffle=False, verbose=0).losses
+) == 8
 assert model.evaluate(x, x, verbose=0) == loss and not model.weights[0].value.is_fully_addressable
 """
 

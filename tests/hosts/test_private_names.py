@@ -1,4 +1,7 @@
-"""Importing the package harms no program, and a private name that is missing costs only its own feature."""
+"""Importing the package harms no program.
+
+A private name that is missing costs only its own feature.
+"""
 
 import ast
 import logging
@@ -231,7 +234,8 @@ def test_whatever_goes_wrong_in_publishing_is_logged_and_not_raised(monkeypatch,
     assert f"Keras {keras.__version__}" in caplog.text
 
 
-# Private names of PyTorch's and of NamedTuple's, and those of which only our own classes or files know.
+# Private names of PyTorch's and of NamedTuple's, and those of which only our own classes or files
+# know.
 NOT_THEIRS = {
     "_replace",
     "_fields",
@@ -271,9 +275,16 @@ def test_the_source_reads_no_private_name_that_is_not_listed():
 PATCHED = """
 import tfa_optreg as tfa, keras, numpy as np
 def patched():
-    owners = [*keras.Model.__mro__, keras.callbacks.CallbackList, *keras.optimizers.Optimizer.__mro__]
-    owners += [module for name, module in sys.modules.items() if name.startswith("keras.src.saving")]
-    found = [member for owner in owners for member in vars(owner).values() if isinstance(member, types.FunctionType)]
+    owners = [
+        *keras.Model.__mro__, keras.callbacks.CallbackList, *keras.optimizers.Optimizer.__mro__
+    ]
+    owners += [
+        module for name, module in sys.modules.items() if name.startswith("keras.src.saving")
+    ]
+    found = [
+        member for owner in owners for member in vars(owner).values()
+        if isinstance(member, types.FunctionType)
+    ]
     return [member for member in found if "tfa_optreg" in member.__code__.co_filename]
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
 model.compile("adam", "mse")
@@ -294,11 +305,14 @@ model.optimizer.summary()
 @support.needs_keras3
 @pytest.mark.slow
 def test_a_keras_that_has_renamed_its_private_names_still_imports_and_trains(tmp_path):
-    names = """
-        ALL_OBJECTS_DICT _load_state _h5_entry_group save_optimizer_weights_to_hdf5_group _flatten_layers _var_key
-        _trainable_variables _trainable_variables_indices _learning_rate _iterations _variables _inner_optimizers
-        _model_variables_moving_average _save_model _apply_weight_decay _use_weight_decay _path _layout _value
-    """
+    names = (
+        "\n        ALL_OBJECTS_DICT _load_state _h5_entry_group"
+        " save_optimizer_weights_to_hdf5_group _flatten_layers _var_key"
+        "\n        _trainable_variables _trainable_variables_indices"
+        " _learning_rate _iterations _variables _inner_optimizers"
+        "\n        _model_variables_moving_average _save_model _apply_weight_decay"
+        " _use_weight_decay _path _layout _value\n    "
+    )
     pattern = re.compile(rf"\b({'|'.join(names.split())})\b")
     copy = shutil.copytree(Path(keras.__file__).parent, tmp_path / "keras")
     for file in copy.rglob("*.py"):

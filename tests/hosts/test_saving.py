@@ -104,7 +104,8 @@ def load(host, kind, path):
 
 def outcome(model):
     fit(model, 2)
-    # Sorted, because a stock legacy optimizer lists its slots in the order in which a checkpoint restored them.
+    # Sorted, because a stock legacy optimizer lists its slots in the order in which a checkpoint
+    # restored them.
     return sorted(
         np.asarray(value).tobytes().hex()
         for value in model.get_weights() + model.optimizer.get_weights()[:-1]
@@ -139,7 +140,10 @@ def test_every_route_resumes_exactly_in_a_fresh_process(cases, tmp_path):
         import json
         from tests.hosts.test_saving import load, outcome
         names = {list(expected)}
-        print(json.dumps({{name: outcome(load(*name.split("-")[:2], "{tmp_path}/" + name)) for name in names}}))
+        print(json.dumps({{
+            name: outcome(load(*name.split("-")[:2], "{tmp_path}/" + name))
+            for name in names
+        }}))
     """)
     resumed = json.loads(done.stdout.splitlines()[-1])
     assert [name for name in expected if resumed[name] != expected[name]] == []
@@ -238,7 +242,10 @@ def train_with_backup(host, folder, kill):
 @pytest.mark.slow
 @pytest.mark.xla
 def test_a_killed_job_ends_as_an_unbroken_one(host, tmp_path):
-    program = f"from tests.hosts.test_saving import train_with_backup as t; t({host!r}, '{tmp_path}/killed', True)"
+    program = (
+        "from tests.hosts.test_saving import train_with_backup as t; "
+        f"t({host!r}, '{tmp_path}/killed', True)"
+    )
     assert support.run_python(program, check=False).returncode == -signal.SIGKILL
     resumed, batches = train_with_backup(host, f"{tmp_path}/killed", False)
     assert batches == 8

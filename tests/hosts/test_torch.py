@@ -166,23 +166,33 @@ def test_small_state_on_a_mesh_trains_as_without_one():
         x = np.random.RandomState(0).normal(size=(32, 64)).astype("float32")
 
         def trained(optimizer):
-            model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64, kernel_initializer="zeros")])
+            model = keras.Sequential(
+                [keras.Input((64,)), keras.layers.Dense(64, kernel_initializer="zeros")]
+            )
             model.compile(optimizer, "mse")
             return model.fit(x, x, 8, 3, shuffle=False, verbose=0).history["loss"]
 
         def optimizers():
-            small = [tfa.optimizers.Adam(0.01, state_dtype=form) for form in (None, "bfloat16", "int8")]
-            return [*small, tfa.optimizers.Lookahead(tfa.optimizers.LAMB(0.01, skip_nonfinite=True), 2)]
+            small = [
+                tfa.optimizers.Adam(0.01, state_dtype=form) for form in (None, "bfloat16", "int8")
+            ]
+            return [
+                *small, tfa.optimizers.Lookahead(tfa.optimizers.LAMB(0.01, skip_nonfinite=True), 2)
+            ]
 
         expected = list(map(trained, optimizers()))
         keras.distribution.initialize()
-        layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 1), ["batch", "model"]))
+        layouts = keras.distribution.LayoutMap(
+            keras.distribution.DeviceMesh((1, 1), ["batch", "model"])
+        )
         layouts[".*kernel"] = (None, "model")
         parallel = keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
         keras.distribution.set_distribution(parallel)
         for optimizer, losses in zip(optimizers(), expected):
             np.testing.assert_allclose(trained(optimizer), losses, 1e-3)
-            assert any(type(variable.value).__name__ == "DTensor" for variable in optimizer.variables)
+            assert any(
+                type(variable.value).__name__ == "DTensor" for variable in optimizer.variables
+            )
         """,
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT="23500",

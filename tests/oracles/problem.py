@@ -21,7 +21,10 @@ def initial_weights(dtype="float32"):
 
 
 def gradients(step, weights, sparse=False):
-    """Noise whose size changes with the step, plus a pull towards zero. A sparse gradient is (values, rows)."""
+    """Noise whose size changes with the step, plus a pull towards zero.
+
+    A sparse gradient is (values, rows).
+    """
     random = np.random.RandomState(1000 + step)
     size = (1.0, 0.2, 2.0)[step % 3]
     dense = [(size * random.normal(size=w.shape) + 0.5 * w).astype(w.dtype) for w in weights]

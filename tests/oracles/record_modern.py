@@ -1,4 +1,6 @@
-"""Records modern.npz. Needs torch, optax, timm, madgrad, prodigyopt, schedulefree and pytorch-optimizer.
+"""Records modern.npz.
+
+Needs torch, optax, timm, madgrad, prodigyopt, schedulefree and pytorch-optimizer.
 
 python -m tests.oracles.record_modern
 """
@@ -33,7 +35,10 @@ def timm(module):
 
 
 def with_torch(cls, rate, evaluates=False, **arguments):
-    """Yields the weights after each step; with `evaluates`, a schedule-free optimizer's evaluation weights."""
+    """Yields the weights after each step.
+
+    With `evaluates`, they are a schedule-free optimizer's evaluation weights.
+    """
     weights = [torch.nn.Parameter(torch.tensor(weight)) for weight in problem.initial_weights()]
     optimizer = cls(weights, lr=value_at(rate, 0), **arguments)
     for step in range(problem.STEPS):
@@ -188,7 +193,8 @@ def cases():
             with_torch(sgd, rate, momentum=0.7, **both, **mode),
         )
 
-    # optax gives Muon's step to matrices alone, so it sees the kernel flattened and the embedding as a vector.
+    # optax gives Muon's step to matrices alone, so it sees the kernel flattened and the embedding
+    # as a vector.
     yield "Muon", {}, with_optax(optax.contrib.muon, 1e-3, [(4, 3), (3,), (6, 4), (12,)])
     both = {
         **decay,

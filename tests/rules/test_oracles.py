@@ -60,8 +60,9 @@ def recorded(file, share):
     for index, (case, expected) in enumerate(problem.load(file)):
         for host in KERAS_HOSTS if "optimizer" in case["arguments"] else HOSTS:
             if ON_TENSORFLOW or not case.get("sparse"):
-                # The quick run has each class's last case, uncompiled. Other hosts are compared with the first
-                # in the contract suite, so the slow run gives them only that case too.
+                # The quick run has each class's last case, uncompiled. Other hosts are compared
+                # with the first in the contract suite, so the slow run gives them only that case
+                # too.
                 name, is_last = (
                     f"{file}{index}-{case['class']}-{host}",
                     last[case["class"]] == index,

@@ -278,7 +278,8 @@ def test_muon_in_bfloat16_takes_nearly_the_same_steps():
         for gradient in gradients:
             step(optimizer, [gradient], [weight])
         results += values([weight])
-    # The iteration magnifies rounding: in NumPy, rounding each operation to bfloat16 changes its result by 3 to 10%.
+    # The iteration magnifies rounding: in NumPy, rounding each operation to bfloat16 changes its
+    # result by 3 to 10%.
     assert 1e-4 < np.linalg.norm(results[1] - results[0]) / np.linalg.norm(results[0]) < 0.15
 
 

@@ -10,7 +10,8 @@ from tests.zoo import exhibits
 MAIN = support.HOSTS[0]
 KERAS = support.library(MAIN)
 FIRST_PARTS = "bias|beta|part0"  # A pattern that chooses some variables of most layers.
-# Outside `jit`, JAX compiles each operation for each shape. These exhibits have three shapes between them.
+# Outside `jit`, JAX compiles each operation for each shape. These exhibits have three shapes
+# between them.
 FEW_SHAPES = [
     "Dense",
     "SimpleRNN",
@@ -133,7 +134,10 @@ class Case(NamedTuple):
 
 
 def shared_pairs(seed, options=SHARED_OPTIONS):
-    """Every pair that can be given together, in rounds of a tournament: each round has each option once."""
+    """Every pair that can be given together, in rounds of a tournament.
+
+    Each round has each option once.
+    """
     players = random.Random(seed).sample(options, len(options))
     players += [None] * (len(players) % 2)
     half, pairs = len(players) // 2, []
@@ -154,14 +158,20 @@ def with_shared_pairs(rules, seed, count=None, options=SHARED_OPTIONS):
 
 
 def with_own_options(rules, seed):
-    """Each option of each rule's own, beside a shared one. None is a decay that would keep a fused kernel away."""
+    """Each option of each rule's own, beside a shared one.
+
+    None is a decay that would keep a fused kernel away.
+    """
     partners = [option for option in SHARED_OPTIONS if option != "weight_decay"]
     turns = itertools.cycle(random.Random(seed).sample(partners, len(partners)))
     return [(rule, (own, next(turns))) for rule in rules for own in OWN_OPTIONS_OF.get(rule, ())]
 
 
 def dealt(plans, seed, share, among=None, always=(), host=MAIN):
-    """A case for each rule and its options, with `share` exhibits. None comes twice before all have come once."""
+    """A case for each rule and its options, with `share` exhibits.
+
+    None comes twice before all have come once.
+    """
     names = list(among or exhibits.layer_kinds(support.library(host)))
     deck = itertools.cycle(random.Random(seed).sample(names, len(names)))
     cases = []

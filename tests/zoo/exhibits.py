@@ -20,7 +20,10 @@ LONGEST_PRECONDITIONED = (
 
 
 class Exhibit(NamedTuple):
-    """A function that makes a layer, and the shape of one example. With `ids`, examples are whole numbers below it."""
+    """A function that makes a layer, and the shape of one example.
+
+    With `ids`, examples are whole numbers below it.
+    """
 
     make: Callable
     shape: tuple
@@ -117,7 +120,10 @@ def _square():
 
 
 def foreign(keras):
-    """The classes of `keras.layers` that adopt a framework's own variables, where that framework is the backend."""
+    """The classes of `keras.layers` that adopt a framework's own variables.
+
+    Each is given only where that framework is the backend.
+    """
     layers = keras.layers
 
     def torch_module():

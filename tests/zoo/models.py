@@ -1,6 +1,7 @@
 """Small models whose automatic names say nothing of the order in which their layers run.
 
-Each function makes one model, in either of two orders, and gives it with two of its layers that have the same shapes.
+Each function makes one model, in either of two orders, and gives it with two of its layers that
+have the same shapes.
 """
 
 from tests.zoo import custom

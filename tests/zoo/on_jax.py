@@ -1,4 +1,8 @@
-"""JAX compiles each operation for each shape, which would make building the zoo cost more than testing it."""
+"""Makes the zoo cheap to build on JAX.
+
+JAX compiles each operation for each shape, which would make building the zoo cost more than testing
+it.
+"""
 
 import contextlib
 from unittest import mock
@@ -12,7 +16,10 @@ _RANDOM = ("VarianceScaling", "Orthogonal", "RandomNormal", "RandomUniform")
 
 @contextlib.contextmanager
 def cheap_initializers(seed):
-    """NumPy draws the random weights. Unlike PyTorch's, a JAX array keeps no trace of how it was computed."""
+    """NumPy draws the random weights.
+
+    Unlike PyTorch's, a JAX array keeps no trace of how it was computed.
+    """
     random = np.random.RandomState(seed)
 
     def draw(_, shape, dtype=None):

@@ -58,7 +58,10 @@ def assert_moved_alike(sample, actual, expected, shares=1e-4):
 
 
 def assert_same_state(actual, expected):
-    """Slots that show in the weights only later, such as an average or a cycle's sum, must be right too."""
+    """Slots that show in the weights only later must be right too.
+
+    An average and a cycle's sum are examples.
+    """
     for index, (one, other) in enumerate(
         zip(support.state(actual), support.state(expected), strict=True)
     ):

@@ -1,4 +1,7 @@
-"""An exhibit's own variables, with gradients from backward passes. Each is made once, when it is first needed."""
+"""An exhibit's own variables, with gradients from backward passes.
+
+Each is made once, when it is first needed.
+"""
 
 import functools
 import zlib
@@ -82,7 +85,8 @@ def specimen(keras, name):
     start = [np.array(value) for value in support.values(variables)]
     backward = _backward_function(layer, lambda output: ops.sum(ops.sin(output + 1)), batches[0])
     first = backward(batches[0])
-    # The second pass is from a little way downhill, where no LoRA factor is zero, and so both have a gradient.
+    # The second pass is from a little way downhill, where no LoRA factor is zero, and so both have
+    # a gradient.
     slopes = as_arrays(first)
     assign(
         variables,
@@ -112,7 +116,10 @@ def _scaled(gradient, factor):
 
 
 def gradient_steps(sample, count, spoiled=None):
-    """Gradients for that many steps, which change in size, sign and rows. One at step `spoiled` is not finite."""
+    """Gradients for that many steps, which change in size, sign and rows.
+
+    One at step `spoiled` is not finite.
+    """
     factors = [1.0, 0.7, -0.4, 2.0, 0.03, -1.3, 0.9]
     steps = [
         [_scaled(gradient, factors[index]) for gradient in sample.passes[index % 2]]

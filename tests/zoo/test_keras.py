@@ -10,7 +10,8 @@ from tests.zoo.outcomes import assert_moved_alike, copies, outcome, steps_for
 
 pytestmark = support.needs_keras3
 
-# Our AdamW follows Addons, whose decay ignores the rate. Keras's Muon and ScheduleFreeAdamW have other arguments.
+# Our AdamW follows Addons, whose decay ignores the rate. Keras's Muon and ScheduleFreeAdamW have
+# other arguments.
 KERAS_NAMES = {
     name: name
     for name in ("Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "Nadam", "Lion")
@@ -22,7 +23,10 @@ OWN = [("Adam", "amsgrad"), ("SGD", "nesterov"), ("RMSprop", "centered")]
 
 
 def slow_cases():
-    """Each rule with a way of clipping and one more option. Keras takes only one way of clipping at a time."""
+    """Each rule with a way of clipping and one more option.
+
+    Keras takes only one way of clipping at a time.
+    """
     plans = [
         (rule, (CLIPS[i % len(CLIPS)], OTHERS[i % len(OTHERS)]))
         for i, rule in enumerate(KERAS_NAMES)

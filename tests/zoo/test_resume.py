@@ -86,7 +86,10 @@ def both_ends(host, architecture, optimizer_for, path, is_in_first_cycle):
 
 
 def resume_cases():
-    """Each architecture with each route. The choices of variables, and the times of saving, take turns."""
+    """Each architecture with each route.
+
+    The choices of variables, and the times of saving, take turns.
+    """
     architectures = [models.functional, models.blocks, models.subclassed, models.nested_and_shared]
     quick = (MAIN, models.blocks, ".keras")
     for host in NEW_HOSTS:
@@ -209,7 +212,10 @@ def assert_resumes(names, path, done, share):
 @pytest.mark.slow
 @pytest.mark.parametrize(("part", "route"), list(enumerate(ROUTES_FOR_THE_ZOO)))
 def test_a_share_of_the_zoo_in_the_first_cycle(route, part, tmp_path):
-    """All biases are still zero, and all scales one. PyTorch, where it costs least, takes the whole zoo."""
+    """All biases are still zero, and all scales one.
+
+    PyTorch, where it costs least, takes the whole zoo.
+    """
     names = [*exhibits.stock(KERAS), *exhibits.composed(KERAS)]
     stride = {"torch": 2, "tensorflow": 6 if MAIN == "keras3" else 12, "jax": 16}[BACKEND]
     assert_resumes(names[part::stride], tmp_path / f"model{route}", done=1, share=None)

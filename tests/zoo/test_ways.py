@@ -41,7 +41,10 @@ def listed(quick=(), slow=()):
 
 
 def allowed_shares(plain):
-    """State in few bits is rounded at random, and a row draws other numbers at another place in a sparse gradient."""
+    """State in few bits is rounded at random.
+
+    A row draws other numbers at another place in a sparse gradient.
+    """
     state_dtype = plain.optimizer.get_config().get("state_dtype")
     dense = {None: 1e-4, "bfloat16": 1e-3, "int8": 5e-3}[state_dtype]
     by_row = {None: 1e-4, "bfloat16": 1e-2, "int8": 1e-1}[state_dtype]

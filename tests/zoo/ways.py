@@ -1,4 +1,7 @@
-"""The ways to take steps. Each takes an optimizer, variables and each step's gradients, and says whether it ran."""
+"""The ways to take steps.
+
+Each takes an optimizer, variables and each step's gradients, and says whether it ran.
+"""
 
 import contextlib
 from importlib import import_module
@@ -38,7 +41,10 @@ def eagerly(optimizer, variables, steps):
 
 
 def plainly(optimizer, variables, steps):
-    """The rule as it is written, one operation at a time. The optimizer must have `jit_compile=False`."""
+    """The rule as it is written, one operation at a time.
+
+    The optimizer must have `jit_compile=False`.
+    """
     assert not optimizer.get_config()["jit_compile"]
     with _unfused():
         return eagerly(
@@ -116,5 +122,6 @@ def under_jit(optimizer, variables, steps):
     return len(traces) < len(steps)
 
 
-# What a test takes when the way is not its subject. JAX would compile each operation for each shape by itself.
+# What a test takes when the way is not its subject. JAX would compile each operation for each shape
+# by itself.
 cheaply = under_jit if BACKEND == "jax" else eagerly

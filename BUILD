@@ -34,11 +34,12 @@ py_library(
     )
     for name, paths in {
         "contract": ["tests/test_contract.py"],
-        "core": ["tests/core"],
         "hosts": ["tests/hosts"],
         "project": ["tests/test_project.py"],
         "registry": ["tests/registry"],
         "rules": ["tests/rules"],
+        "saving": ["tests/saving"],
+        "settings": ["tests/settings"],
         "step": ["tests/step"],
         "training": ["tests/training"],
         "zoo": ["tests/zoo"],

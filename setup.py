@@ -4,8 +4,10 @@ from setuptools import find_packages, setup
 
 setup(
     name="tfa_optreg",
-    version="0.1.0",
-    description="Optimizers for TensorFlow and Keras, by name: the successor to tensorflow_addons.optimizers",
+    description=(
+        "Optimizers for TensorFlow and Keras, by name: "
+        "the successor to tensorflow_addons.optimizers"
+    ),
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",

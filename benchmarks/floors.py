@@ -5,6 +5,7 @@ from pathlib import Path
 from benchmarks import steps
 from benchmarks.workloads import LARGE, medians, report
 from tfa_optreg import rules
+from tfa_optreg.hosts.internals import stepper_of
 
 # A pass reads or writes one number for each weight. These rules first need a sum over the variable.
 EXTRA_PASSES = {
@@ -29,7 +30,7 @@ def passes(optimizer, name):
     """
     slots = [
         slot
-        for slot in optimizer._parts.stepper.settings.rule_for("w", (2, 2)).slots()
+        for slot in stepper_of(optimizer).settings.rule_for("w", (2, 2)).slots()
         if slot.shape_for((2, 2)) == (2, 2)
     ]
     return 3 + sum(1 if slot.name == "start" else 2 for slot in slots) + EXTRA_PASSES.get(name, 0)

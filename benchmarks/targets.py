@@ -15,7 +15,7 @@ from benchmarks import steps
 from benchmarks.steps import ours
 from benchmarks.workloads import LARGE, MANY, medians, report, seconds, zipf_ids
 from tfa_optreg import hosts
-from tfa_optreg.step import kernel
+from tfa_optreg.step.engines import xla
 
 HOST = "keras3"
 
@@ -133,7 +133,7 @@ def table():
 
 
 def _first_step(optimizer, shapes):
-    kernel.compiled.cache_clear()
+    xla.compiled.cache_clear()
     step = steps.dense(optimizer, shapes)
     return seconds(step), step
 
@@ -159,7 +159,7 @@ def shapes():
     """
 
     def two_steps(count):
-        kernel.compiled.cache_clear()
+        xla.compiled.cache_clear()
         optimizer, weights = (
             ours("Adam", HOST, skip_nonfinite=True, use_ema=True),
             [keras.Variable(np.ones(n + 1, "f")) for n in range(count)],

@@ -14,7 +14,7 @@ import tfa_optreg as tfa
 from tests.fixtures import models
 from tfa_optreg import hosts
 from tfa_optreg.registry import names
-from tfa_optreg.registry.entries import RuleEntry
+from tfa_optreg.registry.rule_entry import RuleEntry
 
 ROOT = Path(__file__).parents[1]
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"

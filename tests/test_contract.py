@@ -19,7 +19,7 @@ from tests.support import (
     step,
     values,
 )
-from tfa_optreg.rules.arguments import kinds
+from tfa_optreg import fields
 
 WRAPPERS = {
     "Lookahead": {"sync_period": 2},
@@ -81,7 +81,7 @@ def make(name, host, **arguments):
             specs = [{"optimizer": inner, "weights": [*PATHS, "layer/a", "a"]}]
             return support.space(host).MultiOptimizer(optimizer_specs=specs)
         return getattr(support.space(host), name)(inner, **WRAPPERS[name])
-    if "learning_rate" in kinds(RULES[name]):
+    if "learning_rate" in fields.annotations(RULES[name]):
         arguments.setdefault("learning_rate", RATES.get(name, 0.05))
     return support.make(name, host, **arguments)
 
@@ -211,7 +211,7 @@ def test_resumes_exactly_from_a_checkpoint(name, host, tmp_path):
 
 @grid(names=RULES)
 def test_bad_arguments_are_refused(name, host):
-    for argument in kinds(RULES[name]):
+    for argument in fields.annotations(RULES[name]):
         for bad in (
             float("nan"),
             1 if argument in ("learning_rate_power", "beta_2_decay") else -1,

@@ -1,8 +1,12 @@
-"""Optimizers for TensorFlow and Keras. After this import, `model.compile(optimizer="Novograd")` works."""
+"""Optimizers for TensorFlow and Keras.
+
+After this import, `model.compile(optimizer="Novograd")` works.
+"""
 
 from tfa_optreg import callbacks, ops, optimizers, registry, schedules
 from tfa_optreg.addons import modules as _modules
 from tfa_optreg.addons.modules import stand_in_for_addons
+from tfa_optreg.checks import Fraction, Rate, Seed
 from tfa_optreg.ops import Array
 from tfa_optreg.registry import (
     create_optimizer,
@@ -15,12 +19,11 @@ from tfa_optreg.registry import (
 )
 from tfa_optreg.registry import plugins as _plugins
 from tfa_optreg.registry import publish as _publish
-from tfa_optreg.rules.arguments import Fraction, Rate, Seed
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.training.multipliers import layerwise_decay
 from tfa_optreg.training.rate_finder import find_learning_rate
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Array",
@@ -50,7 +53,8 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """After `import tfa_optreg as tfa`, a program written for Addons may ask for `tfa.layers`."""
-    if (module := _modules.submodule(__name__, name)) is None:
+    module = _modules.submodule(__name__, name)
+    if module is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return module
 

@@ -19,8 +19,9 @@ def __getattr__(name: str) -> _Any:
         return _types.SimpleNamespace(**_classes(name))
     if name in __all__:
         return _classes(_hosts.default())[name]
-    if module := _modules.submodule("tfa_optreg", f"callbacks.{name}"):
-        return module
+    as_in_addons = _modules.submodule("tfa_optreg", f"callbacks.{name}")
+    if as_in_addons is not None:
+        return as_in_addons
     if f"callbacks.{name}" in _modules.REPLACEMENTS:
         raise _modules.refusal("callbacks", name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

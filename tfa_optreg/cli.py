@@ -9,13 +9,56 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 from absl import app, flags
 
 from tfa_optreg import hosts
-from tfa_optreg.registry import create, import_usr_dir, names
-from tfa_optreg.registry.entries import Entry, FactoryEntry, RuleEntry, stock_class
+from tfa_optreg.registry import calling, import_usr_dir, names
+from tfa_optreg.registry.entries import Entry, FactoryEntry, stock_class
+
+_USAGE = "Usage: python -m tfa_optreg (list [PATTERN] | show NAME) [--usr_dir DIR]"
+
+
+def table(pattern: str) -> str:
+    """One line for each optimizer that matches a glob."""
+    entries = names.entries(pattern)
+    if not entries:
+        raise ValueError(
+            f"No optimizer matches {pattern!r}. A * stands for any letters, as in '*adam*'."
+        )
+    rows = [("NAME", "ALIASES", "HOSTS", "SUMMARY")]
+    for entry in entries:
+        name, *aliases = names.names_of(entry)
+        summary = entry.description().partition("\n")[0]
+        rows.append((name, ", ".join(aliases), _hosts_text(entry), summary))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(lines)
+
+
+def page(name: str) -> str:
+    """An optimizer's equations, paper and arguments."""
+    entry = names.find(name).entry
+    working = _working_hosts(entry)
+    lines = [entry.name, "", entry.description(), "", f"Hosts: {_hosts_text(entry)}"]
+    shadowing = ", ".join(host for host in working if stock_class(entry.name, host))
+    if entry.is_rule and shadowing:
+        ours = names.PREFIX + entry.name
+        lines.append(f"In {shadowing} this name is the host's own class; ours is {ours}")
+    if working:
+        lines += ["", f"Arguments ({working[0]}):", *_argument_lines(entry, working[0])]
+    return "\n".join(lines)
+
+
+def _argument_lines(entry: Entry, host: str) -> list[str]:
+    constructor = entry.own_constructor(host) or entry.constructor(host)
+    assert constructor is not None
+    lines = []
+    for parameter in calling.parameters_of(constructor):
+        default = entry.defaults.get(parameter.name, parameter.default)
+        shown_default = "" if default is parameter.empty else f" = {default!r}"
+        lines.append(f"  {parameter.name}{shown_default}")
+    return lines
 
 
 def _working_hosts(entry: Entry) -> list[str]:
@@ -24,43 +67,6 @@ def _working_hosts(entry: Entry) -> list[str]:
 
 def _hosts_text(entry: Entry) -> str:
     return "(factory)" if isinstance(entry, FactoryEntry) else ", ".join(_working_hosts(entry))
-
-
-def table(pattern: str) -> str:
-    """One line for each optimizer that matches a glob."""
-    rows = [("NAME", "ALIASES", "HOSTS", "SUMMARY")]
-    for entry in names.entries(pattern):
-        name, *aliases = names.names_of(entry)
-        rows.append(
-            (name, ", ".join(aliases), _hosts_text(entry), entry.description().partition("\n")[0])
-        )
-    if len(rows) == 1:
-        raise ValueError(
-            f"No optimizer matches {pattern!r}. A * stands for any letters, as in '*adam*'."
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def page(name: str) -> str:
-    """An optimizer's equations, paper and arguments."""
-    entry, _ = names.find(name)
-    working = _working_hosts(entry)
-    lines = [entry.name, "", entry.description(), "", f"Hosts: {_hosts_text(entry)}"]
-    if isinstance(entry, RuleEntry) and (
-        shadowed := [host for host in working if stock_class(entry.name, host)]
-    ):
-        lines.append(
-            f"In {', '.join(shadowed)} this name is the host's own class; ours is {names.PREFIX}{entry.name}"
-        )
-    for host in working[:1]:
-        lines += ["", f"Arguments ({host}):"]
-        for parameter in create.parameters_of(entry.own_target(host) or entry.target(host)):
-            default = entry.defaults.get(parameter.name, parameter.default)
-            lines.append(
-                f"  {parameter.name}" + ("" if default is parameter.empty else f" = {default!r}")
-            )
-    return "\n".join(lines)
 
 
 @contextlib.contextmanager
@@ -79,13 +85,16 @@ def _without_startup_noise() -> Iterator[None]:
 
 def _answer(arguments: list[str], folders: list[str]) -> str:
     command = arguments[0].lower() if arguments else ""
-    if (command, len(arguments)) not in (("list", 1), ("list", 2), ("show", 2)):
-        raise ValueError("Usage: python -m tfa_optreg (list [PATTERN] | show NAME) [--usr_dir DIR]")
+    operands = arguments[1:]
+    is_list = command == "list" and len(operands) <= 1
+    is_show = command == "show" and len(operands) == 1
+    if not is_list and not is_show:
+        raise ValueError(_USAGE)
     for folder in folders:
         import_usr_dir(folder)
-    return (
-        page(arguments[1]) if command == "show" else table(arguments[1] if arguments[1:] else "*")
-    )
+    if is_show:
+        return page(operands[0])
+    return table(operands[0] if operands else "*")
 
 
 def run() -> None:
@@ -93,16 +102,14 @@ def run() -> None:
         "usr_dir", [], "A package folder that registers optimizers.", module_name=sys.argv[0]
     )
 
-    def main(argv: list[Any]) -> None:
+    def main(argv: list[str]) -> None:
         try:
             with _without_startup_noise():
                 text = _answer(argv[1:], usr_dirs.value)
+        except (ValueError, OSError) as error:
+            sys.exit(str(error))
         except Exception as error:  # A user's folder can raise anything.
-            sys.exit(
-                str(error)
-                if isinstance(error, ValueError | OSError)
-                else f"{type(error).__name__}: {error}"
-            )
+            sys.exit(f"{type(error).__name__}: {error}")
         print(text)
 
     app.run(main)

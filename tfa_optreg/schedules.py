@@ -1,6 +1,7 @@
-"""Learning-rate schedules, for the Keras that `tf.keras` means in this process. They serve v1 optimizers too.
+"""Learning-rate schedules, for the Keras that `tf.keras` means in this process.
 
-`schedules.keras3` and `schedules.keras2` hold the same classes for one Keras each.
+They serve v1 optimizers too. `schedules.keras3` and `schedules.keras2` hold the same classes
+for one Keras each.
 """
 
 import types as _types
@@ -13,13 +14,16 @@ __all__ = [maths.__name__ for maths in _schedules.SCHEDULES]
 
 
 def __getattr__(name: str) -> _Any:
-    if name not in ("keras3", "keras2", *__all__):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    host = _hosts.default() if name in __all__ else name
-    classes = {
-        maths.__name__: _schedules.schedule_class(maths, host) for maths in _schedules.SCHEDULES
-    }
-    return classes.get(name) or _types.SimpleNamespace(**classes)
+    if name in ("keras3", "keras2"):
+        return _types.SimpleNamespace(**_classes(name))
+    if name in __all__:
+        return _classes(_hosts.default())[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _classes(host: str) -> dict[str, type]:
+    classes = [_schedules.schedule_class(maths, host) for maths in _schedules.SCHEDULES]
+    return {cls.__name__: cls for cls in classes}
 
 
 def __dir__() -> list[str]:

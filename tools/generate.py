@@ -4,6 +4,7 @@ python tools/generate.py
 """
 
 import inspect
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -11,132 +12,117 @@ from pathlib import Path
 import numpy as np
 
 import tfa_optreg as tfa
-from tfa_optreg import hosts
-from tfa_optreg.core.settings import Settings
-from tfa_optreg.core.state import Layout
-from tfa_optreg.registry import names
-from tfa_optreg.registry.entries import RuleEntry
+from tfa_optreg import fields, hosts
+from tfa_optreg.hosts.internals import Ours, blueprint_of
+from tfa_optreg.registry import docstrings, names
 from tfa_optreg.registry.schedules import SCHEDULES
 from tfa_optreg.rules import AROUND_OTHERS, BUILT_IN
-from tfa_optreg.rules.arguments import kinds, varying
+from tfa_optreg.rules.cyclical import Cyclical
+from tfa_optreg.rules.traits import traits_of
+from tfa_optreg.settings.settings import Settings
+from tfa_optreg.state.layout import layout_of
 from tfa_optreg.step.options import Options
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "Written by tools/generate.py."
 
-BASES = {
-    "keras3": "from keras.optimizers import Optimizer as _Base\n"
-    "from keras.optimizers.schedules import LearningRateSchedule as _Schedule",
-    "keras2": "from tf_keras.optimizers import Optimizer as _Base\n"
-    "from tf_keras.optimizers.schedules import LearningRateSchedule as _Schedule",
-    "legacy": "from tf_keras.optimizers.legacy import Optimizer as _Base\n"
-    "from tf_keras.optimizers.schedules import LearningRateSchedule as _Schedule",
-    "v1": "from tensorflow.compat.v1.train import Optimizer as _Base",
+# The type stubs
+
+BASE_MODULES = {
+    "keras3": "keras.optimizers",
+    "keras2": "tf_keras.optimizers",
+    "legacy": "tf_keras.optimizers.legacy",
+    "v1": "tensorflow.compat.v1.train",
 }
 METHODS = {
     "AveragedOptimizerWrapper": ["average_op", "assign_average_vars"],
     "MovingAverage": ["shadow_copy", "swap_weights"],
 }
+ANY_OTHER_NAME = "def __getattr__(name: str) -> Any: ..."
 
 
 def annotation(name, default, maths):
-    if name in varying(maths) + varying(Options):
-        return "_Varying" + " | None" * (default is None)
-    if name.startswith("exclude_") and default is None:
-        return "Any"  # Patterns, layers, models or variables.
+    if name in fields.varying(maths) + fields.varying(Options):
+        return "_Varying | None" if default is None else "_Varying"
     if name in ("lr_multipliers", "input_axes"):
         return "Mapping[Any, Any] | None"
-    if name.endswith("_dtype"):
+    takes_selectors = name.startswith("exclude_") and default is None
+    if takes_selectors or name.endswith("_dtype"):
         return "Any"
-    kind = {**kinds(Options), **kinds(maths)}.get(name)
-    if default is None:
-        return (
-            "Any"
-            if kind is None
-            else "int | None"
-            if "whole=True" in repr(kind)
-            else "float | None"
-        )
-    if type(default) is int and "whole=False" in repr(kind):
+    declared = (fields.annotations(Options) | fields.annotations(maths)).get(name)
+    if default is None and declared is not None:
+        return "int | None" if "whole=True" in repr(declared) else "float | None"
+    if type(default) is int and "whole=False" in repr(declared):
         return "float"
     return type(default).__name__ if type(default) in (bool, int, float, str) else "Any"
 
 
-def parameters(signature, maths, skip=()):
+def parameters(cls, maths, typed_together):
+    """A constructor's parameters as text. Those in `typed_together` become `**options`."""
     texts = []
-    for parameter in signature.parameters.values():
+    for name, parameter in inspect.signature(cls).parameters.items():
+        if name in typed_together:
+            continue
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in texts:
             texts.append("*")
-        if parameter.name not in skip:
-            default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
-            texts.append(
-                f"{parameter.name}: {annotation(parameter.name, parameter.default, maths)}{default}"
-            )
-    return texts
+        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        texts.append(f"{name}: {annotation(name, parameter.default, maths)}{default}")
+    if typed_together:
+        texts.append("**options: Unpack[_Options]")
+    return ", ".join(texts)
 
 
-def stub(host):
-    space = getattr(tfa.optimizers, host)
-    common = inspect.signature(space.Signum).parameters
-    options = {
-        name: annotation(name, common[name].default, Options) for name in hosts.load(host).options
-    }
-    del options["weight_decay"], options["exclude_from_weight_decay"]
-    lines = [
-        f"# {NOTICE}",
+def class_stub(cls, maths, options):
+    if maths in SCHEDULES:
+        base = "_Schedule"
+    elif cls.__name__ in ("SWA", "MovingAverage"):
+        base = "AveragedOptimizerWrapper"
+    else:
+        base = "_Base"
+    # Where options are positional, as in Keras, each is written out.
+    has_keyword_options = maths in BUILT_IN and not traits_of(maths).has_keras_signature
+    texts = parameters(cls, maths, options if has_keyword_options else ())
+    lines = [f"class {cls.__name__}({base}):", f"    def __init__(self, {texts}) -> None: ..."]
+    for method in METHODS.get(cls.__name__, ()):
+        _, *arguments = inspect.signature(getattr(cls, method)).parameters
+        texts = ", ".join(["self", *(f"{argument}: Any" for argument in arguments)])
+        lines.append(f"    def {method}({texts}) -> Any: ...")
+    return lines
+
+
+def maths_of(member):
+    """The rule or the rate that a class was made from, or None for any other member."""
+    if isinstance(member, type) and issubclass(member, Ours):
+        return blueprint_of(member).rule
+    return next((maths for maths in SCHEDULES if maths.__name__ == member.__name__), None)
+
+
+def host_stub(host):
+    module = getattr(tfa.optimizers, host)
+    defaults = inspect.signature(module.Signum).parameters
+    declared_by_some_rules = ("weight_decay", "exclude_from_weight_decay")
+    options = [name for name in hosts.load(host).options if name not in declared_by_some_rules]
+    imports = [
         "from collections.abc import Callable, Iterable, Mapping",
         "from typing import Any, TypeAlias, TypedDict",
-    ]
-    lines += [
         "from typing_extensions import Unpack",
-        BASES[host],
-        "_Varying: TypeAlias = float | Callable[..., Any] | Any",
+        f"from {BASE_MODULES[host]} import Optimizer as _Base",
     ]
-    lines += [
-        "class _Options(TypedDict, total=False):",
-        *(f"    {name}: {text}" for name, text in options.items()),
-    ]
-    for name in space.__all__:
-        cls = getattr(space, name)
-        maths = getattr(cls, "_rule_class", None) or next(
-            (s for s in SCHEDULES if s.__name__ == name), None
-        )
-        if maths is None:
-            is_ours = cls.__module__.startswith("tfa_optreg")
-            place, line = (
-                (1, f"from {cls.__module__} import {name} as {name}")
-                if is_ours
-                else (len(lines), f"{name}: Any")
-            )
-            lines.insert(place, line)
-            continue
-        is_rule = maths not in (*AROUND_OTHERS, *SCHEDULES)
-        # Where options are positional, as in Keras, each is written out.
-        is_rule = is_rule and not maths._has_keras_signature
-        texts = parameters(inspect.signature(cls), maths, options if is_rule else ())
-        texts += ["**options: Unpack[_Options]"] * is_rule
-        base = (
-            "_Schedule"
-            if maths in SCHEDULES
-            else "AveragedOptimizerWrapper"
-            if name in ("SWA", "MovingAverage")
-            else "_Base"
-        )
-        texts = [
-            text
-            for text, after in zip(texts, [*texts[1:], "**"], strict=True)
-            if text != "*" or "**" not in after
-        ]
-        lines += [
-            f"class {name}({base}):",
-            f"    def __init__(self, {', '.join(texts)}) -> None: ...",
-        ]
-        for method in METHODS.get(name, ()):
-            arguments = [
-                f"{p}: Any" for p in list(inspect.signature(getattr(cls, method)).parameters)[1:]
-            ]
-            lines.append(f"    def {method}({', '.join(['self', *arguments])}) -> Any: ...")
-    return "\n".join([*lines, "def __getattr__(name: str) -> Any: ..."])
+    if host != "v1":
+        schedules = BASE_MODULES[host].removesuffix(".legacy") + ".schedules"
+        imports.append(f"from {schedules} import LearningRateSchedule as _Schedule")
+    body = ["_Varying: TypeAlias = float | Callable[..., Any] | Any"]
+    body.append("class _Options(TypedDict, total=False):")
+    body += [f"    {name}: {annotation(name, defaults[name].default, Options)}" for name in options]
+    for name in module.__all__:
+        member = getattr(module, name)
+        if maths_of(member) is not None:
+            body += class_stub(member, maths_of(member), options)
+        elif member.__module__.startswith("tfa_optreg"):
+            imports.append(f"from {member.__module__} import {name} as {name}")
+        else:
+            body.append(f"{name}: Any")
+    return "\n".join([f"# {NOTICE}", *imports, *body, ANY_OTHER_NAME])
 
 
 def package_stub():
@@ -145,157 +131,147 @@ def package_stub():
         "from typing import Any",
         "from tfa_optreg.training.averages import averaged_weights as averaged_weights",
     ]
-    lines += [
-        f"from tfa_optreg.optimizers import {name} as {name}" for name in (*hosts.NAMES, "utils")
-    ]
-    lines += [
-        f"from tfa_optreg.optimizers.keras3 import {name} as {name}"
-        for name in tfa.optimizers.keras3.__all__
-    ]
-    return "\n".join([*lines, "def __getattr__(name: str) -> Any: ..."])
+    for name in (*hosts.NAMES, "utils"):
+        lines.append(f"from tfa_optreg.optimizers import {name} as {name}")
+    for name in tfa.optimizers.keras3.__all__:
+        lines.append(f"from tfa_optreg.optimizers.keras3 import {name} as {name}")
+    return "\n".join([*lines, ANY_OTHER_NAME])
 
 
-def formatted(text):
+def formatted(stub):
     for command in (["check", "--fix-only", "--select", "I,F401", "--quiet"], ["format"]):
-        arguments = [
-            sys.executable,
-            "-m",
-            "ruff",
-            *command,
-            "--stdin-filename",
-            "tfa_optreg/stub.pyi",
-        ]
-        text = subprocess.run(
-            arguments, input=text, capture_output=True, text=True, check=True, cwd=ROOT
-        ).stdout
-    return text
+        ruff = [sys.executable, "-m", "ruff", *command, "--stdin-filename", "tfa_optreg/stub.pyi"]
+        run = subprocess.run(ruff, input=stub, capture_output=True, text=True, check=True, cwd=ROOT)
+        stub = run.stdout
+    return stub
 
 
-def section(maths, remarks=()):
+# The manual's page
+
+NOTATION = (
+    "`w` is a weight, `g` its gradient and `t` the step, counted from 1. `|x|` is a whole "
+    "variable's norm, except in elementwise formulas, where it is the absolute value. `m^` and "
+    "`v^` are corrected for bias. Every class also takes `name`. Rates, decays and momentum "
+    "coefficients may be schedules, callables or variables."
+)
+CAUTIOUS = (
+    "`cautious=True` drops the parts of a step that go against the present gradient, and scales "
+    "up the rest ([Liang et al., 2024](https://arxiv.org/abs/2411.16085))."
+)
+
+
+def bullets(descriptions):
+    return "\n".join(f"- `{name}`: {text}" for name, text in descriptions.items())
+
+
+def section(maths, explained_above=("cautious",)):
     cls = getattr(tfa.optimizers.legacy, maths.__name__)
     shown = [
-        p
-        for p in inspect.signature(cls).parameters.values()
-        if p.name in kinds(maths) or p.name.startswith(("optimizer", "default"))
+        parameter
+        for name, parameter in inspect.signature(cls).parameters.items()
+        if name in fields.annotations(maths) or name.startswith(("optimizer", "default"))
     ]
-    signature = inspect.Signature(shown)
+    described = docstrings.arguments_of(maths)
+    particular = [name for name in inspect.signature(cls).parameters if name in described]
     return [
         f"### {maths.__name__}",
-        f"`{maths.__name__}{signature}`",
-        inspect.cleandoc(maths.__doc__),
-        *remarks,
+        f"`{maths.__name__}{inspect.Signature(shown)}`",
+        docstrings.prose_of(maths),
+        bullets({name: described[name] for name in particular if name not in explained_above}),
     ]
+
+
+def other_names(entry):
+    aliases = ", ".join(f"`{alias}`" for alias in entry.aliases)
+    return f" Also named {aliases}." if aliases else ""
+
+
+def rule_sections():
+    parts = []
+    for entry in names.entries():
+        if entry.is_rule:
+            rule = entry.source
+            lazy = f"defaults to {rule.lazy_by_default}" if rule.supports_lazy else "is refused"
+            parts += [*section(rule), f"`lazy_update` {lazy}.{other_names(entry)}"]
+    return parts
+
+
+def bytes_for_each_weight(rule, state_dtype, weight):
+    settings = Settings(rule(), Options(state_dtype=state_dtype))
+    layout = layout_of(weight, settings.formula("dense/kernel", weight), settings.options)
+    arrays = layout.rule_arrays.values()
+    total = sum(math.prod(array.shape) * np.dtype(array.dtype).itemsize for array in arrays)
+    return f"{round(total / weight.size, 2):g}"
+
+
+def slots_with_more_bits(rule, weight):
+    found = []
+    for slot in Settings(rule(), Options()).rule_for("dense/kernel", weight.shape).slots():
+        least = "float32" if slot.initial == "weight" or slot.shape else slot.precision
+        if slot.shape_for(weight.shape) == weight.shape and least != "int8":
+            found.append(f"`{slot.name}` ({least})")
+    return ", ".join(found)
 
 
 def state_sizes():
-    lines = [
-        "| Rule | float32 | bfloat16 | int8 | Slots that keep more bits |",
-        "|---|---|---|---|---|",
-    ]
-    weight, path = np.zeros((1024, 1024), "float32"), "dense/kernel"
+    weight = np.zeros((1024, 1024), "float32")
+    lines = ["| Rule | float32 | bfloat16 | int8 | Slots that keep more bits |"]
+    lines.append("|---|---|---|---|---|")
     for rule in BUILT_IN:
-        layouts = [
-            Layout.of(Settings(rule(), Options(state_dtype=form)), weight, path).own
-            for form in (None, "bfloat16", "int8")
-        ]
-        sizes = [
-            sum(np.prod(p.shape) * np.dtype(p.dtype).itemsize for p in own.values()) / weight.size
-            for own in layouts
-        ]
-        slots = [
-            s
-            for s in Settings(rule(), Options()).rule_for(path, weight.shape).slots()
-            if s.shape_for(weight.shape) == weight.shape
-        ]
-        kept = [
-            f"`{s.name}` ({bits})"
-            for s in slots
-            if (bits := "float32" if s.initial == "weight" or s.shape else s.precision) != "int8"
-        ]
-        lines.append(
-            f"| {rule.__name__} | {' | '.join(f'{round(size, 2):g}' for size in sizes)} | {', '.join(kept)} |"
-        )
-    return [
-        "For a matrix of 1024 by 1024, with the default arguments and each [`state_dtype`](memory.md).",
-        "\n".join(lines),
-    ]
+        sizes = [bytes_for_each_weight(rule, form, weight) for form in (None, "bfloat16", "int8")]
+        cells = [rule.__name__, *sizes, slots_with_more_bits(rule, weight)]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 def array_functions():
     lines = ["| `tfa.ops` | |", "|---|---|"]
     for name, function in sorted(vars(tfa.ops).items()):
-        if (
-            inspect.isfunction(function)
-            and function.__module__ == tfa.ops.__name__
-            and name[0] != "_"
-        ):
-            shown = [
-                p.replace(annotation=p.empty)
-                for p in inspect.signature(function).parameters.values()
-            ]
-            lines.append(
-                f"| `{name}{inspect.Signature(shown)}` | {' '.join((function.__doc__ or '').split())} |"
-            )
+        is_ours = inspect.isfunction(function) and function.__module__.startswith("tfa_optreg")
+        if is_ours and not name.startswith("_"):
+            declared = inspect.signature(function).parameters.values()
+            signature = inspect.Signature([p.replace(annotation=p.empty) for p in declared])
+            lines.append(f"| `{name}{signature}` | {' '.join(function.__doc__.split())} |")
     return "\n".join(lines)
 
 
 def manual():
-    parts = [f"<!-- {NOTICE} -->", "# Optimizers"]
-    parts += [
-        "`w` is a weight, `g` its gradient and `t` the step, counted from 1. `|x|` is a whole variable's norm, except "
-        "in elementwise formulas, where it is the absolute value. `m^` and `v^` are corrected for bias. Every class "
-        "also takes `name`. Rates, decays and momentum coefficients may be schedules, callables or variables.",
-        "`cautious=True` drops the parts of a step that go against the present gradient, and scales up the rest "
-        "([Liang et al., 2024](https://arxiv.org/abs/2411.16085)).",
-    ]
-    parts += [
+    of_cyclical = docstrings.arguments_of(Cyclical)
+    presets = [entry for entry in names.entries() if not entry.is_rule]
+    parts = [
+        f"<!-- {NOTICE} -->",
+        "# Optimizers",
+        NOTATION,
+        CAUTIOUS,
         "## Options",
-        inspect.cleandoc(Options.__doc__),
+        docstrings.prose_of(Options),
+        bullets(docstrings.arguments_of(Options)),
         "## Bytes of state for each weight",
-        *state_sizes(),
+        "For a matrix of 1024 by 1024, with the default arguments and each "
+        "[`state_dtype`](memory.md).",
+        state_sizes(),
         "## Rules",
-    ]
-    others = []
-    for entry in names.entries():
-        also = (
-            f" Also named {', '.join(f'`{alias}`' for alias in entry.aliases)}."
-            if entry.aliases
-            else ""
-        )
-        if isinstance(entry, RuleEntry):
-            rule = entry.source
-            lazy = (
-                "`lazy_update` is refused."
-                if not rule.supports_lazy
-                else f"`lazy_update` defaults to {rule.lazy_by_default}."
-            )
-            parts += section(rule, [lazy + also])
-        else:
-            others.append(f"- `{entry.name}`: {entry.description()}{also}")
-    parts += [
+        *rule_sections(),
         "## Wrappers",
         "These exist on keras3, keras2 and legacy. See [wrappers](wrappers.md).",
-    ]
-    parts += [part for rule in AROUND_OTHERS for part in section(rule)]
-    parts += [
+        *(part for rule in AROUND_OTHERS for part in section(rule)),
         "## Schedules",
         "These are also in `tfa.schedules`. The four cyclical ones share this:",
-        inspect.cleandoc(SCHEDULES[0].__base__.__doc__),
+        docstrings.prose_of(Cyclical),
+        bullets(of_cyclical),
+        *(part for maths in SCHEDULES for part in section(maths, explained_above=of_cyclical)),
+        "## Other names",
+        bullets({entry.name: entry.description() + other_names(entry) for entry in presets}),
+        "## Array functions",
+        array_functions(),
     ]
-    parts += [part for maths in SCHEDULES for part in section(maths)]
-    return (
-        "\n\n".join(
-            [*parts, "## Other names", "\n".join(others), "## Array functions", array_functions()]
-        )
-        + "\n"
-    )
+    return "\n\n".join(part for part in parts if part) + "\n"
 
 
 def files():
-    stubs = {host: stub(host) for host in hosts.NAMES} | {"__init__": package_stub()}
-    return {
-        f"tfa_optreg/optimizers/{name}.pyi": formatted(text) for name, text in stubs.items()
-    } | {"docs/optimizers.md": manual()}
+    stubs = {host: host_stub(host) for host in hosts.NAMES} | {"__init__": package_stub()}
+    texts = {f"tfa_optreg/optimizers/{name}.pyi": formatted(text) for name, text in stubs.items()}
+    return texts | {"docs/optimizers.md": manual()}
 
 
 if __name__ == "__main__":

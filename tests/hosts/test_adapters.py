@@ -6,7 +6,7 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tests.core.test_loading import train, warned
+from tests.saving.test_loading import train, warned
 from tests.support import assert_close, assert_same, keras, values
 
 pytestmark = support.needs_keras3

@@ -17,7 +17,7 @@ def test_a_submodule_has_its_classes(path):
         getattr(tfa, path.partition(".")[0]),
     )
     assert getattr(parent, path.partition(".")[2]) is module
-    for name in modules.SUBMODULES[path].split():
+    for name in modules.SUBMODULES[path]:
         assert getattr(module, name) is getattr(parent, name)
 
 

@@ -23,6 +23,7 @@ from tests.support import (
     variable,
 )
 from tfa_optreg import hosts
+from tfa_optreg.hosts.internals import stepper_of
 
 every_host = pytest.mark.parametrize("host", HOSTS)
 
@@ -182,9 +183,9 @@ def test_schedules_reload(host):
         space(host).ExponentialCyclicalLearningRate(0.1, 1, 2, gamma=0.9),
     ):
         config = space(host).NovoGrad(schedule).get_config()
-        loaded = (
-            space(host).NovoGrad.from_config(config, {"fading": fading})._parts.stepper.given_rate()
-        )
+        loaded = stepper_of(
+            space(host).NovoGrad.from_config(config, {"fading": fading})
+        ).given_rate()
         assert isinstance(loaded, keras.optimizers.schedules.LearningRateSchedule)
         assert values([loaded(6)]) == values([schedule(6)]) != [0.1]
 

@@ -15,6 +15,7 @@ from tests.support import (
     small_model,
     space,
 )
+from tfa_optreg.hosts.internals import stepper_of
 
 keras, MAIN = support.keras, HOSTS[0]
 on_jax = pytest.mark.skipif(keras.backend.backend() != "jax", reason="needs the JAX backend")
@@ -84,7 +85,7 @@ def host_side_ops(graph):
 @pytest.mark.parametrize("form", ["bfloat16", "int8"])
 def test_uncompiled_small_state_stays_on_a_gpu_with_the_same_results(form, monkeypatch):
     def trained(is_on_cpu):
-        monkeypatch.setattr("tfa_optreg.step.tensorflow_engine._is_on_cpu", lambda _: is_on_cpu)
+        monkeypatch.setattr("tfa_optreg.step.backends.tensorflow._is_on_cpu", lambda _: is_on_cpu)
         start, gradient = np.random.RandomState(0).normal(size=(2, 16, 64)).astype("float32")
         optimizer = make("Adam", MAIN, state_dtype=form, stochastic_rounding=True)
         weight = support.variable(MAIN, start.astype("bfloat16"))
@@ -116,7 +117,7 @@ def test_the_test_for_finite_gradients_asks_the_variable_s_device(monkeypatch):
 
 @needs_tensorflow
 def test_soap_s_split_has_no_pair_of_casts_that_xla_may_remove(monkeypatch):
-    monkeypatch.setattr(tfa.ops, "_rounds_products", lambda *_: True)
+    monkeypatch.setattr(tfa.arrays.products, "rounds_operands", lambda *_: True)
     product = support.tf.function(lambda x: tfa.ops.tensordot(x, x, [1], [0]), jit_compile=True)
     program = product.experimental_get_compiler_ir(support.tf.ones((4, 4)))("hlo")
     assert "bf16" not in program and program.count(" dot(") == 3
@@ -138,7 +139,7 @@ def test_a_backend_s_own_sparse_gradient_is_taken_and_a_lazy_step_says_that_it_i
 
 
 def compiled_kernels(optimizer):
-    return len(optimizer._parts.stepper._kernels)
+    return len(stepper_of(optimizer).compiled_code)
 
 
 @needs_tensorflow
@@ -241,7 +242,7 @@ def test_soap_s_products_survive_a_device_that_rounds_their_operands(monkeypatch
             jax.make_jaxpr(lambda x, y: tfa.ops.tensordot(x, y, [1], [0]))(x, y)
         )
         return
-    backend = tfa.ops._library(support.tensor(x))
+    backend = tfa.arrays.libraries.library_of(support.tensor(x))
     exact = backend.tensordot
 
     def rounding(x, y, axes):
@@ -252,7 +253,7 @@ def test_soap_s_products_survive_a_device_that_rounds_their_operands(monkeypatch
     monkeypatch.setattr(backend, "tensordot", rounding)
     errors = []
     for known in (False, True):
-        monkeypatch.setattr(tfa.ops, "_rounds_products", lambda *_, known=known: known)
+        monkeypatch.setattr(tfa.arrays.products, "rounds_operands", lambda *_, known=known: known)
         product = tfa.ops.tensordot(support.tensor(x), support.tensor(y), [1], [0])
         errors.append(np.abs(support.as_numpy(product) - x @ y).max())
     assert errors[1] < errors[0] / 100

@@ -15,7 +15,7 @@ import pytest
 import tfa_optreg as tfa
 from tests import support
 from tests.support import HOSTS, ON_TENSORFLOW, keras, library, make, small_model, space, step
-from tfa_optreg.hosts import patches, private
+from tfa_optreg.hosts import estimators, patches, private
 
 MAIN = HOSTS[0]
 ON_KERAS3 = MAIN == "keras3"
@@ -114,7 +114,7 @@ def uses():
         )(0.1),
     }
     if ON_KERAS3:
-        found["optimizers.ALL_OBJECTS_DICT"] = lambda _: tfa.hosts.keras(MAIN).names()
+        found["optimizers.ALL_OBJECTS_DICT"] = lambda _: tfa.hosts.keras(MAIN).name_table()
         found["_h5_entry_group"] = load_format_1
         found["_trainable_variables_indices"] = wrap_stock(MAIN)
     if not ON_TENSORFLOW:
@@ -140,11 +140,11 @@ def uses():
         **dict.fromkeys(ESSENTIAL, lambda _: trained(MAIN, "Yogi")),
         "_variable_creator_scope": workers,
         "_index_dict": wrap_stock("keras2"),
-        patches._SCALER: lambda _: patches._patch_wrappers(tfa.hosts.keras("keras2")),
-        "optimizers.convert_to_legacy_optimizer": lambda _: patches.stock_legacy_twin(
+        private.LEGACY_LOSS_SCALER: lambda _: patches._patch_wrappers(tfa.hosts.keras("keras2")),
+        "optimizers.convert_to_legacy_optimizer": lambda _: estimators.stock_legacy_twin(
             library("keras2").optimizers.SGD()
         ),
-        "python.eager.context.eager_mode": lambda _: patches.stock_legacy_twin(
+        "python.eager.context.eager_mode": lambda _: estimators.stock_legacy_twin(
             library("keras2").optimizers.SGD()
         ),
         "python.distribute.values_util.get_current_replica_id_as_int": step_under(
@@ -230,7 +230,7 @@ def test_steps_go_on_without_the_names_that_only_compiling_needs(rename):
 def test_whatever_goes_wrong_in_publishing_is_logged_and_not_raised(monkeypatch, caplog):
     monkeypatch.setattr(library(MAIN).utils, "register_keras_serializable", None)
     with caplog.at_level(logging.WARNING):
-        tfa.registry.publish._publish()
+        tfa.registry.publish.publish()
     assert f"Keras {keras.__version__}" in caplog.text
 
 
@@ -305,14 +305,12 @@ model.optimizer.summary()
 @support.needs_keras3
 @pytest.mark.slow
 def test_a_keras_that_has_renamed_its_private_names_still_imports_and_trains(tmp_path):
-    names = (
-        "\n        ALL_OBJECTS_DICT _load_state _h5_entry_group"
-        " save_optimizer_weights_to_hdf5_group _flatten_layers _var_key"
-        "\n        _trainable_variables _trainable_variables_indices"
-        " _learning_rate _iterations _variables _inner_optimizers"
-        "\n        _model_variables_moving_average _save_model _apply_weight_decay"
-        " _use_weight_decay _path _layout _value\n    "
-    )
+    names = """
+        ALL_OBJECTS_DICT _load_state _h5_entry_group save_optimizer_weights_to_hdf5_group
+        _flatten_layers _var_key _trainable_variables _trainable_variables_indices
+        _learning_rate _iterations _variables _inner_optimizers _model_variables_moving_average
+        _save_model _apply_weight_decay _use_weight_decay _path _layout _value
+    """
     pattern = re.compile(rf"\b({'|'.join(names.split())})\b")
     copy = shutil.copytree(Path(keras.__file__).parent, tmp_path / "keras")
     for file in copy.rglob("*.py"):

@@ -99,7 +99,7 @@ def test_reading_ahead_changes_no_result(monkeypatch):
         return values(weights) + support.state(optimizer)
 
     expected = trained()
-    monkeypatch.setattr(tfa.hosts.load("keras3").runtime, "wants_deciders", lambda: False)
+    monkeypatch.setattr(tfa.hosts.load("keras3").runtime, "wants_branch_inputs", lambda: False)
     assert_close(trained(), expected, 1e-6)
 
 
@@ -153,7 +153,7 @@ def test_tf32_is_seen_by_its_newer_setting(monkeypatch):
     try:
         for precision in ("ieee", "tf32"):
             matmul.fp32_precision = precision
-            assert tfa.ops._rounds_products(torch, torch.ones(1)) == (precision == "tf32")
+            assert tfa.arrays.products.rounds_operands(torch.ones(1)) == (precision == "tf32")
     finally:
         matmul.fp32_precision = earlier
 

@@ -21,6 +21,7 @@ from tests.support import (
     values,
     variable,
 )
+from tfa_optreg.hosts.internals import loader_of
 
 every_host = pytest.mark.parametrize("host", KERAS_HOSTS)
 
@@ -85,7 +86,7 @@ def test_keras2_wrappers_take_the_legacy_optimizers_that_addons_required(tmp_pat
 @every_host
 def test_lookahead_starts_from_weights_loaded_after_the_build(host):
     optimizer, weight = space(host).Lookahead(stock(host).SGD(1.0), 1), variable(host, [0.0])
-    optimizer._parts.loader.build([weight])
+    loader_of(optimizer).build([weight])
     weight.assign([10.0])
     step(optimizer, [[2.0]], [weight])
     assert values([weight]) == [9]

@@ -20,6 +20,7 @@ from tests.support import (
     values,
     variable,
 )
+from tfa_optreg.hosts.internals import blueprint_of
 
 MAIN = HOSTS[0]
 
@@ -143,7 +144,7 @@ def test_a_rule_that_returns_the_wrong_thing_changes_nothing():
 def test_a_name_has_one_owner():
     tfa.register_optimizer(define_rule())
     again = tfa.register_optimizer(define_rule())
-    assert tfa.create_optimizer("HeavyBall")._rule_class is again
+    assert blueprint_of(tfa.create_optimizer("HeavyBall")).rule is again
     tfa.register_optimizer("anonymous")(lambda learning_rate, hparams: 1)
     for name, owner in (
         ("heavy-ball", "HeavyBall"),
@@ -153,7 +154,7 @@ def test_a_name_has_one_owner():
         with pytest.raises(ValueError, match=f"taken by .*{owner}"):
             tfa.register_optimizer(name)(lambda learning_rate, hparams: 2)
     tfa.register_optimizer("NovoGrad", override=True)(again)
-    assert small_model(MAIN, "Novograd").optimizer._rule_class is again
+    assert blueprint_of(small_model(MAIN, "Novograd").optimizer).rule is again
     assert (
         library(MAIN).utils.get_registered_object("tfa_optreg>NovoGrad") is tfa.optimizers.NovoGrad
     )

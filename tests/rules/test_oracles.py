@@ -11,6 +11,7 @@ import tfa_optreg as tfa
 from tests import support
 from tests.oracles import problem
 from tests.support import HOSTS, KERAS_HOSTS, ON_TENSORFLOW, space, values
+from tfa_optreg.rules.traits import traits_of
 
 
 def make(host, name, arguments):
@@ -145,7 +146,7 @@ def test_every_rule_has_an_oracle():
 
 @support.needs_keras3
 @pytest.mark.parametrize(
-    "name", [name for name, rule in support.RULES.items() if rule._has_keras_signature]
+    "name", [name for name, rule in support.RULES.items() if traits_of(rule).has_keras_signature]
 )
 def test_keras_s_signature_is_ours(name):
     name = support.RULES[name].__name__

@@ -144,7 +144,7 @@ def test_more_variables_of_one_shape_than_a_kernel_takes():
     "name", ["Yogi", "RectifiedAdam", pytest.param("Muon", marks=pytest.mark.slow)]
 )
 def test_a_sweep_over_numbers_compiles_nothing_new_and_a_live_optimizer_keeps_its_kernels(name):
-    from tfa_optreg.step import kernel
+    from tfa_optreg.step.engines import xla
 
     def stepped(x):
         more = {"total_steps": round(100 * x), "min_lr": x / 9} if name == "RectifiedAdam" else {}
@@ -153,12 +153,12 @@ def test_a_sweep_over_numbers_compiles_nothing_new_and_a_live_optimizer_keeps_it
         return optimizer
 
     weight = variable(MAIN, np.ones((2, 2), "float32"))
-    optimizer, misses = stepped(0.1), kernel.compiled.cache_info().misses
+    optimizer, misses = stepped(0.1), xla.compiled.cache_info().misses
     stepped(0.2)
-    assert kernel.compiled.cache_info().misses == misses
-    kernel.compiled.cache_clear()
+    assert xla.compiled.cache_info().misses == misses
+    xla.compiled.cache_clear()
     step(optimizer, [np.ones((2, 2), "float32")], [weight])
-    assert kernel.compiled.cache_info().misses == 0
+    assert xla.compiled.cache_info().misses == 0
 
 
 def test_a_rule_that_is_slow_inside_xla_says_so():
@@ -174,9 +174,7 @@ def test_a_rule_that_is_slow_inside_xla_says_so():
 def test_bfloat16_products_are_compiled_only_where_the_cpu_has_no_instructions_for_them(
     has_instructions, monkeypatch
 ):
-    monkeypatch.setattr(
-        "tfa_optreg.step.tensorflow_engine._cpu_has_bfloat16", lambda: has_instructions
-    )
+    monkeypatch.setattr("tfa_optreg.step.engines.xla._cpu_has_bfloat16", lambda: has_instructions)
     weights = [variable(MAIN, np.ones((3, 2), "float32"))]
     assert compiled_calls(make("Muon", MAIN, ns_dtype="bfloat16"), weights) == (
         not has_instructions
@@ -184,7 +182,7 @@ def test_bfloat16_products_are_compiled_only_where_the_cpu_has_no_instructions_f
 
 
 def test_bfloat16_products_warn_where_neither_xla_nor_the_cpu_helps(monkeypatch):
-    monkeypatch.setattr("tfa_optreg.step.tensorflow_engine._cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr("tfa_optreg.step.engines.xla._cpu_has_bfloat16", lambda: False)
     weights = [variable(MAIN, np.ones((3, 2), "float32"))]
     with pytest.warns(UserWarning, match="Leave out ns_dtype"):
         compiled_calls(make("Muon", MAIN, ns_dtype="bfloat16", jit_compile=False), weights)

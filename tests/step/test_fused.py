@@ -15,7 +15,7 @@ from tests.support import (
     step,
     values,
 )
-from tfa_optreg.step import fused
+from tfa_optreg.step.engines import fused_table
 
 MAIN = HOSTS[0]
 CHANGED = {
@@ -44,13 +44,13 @@ def kernel_of(entry):
 
 @pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize(
-    "name", [rule.__name__ for rule, entry in fused.TABLE.items() if kernel_of(entry)]
+    "name", [rule.__name__ for rule, entry in fused_table.TABLE.items() if kernel_of(entry)]
 )
 def test_a_kernel_is_its_rule(name, option, monkeypatch):
-    used, find = [], fused.entry
+    used, find = [], fused_table.kernels_for
 
     def trained_by(entry):
-        monkeypatch.setattr(fused, "entry", entry)
+        monkeypatch.setattr(fused_table, "kernels_for", entry)
         rate = library(MAIN).optimizers.schedules.PolynomialDecay(0.1, 5, 0.0)
         changed = CHANGED.get(name, {}) if option != "plain" or name == "RMSprop" else {}
         optimizer, random = (

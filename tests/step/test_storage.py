@@ -19,7 +19,7 @@ from tests.support import (
     values,
     variable,
 )
-from tfa_optreg.step import storage
+from tfa_optreg.step.storage import codec, packing
 
 MAIN = HOSTS[0]
 SHAPE = (16, 128)
@@ -42,8 +42,8 @@ def train(optimizer, weight, seeds):
 
 
 def round_trip(form, kind, value, key):
-    plan = storage.plan([tfa.Slot("x", kind=kind)], value.shape, form)
-    return storage.decode(plan, storage.encode(plan, {"x": value}, np.int32(key)))["x"]
+    plan = packing.for_slots([tfa.Slot("x", kind=kind)], value.shape, form)
+    return codec.unpack(plan, codec.pack(plan, {"x": value}, np.int32(key)))["x"]
 
 
 @every_form

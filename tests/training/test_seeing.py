@@ -7,7 +7,7 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tests.core.test_loading import warned
+from tests.saving.test_loading import warned
 from tests.support import (
     HOSTS,
     KERAS_HOSTS,

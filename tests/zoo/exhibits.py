@@ -11,7 +11,8 @@ import numpy as np
 
 from tests import support
 from tests.zoo import custom
-from tfa_optreg.step import metrics, storage
+from tfa_optreg.step import metrics
+from tfa_optreg.step.storage import packing
 
 BACKEND = support.keras.backend.backend()
 LONGEST_PRECONDITIONED = (
@@ -221,7 +222,7 @@ def _matrix(size):
 
 def _stored_rows(length):
     """A shape with rows of that length, which is large enough to be stored in few bits."""
-    return math.ceil(storage.SMALLEST_VARIABLE / length), length
+    return math.ceil(packing.SMALLEST_VARIABLE / length), length
 
 
 def thresholds(keras):
@@ -229,32 +230,36 @@ def thresholds(keras):
     longest = LONGEST_PRECONDITIONED
     shapes = {
         "smallest_stored": [
-            _matrix(storage.SMALLEST_VARIABLE - 1),
-            _matrix(storage.SMALLEST_VARIABLE),
+            _matrix(packing.SMALLEST_VARIABLE - 1),
+            _matrix(packing.SMALLEST_VARIABLE),
         ],
         "shortest_row": [
-            _stored_rows(storage._SHORTEST_ROW - 1),
-            _stored_rows(storage._SHORTEST_ROW),
+            _stored_rows(packing.SHORTEST_ROW - 1),
+            _stored_rows(packing.SHORTEST_ROW),
         ],
         "block": [
             _stored_rows(length)
-            for length in (storage._BLOCK - 1, storage._BLOCK + 1, 2 * storage._BLOCK)
+            for length in (
+                packing.SMALLEST_BLOCK - 1,
+                packing.SMALLEST_BLOCK + 1,
+                2 * packing.SMALLEST_BLOCK,
+            )
         ],
-        "sample": [_matrix(metrics._SAMPLE), _matrix(metrics._SAMPLE + 1)],
+        "sample": [_matrix(metrics._SAMPLE_SIZE), _matrix(metrics._SAMPLE_SIZE + 1)],
         "preconditioned": [(longest, longest + 1), (longest + 1, longest + 1)],
     }
     if support.ON_TENSORFLOW:
-        from tfa_optreg.step import tensorflow_engine as engine
+        from tfa_optreg.step.engines import tensorflow_fused, xla
 
-        fewest, most = engine._FEWEST_WEIGHTS_TO_FUSE, engine._MOST_WEIGHTS_IN_A_CALL
+        fewest, most = tensorflow_fused.FEWEST_WEIGHTS, xla.MOST_WEIGHTS_IN_A_CALL
         shapes["fewest_to_fuse"] = [_matrix(fewest - 1), _matrix(fewest)]
         shapes["most_weights"] = [_matrix(most // 2)] * 3 + [_matrix(most + 1)]
-        shapes["most_variables"] = [(4,)] * (engine._MOST_VARIABLES_IN_A_CALL + 1)
+        shapes["most_variables"] = [(4,)] * (xla.MOST_VARIABLES_IN_A_CALL + 1)
     shaped = custom.classes(keras)["Shaped"]
     found = {
         name: Exhibit(functools.partial(shaped, sizes), VECTOR) for name, sizes in shapes.items()
     }
-    rows, length = _stored_rows(storage._BLOCK)
+    rows, length = _stored_rows(packing.SMALLEST_BLOCK)
     return found | {
         "stored_table": Exhibit(lambda: keras.layers.Embedding(rows, length), (3,), ids=rows)
     }

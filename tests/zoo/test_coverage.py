@@ -11,29 +11,22 @@ from tests.zoo.exhibits import BACKEND
 
 pytestmark = pytest.mark.slow
 
-_IN_EACH_RANK = (
-    "\n    AdaptiveAveragePooling AdaptiveMaxPooling AveragePooling"
-    " Cropping GlobalAveragePooling GlobalMaxPooling MaxPooling"
-    "\n    SpatialDropout UpSampling ZeroPadding\n"
-)
-_OTHERS = (
-    "\n    Activation ActivityRegularization Add AlphaDropout"
-    " AugMix AutoContrast Average CategoryEncoding CenterCrop"
-    "\n    Concatenate ContrastLimitedAdaptiveHistogramEqualization"
-    " CutMix Discretization Dot Dropout ELU Equalization Flatten"
-    "\n    GaussianDropout GaussianNoise HashedCrossing Hashing"
-    " Identity InputLayer Lambda LeakyReLU Masking"
-    "\n    MaxNumBoundingBoxes Maximum MelSpectrogram Minimum MixUp"
-    " Mosaic Multiply Permute RandAugment RandomBrightness"
-    "\n    RandomColorDegeneration RandomColorJitter RandomContrast"
-    " RandomCrop RandomElasticTransform RandomErasing RandomFlip"
-    "\n    RandomGaussianBlur RandomGrayscale RandomHeight RandomHue"
-    " RandomInvert RandomPerspective RandomPosterization"
-    "\n    RandomRotation RandomSaturation RandomSharpness RandomShear"
-    " RandomTranslation RandomWidth RandomZoom ReLU"
-    "\n    RepeatVector Rescaling Reshape Resizing Softmax Solarization"
-    " Subtract ThresholdedReLU UnitNormalization\n"
-)
+_IN_EACH_RANK = """
+    AdaptiveAveragePooling AdaptiveMaxPooling AveragePooling Cropping GlobalAveragePooling
+    GlobalMaxPooling MaxPooling SpatialDropout UpSampling ZeroPadding
+"""
+_OTHERS = """
+    Activation ActivityRegularization Add AlphaDropout AugMix AutoContrast Average
+    CategoryEncoding CenterCrop Concatenate ContrastLimitedAdaptiveHistogramEqualization CutMix
+    Discretization Dot Dropout ELU Equalization Flatten GaussianDropout GaussianNoise
+    HashedCrossing Hashing Identity InputLayer Lambda LeakyReLU Masking MaxNumBoundingBoxes
+    Maximum MelSpectrogram Minimum MixUp Mosaic Multiply Permute RandAugment RandomBrightness
+    RandomColorDegeneration RandomColorJitter RandomContrast RandomCrop RandomElasticTransform
+    RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHeight RandomHue
+    RandomInvert RandomPerspective RandomPosterization RandomRotation RandomSaturation
+    RandomSharpness RandomShear RandomTranslation RandomWidth RandomZoom ReLU RepeatVector
+    Rescaling Reshape Resizing Softmax Solarization Subtract ThresholdedReLU UnitNormalization
+"""
 WEIGHTLESS = {
     *_OTHERS.split(),
     *(f"{name}{rank}D" for name in _IN_EACH_RANK.split() for rank in (1, 2, 3)),

@@ -7,6 +7,7 @@ from tests.zoo import cases, exhibits, specimens, ways
 from tests.zoo.cases import FIRST_PARTS, Case
 from tests.zoo.exhibits import BACKEND
 from tests.zoo.outcomes import assert_moved_alike, copies, outcome, steps_for
+from tfa_optreg.rules.traits import traits_of
 
 pytestmark = support.needs_keras3
 
@@ -72,7 +73,7 @@ def test_a_rule_is_keras_s(case):
 
 
 def test_every_rule_with_keras_s_signature_is_compared():
-    ours = {rule.__name__ for rule in support.RULES.values() if rule._has_keras_signature}
+    ours = {rule.__name__ for rule in support.RULES.values() if traits_of(rule).has_keras_signature}
     assert {name for name in ours if hasattr(cases.KERAS.optimizers, name)} - {"AdamW"} <= set(
         KERAS_NAMES
     )

@@ -8,13 +8,15 @@ from tests.zoo import cases, exhibits, specimens, ways
 from tests.zoo.cases import Case, dealt, with_own_options, with_shared_pairs
 from tests.zoo.exhibits import BACKEND
 from tests.zoo.outcomes import assert_moved_alike, assert_same_state, outcome
-from tfa_optreg.step import fused
+from tfa_optreg.step.engines import fused_table
 
 needs_fused = pytest.mark.skipif(BACKEND == "jax", reason="JAX has no fused kernels")
 needs_jax = pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
 
 HAS_KERAS3 = "keras3" in support.HOSTS  # The older TensorFlow gets fewer cases.
-FUSED_RULES = [rule.__name__ for rule, entry in fused.TABLE.items() if ways.fused_function(entry)]
+FUSED_RULES = [
+    rule.__name__ for rule, entry in fused_table.TABLE.items() if ways.fused_function(entry)
+]
 STORED_FORMS = ["bfloat16", "int8"] if HAS_KERAS3 else ["int8"]
 BY_ROW_RULES = ["SGD", "Adagrad", "RowwiseAdagrad"]
 COMPILED_RULES = [

@@ -10,7 +10,7 @@ from unittest import mock
 from tests import support
 from tests.zoo import specimens
 from tests.zoo.exhibits import BACKEND
-from tfa_optreg.step import fused
+from tfa_optreg.step.engines import fused_table
 
 
 def fused_function(entry):
@@ -24,14 +24,14 @@ def _watched(owner, name):
 
 @contextlib.contextmanager
 def _watched_fused_functions():
-    module = import_module(f"tfa_optreg.step.{BACKEND}_fused")
-    names = {fused_function(entry) for entry in fused.TABLE.values()} - {None}
+    module = import_module(f"tfa_optreg.step.engines.{BACKEND}_fused")
+    names = {fused_function(entry) for entry in fused_table.TABLE.values()} - {None}
     with contextlib.ExitStack() as patches:
         yield [patches.enter_context(_watched(module, name)) for name in names]
 
 
 def _unfused():
-    return mock.patch.dict(fused.TABLE, clear=True)
+    return mock.patch.dict(fused_table.TABLE, clear=True)
 
 
 def eagerly(optimizer, variables, steps):
@@ -60,9 +60,9 @@ def by_fused_kernels(optimizer, variables, steps):
 
 def by_rows(optimizer, variables, steps):
     """A sparse gradient that is not lazy, but whose other rows the rule would leave alone."""
-    from tfa_optreg.step import sparse
+    from tfa_optreg.step.engines.rows import RowsEngine
 
-    with _unfused(), _watched(sparse, "run_on_rows") as run_on_rows:
+    with _unfused(), _watched(RowsEngine, "run") as run_on_rows:
         eagerly(optimizer, variables, steps)
     return run_on_rows.called and not optimizer.lazy_update
 

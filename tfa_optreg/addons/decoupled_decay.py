@@ -1,162 +1,183 @@
 """Addons' way to give any optimizer class a weight decay that is not multiplied by the rate."""
 
 import contextvars
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tfa_optreg import hosts
-from tfa_optreg.core.runtime import Pick, path_of
-from tfa_optreg.hosts import private, serialization
-from tfa_optreg.hosts.facade import Facade
-from tfa_optreg.hosts.host import KerasHost, unconverted
-from tfa_optreg.rules.arguments import Patterns, Rate, clean, kinds, matches
-from tfa_optreg.rules.base import Rule
-from tfa_optreg.step import tasks, values
+from tfa_optreg import fields, hosts
+from tfa_optreg.checks import Rate, clean
+from tfa_optreg.hosts import copies, hooks, serialization, stock
+from tfa_optreg.hosts.autograph import unconverted
+from tfa_optreg.hosts.internals import Ours, blueprint_of
+from tfa_optreg.hosts.keras_host import ApiOptimizer, KerasHost, Minimization
+from tfa_optreg.hosts.serialization import CustomObjects
+from tfa_optreg.ops import Array
+from tfa_optreg.paths import path_of
+from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable, Varying
+from tfa_optreg.selectors import Selectors, matches
+from tfa_optreg.steppers import lone_decay
 
 # The `decay_var_list` of the call in progress, which a stock optimizer cannot pass along.
-_chosen: contextvars.ContextVar[Any] = contextvars.ContextVar("decay_var_list", default=None)
+_only_decayed: contextvars.ContextVar[Sequence[Variable] | None] = contextvars.ContextVar(
+    "decay_var_list", default=None
+)
 
 
 class DecoupledWeightDecayExtension:
-    """Does `w -= weight_decay * w` before each step. List it first: `class X(DecoupledWeightDecayExtension, Base)`.
+    """Does `w -= weight_decay * w` before each step of the optimizer class that follows it.
+
+    List it first: `class AdamW(DecoupledWeightDecayExtension, Adam)`.
 
     Args:
-        weight_decay: A number, a schedule or a callable. It is not multiplied by the learning rate.
+        weight_decay: A number, a schedule or a callable. It is not multiplied by the rate.
         exclude_from_weight_decay: Patterns, searched in each variable's path.
+        *args: The optimizer class's own.
+        **kwargs: The optimizer class's own.
     """
 
-    _decay_follows_rate = False
-
-    iterations: Any
+    # Our classes do this decay in their own step. For a stock class, this one does it.
 
     def __init__(
         self,
-        weight_decay: Any,
-        exclude_from_weight_decay: Patterns = None,
+        weight_decay: Varying,
+        exclude_from_weight_decay: Value = None,
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        if isinstance(self, Facade):
-            if "weight_decay" in kinds(self._rule_class):
-                raise TypeError(f"{self._rule_class.__name__} has a weight_decay of its own.")
-            kwargs |= {
-                "weight_decay": weight_decay,
-                "exclude_from_weight_decay": exclude_from_weight_decay,
-            }
+        if isinstance(self, Ours):
+            _refuse_own_decay(self)
+            kwargs["weight_decay"] = weight_decay
+            kwargs["exclude_from_weight_decay"] = exclude_from_weight_decay
             super().__init__(*args, **kwargs)
             return
         weight_decay = clean("weight_decay", weight_decay, Rate)
-        patterns = clean("exclude_from_weight_decay", exclude_from_weight_decay, Patterns)
-        if self._keras().lists_rate():
-            private.require(self._keras().library, self._keras().base, "_apply_weight_decay")
+        patterns = clean("exclude_from_weight_decay", exclude_from_weight_decay, Selectors)
+        host = _host_of(type(self))
+        if host.is_new_style:
+            hooks.require_weight_decay_hook(host)
         super().__init__(*args, **kwargs)
         self._undecayed = frozenset(patterns)
-        if not self._keras().lists_rate() and isinstance(weight_decay, float):
-            self._set_hyper("weight_decay", weight_decay)  # type: ignore[attr-defined]
+        if not host.is_new_style and isinstance(weight_decay, float):
+            hooks.set_legacy_hyperparameter(self, "weight_decay", weight_decay)
         else:
             self.weight_decay = weight_decay
-
-    @classmethod
-    def _keras(cls) -> KerasHost:
-        host = hosts.of_class(cls)
-        if not isinstance(host, KerasHost):
-            raise TypeError(f"{cls.__name__} must also inherit from a Keras optimizer class.")
-        return host
-
-    @unconverted
-    def _apply_weight_decay(self, variables: Iterable[Any]) -> Any:
-        """Takes the place of a stock optimizer's own decay."""
-        runtime, count, amount = self._keras().runtime, self.iterations, self.weight_decay
-        if _chosen.get():
-            keys = set(map(runtime.key, _chosen.get()))
-            variables = [variable for variable in variables if runtime.key(variable) in keys]
-        else:
-            allowed = getattr(self, "_use_weight_decay", lambda _: True)
-            variables = [
-                v for v in variables if allowed(v) and not matches(self._undecayed, path_of(v))
-            ]
-
-        recipe = tasks.Recipe(Rule())
-        items = [
-            tasks.Item(recipe, variable, dtype=tasks.working_dtype(variable))
-            for variable in variables
-        ]
-        dtype = tasks.widest(items)
-
-        def decay(pick: Pick) -> None:
-            engine = runtime.engine(compiles=True)
-            numbers = {
-                "weight_decay": values.current(amount, engine.read(count), engine, dtype),
-                "step": 0,
-                "done": 0,
-            }
-            engine.run(
-                tasks.decay,
-                [item._replace(variable=pick(item.variable)) for item in items],
-                numbers,
-            )
-
-        return runtime.on_copies(variables, decay)
 
     @unconverted
     def apply_gradients(
         self,
-        grads_and_vars: Any,
+        grads_and_vars: Iterable[tuple[Gradient, Variable]],
         name: str | None = None,
-        decay_var_list: Any = None,
+        decay_var_list: Sequence[Variable] | None = None,
         **kwargs: Any,
-    ) -> Any:
-        """Takes a step. `decay_var_list`, if given, lists the only variables to decay in it."""
-        parent, host = super().apply_gradients, self._keras()  # type: ignore[misc]
-        if isinstance(self, Facade):
-            return parent(grads_and_vars, name, decay_var_list=decay_var_list, **kwargs)
-        pairs, token = list(grads_and_vars), _chosen.set(decay_var_list)
+    ) -> Op:
+        """Decays the weights and takes a step.
+
+        Args:
+            grads_and_vars: Pairs of a gradient, or None, and its variable.
+            name: The name scope of the step's ops.
+            decay_var_list: If given, the only variables to decay in this step.
+            **kwargs: Passed to the optimizer class's own method.
+        """
+        base_method = super().apply_gradients  # type: ignore[misc]
+        host = _host_of(type(self))
+        if isinstance(self, Ours):
+            return base_method(grads_and_vars, name, decay_var_list=decay_var_list, **kwargs)
+        pairs = list(grads_and_vars)
+        token = _only_decayed.set(decay_var_list)
         try:
-            if host.lists_rate():
-                return parent(pairs, **kwargs)
+            if host.is_new_style:
+                return base_method(pairs, **kwargs)  # It calls `_decay` in place of its own decay.
             host.build_stock(self, [variable for _, variable in pairs])
-            decayed = self._apply_weight_decay(
-                [variable for gradient, variable in pairs if gradient is not None]
-            )
+            decayed = _decay(self, [each for gradient, each in pairs if gradient is not None])
             with host.runtime.after(decayed):
-                return parent(pairs, name, **kwargs)
+                return base_method(pairs, name, **kwargs)
         finally:
-            _chosen.reset(token)
+            _only_decayed.reset(token)
 
     @unconverted
     def minimize(
         self,
-        loss: Any,
+        loss: Array,
         var_list: Any,
-        grad_loss: Any = None,
+        grad_loss: Array = None,
         name: str | None = None,
-        decay_var_list: Any = None,
+        decay_var_list: Sequence[Variable] | None = None,
         tape: Any = None,
-    ) -> Any:
-        """Takes a step down `loss`: a function, or a tensor that `tape` recorded."""
-        pairs = self._keras().gradients(self, loss, var_list, grad_loss, tape)
+    ) -> Op:
+        """Computes the gradients, decays the weights and takes a step.
+
+        Args:
+            loss: A function without arguments, or a tensor that `tape` has recorded.
+            var_list: The variables, or a function that gives them.
+            grad_loss: The gradient with respect to the loss, if that is not 1.
+            name: The name scope of the step's ops.
+            decay_var_list: If given, the only variables to decay in this step.
+            tape: A `tf.GradientTape`.
+        """
+        minimization = Minimization(loss, var_list, grad_loss, tape)
+        pairs = _host_of(type(self)).gradients(self, minimization)
         return self.apply_gradients(pairs, name, decay_var_list)
 
-    def get_config(self) -> dict[str, Any]:
-        config: dict[str, Any] = super().get_config()  # type: ignore[misc]
-        if not isinstance(self, Facade):
-            config["weight_decay"] = serialization.encode(
-                self._keras(), "weight_decay", self.weight_decay
-            )
+    def get_config(self) -> Config:
+        """The arguments, as `from_config` takes them."""
+        config: Config = super().get_config()  # type: ignore[misc]
+        if not isinstance(self, Ours):
+            host = _host_of(type(self))
+            config["weight_decay"] = serialization.encode(host, "weight_decay", self.weight_decay)
             config["exclude_from_weight_decay"] = sorted(self._undecayed)
         return config
 
     @classmethod
-    def from_config(
-        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
-    ) -> Any:
-        return cls(**serialization.decode_all(cls._keras(), config, custom_objects))
+    def from_config(cls, config: Config, custom_objects: CustomObjects = None) -> ApiOptimizer:
+        """A new optimizer, without state.
+
+        Args:
+            config: What `get_config` gave.
+            custom_objects: Your own schedule classes that it names, by those names.
+        """
+        return cls(**serialization.decode_all(_host_of(cls), config, custom_objects))
+
+
+def _host_of(cls: type) -> KerasHost:
+    host = hosts.of_class(cls)
+    if not isinstance(host, KerasHost):
+        raise TypeError(f"{cls.__name__} must also inherit from a Keras optimizer class.")
+    return host
+
+
+def _refuse_own_decay(optimizer: Ours) -> None:
+    rule = blueprint_of(optimizer).rule
+    if "weight_decay" in fields.annotations(rule):
+        raise TypeError(f"{rule.__name__} has a weight_decay of its own.")
+
+
+@unconverted
+def _decay(optimizer: ApiOptimizer, variables: Iterable[Variable]) -> Op:
+    """Decays those of a stock optimizer's variables that are not excluded."""
+    runtime = _host_of(type(optimizer)).runtime
+    only_decayed = _only_decayed.get()
+    if only_decayed:
+        keys = set(map(runtime.key, only_decayed))
+        chosen = [variable for variable in variables if runtime.key(variable) in keys]
+    else:
+        chosen = [variable for variable in variables if not _is_excluded(optimizer, variable)]
+    return lone_decay.decay(runtime, chosen, optimizer.weight_decay, optimizer.iterations)
+
+
+def _is_excluded(optimizer: ApiOptimizer, variable: Variable) -> bool:
+    return not stock.decays(optimizer, variable) or matches(optimizer._undecayed, path_of(variable))
+
+
+hooks.override_weight_decay(DecoupledWeightDecayExtension, _decay)
 
 
 def extend_with_decoupled_weight_decay(base_optimizer: type) -> type:
-    """A subclass whose arguments are `weight_decay`, the base's own, and `exclude_from_weight_decay`.
+    """A subclass whose arguments are `weight_decay`, the base's, and `exclude_from_weight_decay`.
 
     Its saved models load in any process that has made the same call.
+
+    Args:
+        base_optimizer: An optimizer class of Keras or of this package.
     """
     host = hosts.of_class(base_optimizer) if isinstance(base_optimizer, type) else None
     if not isinstance(host, KerasHost):
@@ -166,18 +187,18 @@ def extend_with_decoupled_weight_decay(base_optimizer: type) -> type:
 
     def __init__(
         self: Any,
-        weight_decay: Any,
+        weight_decay: Varying,
         *args: Any,
-        exclude_from_weight_decay: Any = None,
+        exclude_from_weight_decay: Value = None,
         **kwargs: Any,
     ) -> None:
         DecoupledWeightDecayExtension.__init__(
             self, weight_decay, exclude_from_weight_decay, *args, **kwargs
         )
 
-    owner = "Our" if issubclass(base_optimizer, Facade) else ""
-    name = f"{owner}{base_optimizer.__name__}WithDecoupledWeightDecay"
+    prefix = "Our" if issubclass(base_optimizer, Ours) else ""  # Keras may have that name too.
+    name = f"{prefix}{base_optimizer.__name__}WithDecoupledWeightDecay"
     members = {"__init__": __init__, "__doc__": DecoupledWeightDecayExtension.__doc__}
-    members["_registered_name"] = f"{host.package}>{name}"
     cls = type(base_optimizer)(name, (DecoupledWeightDecayExtension, base_optimizer), members)
+    copies.pickle_by_name(cls, f"{host.package}>{name}")
     return host.library.utils.register_keras_serializable(host.package)(cls)

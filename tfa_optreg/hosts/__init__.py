@@ -1,50 +1,29 @@
-"""The four optimizer APIs that rules run in. Every use of a private Keras or TensorFlow name is in this package."""
+"""The four optimizer APIs that our classes are made for. This file finds the host for each.
+
+Every private name of Keras and TensorFlow that the package uses is used in this folder.
+"""
 
 import importlib
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
-from tfa_optreg.hosts.host import Host, KerasHost
+from tfa_optreg.hosts.keras_host import KerasHost
+from tfa_optreg.interfaces.host import Host
 
 NAMES = ("keras3", "keras2", "legacy", "v1")
 
 
-def clean_name(host: Any) -> str:
+def clean_name(host: object) -> str:
     name = str(host).strip().lower().replace("_", "").replace(" ", "")
     if name not in NAMES:
         raise ValueError(f"host must be one of {', '.join(NAMES)}. Received: host={host!r}")
     return name
 
 
-def is_keras3(library: Any) -> bool:
-    return not library.__version__.startswith("2.")
-
-
-def keras2_library() -> Any:
-    """tf-keras, or on TensorFlow 2.15 its own Keras."""
-    import tensorflow as tf
-
-    if tf.__version__.startswith("2.15.") and not _wants_tf_keras():
-        return importlib.import_module("keras")
-    try:
-        return importlib.import_module("tf_keras")
-    except ModuleNotFoundError as error:
-        if error.name != "tf_keras":
-            raise
-        minor = ".".join(tf.__version__.split(".")[:2])
-        raise ImportError(
-            f'The keras2 and legacy classes need tf-keras. Run: pip install "tf-keras=={minor}.*"'
-        ) from None
-
-
-def _wants_tf_keras() -> bool:
-    return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
-
-
 def load(name: str) -> Host:
     """Raises ImportError, with the remedy, if the host's library is missing."""
-    # The library goes first, because importing it runs our hook, which loads this same module.
+    # The library goes first, because importing it runs our hook, which loads the host's module.
     if name == "keras3":
         library = importlib.import_module("keras")
         if not is_keras3(library):
@@ -67,11 +46,9 @@ def keras(name: str) -> KerasHost:
 
 def default() -> str:
     """The host that `tf.keras` means in this process."""
-    return (
-        "keras2"
-        if _wants_tf_keras() or not is_keras3(importlib.import_module("keras"))
-        else "keras3"
-    )
+    if _wants_tf_keras() or not is_keras3(importlib.import_module("keras")):
+        return "keras2"
+    return "keras3"
 
 
 def in_v1_graph() -> bool:
@@ -79,25 +56,65 @@ def in_v1_graph() -> bool:
     return tf is not None and not tf.compat.v1.executing_eagerly_outside_functions()
 
 
+# The libraries
+
+
+def is_keras3(library: ModuleType) -> bool:
+    return not library.__version__.startswith("2.")
+
+
+def keras2_library() -> ModuleType:
+    """tf-keras, or on TensorFlow 2.15 its own Keras."""
+    import tensorflow as tf
+
+    if tf.__version__.startswith("2.15.") and not _wants_tf_keras():
+        return importlib.import_module("keras")
+    try:
+        return importlib.import_module("tf_keras")
+    except ModuleNotFoundError as error:
+        if error.name != "tf_keras":
+            raise
+        minor = ".".join(tf.__version__.split(".")[:2])
+        raise ImportError(
+            f'The keras2 and legacy classes need tf-keras. Run: pip install "tf-keras=={minor}.*"'
+        ) from None
+
+
+def _wants_tf_keras() -> bool:
+    return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
+
+
+def of_library(library: ModuleType) -> KerasHost:
+    """The first host of a Keras, which has two if it is Keras 2."""
+    return keras("keras3" if is_keras3(library) else "keras2")
+
+
+# Finding a host without importing a library
+
+
 def imported_keras_names() -> list[str]:
-    names: list[str] = []
-    for library in map(sys.modules.get, ("keras", "tf_keras")):
-        if hasattr(library, "__version__"):
-            names += (
-                ["keras3"]
-                if is_keras3(library)
-                else ["keras2", "legacy"] * (library is keras2_library())
-            )
+    """The Keras hosts whose library something has imported."""
+    names = []
+    for module_name in ("keras", "tf_keras"):
+        library = sys.modules.get(module_name)
+        if library is None or not hasattr(library, "__version__"):  # Or it is being imported.
+            continue
+        if is_keras3(library):
+            names.append("keras3")
+        elif library is keras2_library():
+            names += ["keras2", "legacy"]
     return names
 
 
 def imported_keras() -> list[KerasHost]:
-    """The Keras hosts whose library is already imported."""
-    return list(map(keras, imported_keras_names()))
+    return [keras(name) for name in imported_keras_names()]
 
 
 def imported() -> list[Host]:
-    return [*imported_keras(), *([load("v1")] if "tensorflow" in sys.modules else [])]
+    found: list[Host] = list(imported_keras())
+    if "tensorflow" in sys.modules:
+        found.append(load("v1"))
+    return found
 
 
 def of_class(cls: type) -> Host | None:
@@ -106,19 +123,16 @@ def of_class(cls: type) -> Host | None:
 
 
 def name_of_class(cls: type) -> str | None:
-    return getattr(of_class(cls), "name", None)
+    host = of_class(cls)
+    return None if host is None else host.name
 
 
-def of_library(library: Any) -> KerasHost:
-    """The first host of a Keras, which has two if it is Keras 2."""
-    return keras("keras3" if is_keras3(library) else "keras2")
-
-
-def find_of_model(model: Any) -> KerasHost | None:
+def of_model_if_any(model: object) -> KerasHost | None:
     return next((host for host in imported_keras() if isinstance(model, host.library.Model)), None)
 
 
-def of_model(model: Any) -> KerasHost:
-    if (host := find_of_model(model)) is None:
+def of_model(model: object) -> KerasHost:
+    host = of_model_if_any(model)
+    if host is None:
         raise TypeError(f"model must be a Keras model. Received: {model!r}")
     return host

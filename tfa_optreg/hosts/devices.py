@@ -1,4 +1,4 @@
-"""Whether XLA works on a device, found out by trying."""
+"""What TensorFlow's devices can do. This module is the backend's `Devices`."""
 
 import concurrent.futures
 import functools
@@ -18,17 +18,15 @@ def xla_works(device: str) -> bool:
 
 @functools.cache
 def problem(device_type: str) -> str | None:
-    """Why steps are not compiled for this type of device, or None if they are. A failed trial warns."""
+    """Why steps are not compiled for this type of device, or None. A failed trial warns."""
     if any(device.device_type == device_type for device in _pluggable_devices()):
         return "it is a pluggable device"
     try:
         _trial(device_type)
     except (tf.errors.OpError, RuntimeError) as error:
         reason = str(error).strip().splitlines()[-1][:300]
-        warnings.warn(
-            f"XLA does not work on this {device_type}, so steps are not compiled: {reason}",
-            stacklevel=2,
-        )
+        message = f"XLA does not work on this {device_type}, so steps are not compiled: {reason}"
+        warnings.warn(message, stacklevel=2)
         return reason
     return None
 
@@ -36,22 +34,27 @@ def problem(device_type: str) -> str | None:
 def _pluggable_devices() -> list[tf.config.PhysicalDevice]:
     """Those of tensorflow-metal, DirectML and the like, which call themselves GPUs."""
     context = private.optional(tf, "python.eager.context.context")
-    listed = context and getattr(context(), "_pluggable_devices", None)
+    found = [] if context is None else list(getattr(context(), "_pluggable_devices", None) or ())
     has_native_gpus = tf.test.is_built_with_cuda() or tf.test.is_built_with_rocm()
-    return list(listed or ()) + ([] if has_native_gpus else tf.config.list_physical_devices("GPU"))
+    if not has_native_gpus:
+        found += tf.config.list_physical_devices("GPU")
+    return found
 
 
 def _trial(device_type: str) -> None:
-    # A device that only a remote worker has cannot be tried from here.
-    if device_type not in [device.device_type for device in tf.config.list_physical_devices()]:
+    """Compiles and runs a small function, and raises what that raises."""
+    local_types = [device.device_type for device in tf.config.list_physical_devices()]
+    if device_type not in local_types:  # Only a remote worker has one, so it cannot be tried here.
         return
 
+    def roots_and_powers(x: tf.Tensor) -> tf.Tensor:
+        return tf.sqrt(x) ** x  # On a GPU these need libdevice, which is often missing.
+
     def compute() -> None:
-        with private.find(tf, "python.eager.context.eager_mode")(), tf.device(f"{device_type}:0"):
-            # Roots and powers need libdevice on a GPU.
-            tf.function(lambda x: tf.sqrt(x) ** x, jit_compile=True, autograph=False)(
-                tf.ones(4)
-            ).numpy()
+        eager_mode = private.find(tf, "python.eager.context.eager_mode")
+        with eager_mode(), tf.device(f"{device_type}:0"):
+            compiled = tf.function(roots_and_powers, jit_compile=True, autograph=False)
+            compiled(tf.ones(4)).numpy()
 
     # Another thread is outside the caller's trace, graph and strategy.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
@@ -59,7 +62,7 @@ def _trial(device_type: str) -> None:
 
 
 def may_need_determinism() -> bool:
-    """Whether the program has asked for that, which XLA does not promise. If that cannot be told, it may have."""
+    """Whether the program has asked for it, or may have. XLA does not promise it."""
     try:
         return bool(private.find(tf, "python.framework.config.is_op_determinism_enabled")())
     except private.MissingName as missing:
@@ -68,12 +71,12 @@ def may_need_determinism() -> bool:
 
 
 def barrier(first: tf.Tensor, second: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The same values. XLA finishes the first before it starts on anything that needs the second."""
+    """The same values. XLA finishes the first before it starts on what needs the second."""
     ordered = private.optional(tf, "compiler.tf2xla.python.xla.optimization_barrier")
     return (first, second) if ordered is None else tuple(ordered(first, second))
 
 
 @functools.cache
 def has_fused_kernels() -> bool:
-    """A pluggable device need not have TensorFlow's optimizer kernels."""
+    """A pluggable device need not have TensorFlow's kernels for optimizers."""
     return not _pluggable_devices()

@@ -1,78 +1,100 @@
-"""Finds our optimizers in models and in Keras's own wrappers, and tells them of the model that holds them."""
+"""Finds optimizers in models and in Keras's own wrappers, and tells ours of their model."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from tfa_optreg.hosts import adapters
-from tfa_optreg.hosts.facade import Facade
-from tfa_optreg.hosts.host import KerasHost
+from tfa_optreg import hosts
+from tfa_optreg.hosts import lora
+from tfa_optreg.hosts.internals import Ours, is_ours, loader_of, stepper_of
+from tfa_optreg.hosts.keras_host import ApiOptimizer, KerasHost
+from tfa_optreg.hosts.stock import StockNode
+from tfa_optreg.protocols import Model, Variable
+from tfa_optreg.steppers import models
+from tfa_optreg.steppers.base import Stepper
+from tfa_optreg.steppers.node import Node
 
-
-def optimizers_in(value: Any, depth: int = 2) -> Iterator[Any]:
-    """The optimizers that a model, a container or one of Keras's own wrappers holds."""
-    if isinstance(value, Facade):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for part in (value.values() if isinstance(value, dict) else value) if depth else ():
-            yield from optimizers_in(part, depth - 1)
-    elif hasattr(type(value), "apply_gradients"):
-        held = [getattr(value, "inner_optimizer", None), getattr(value, "optimizers", None)]
-        yield from [
-            found for part in held if part is not None for found in optimizers_in(part)
-        ] or [value]
+# Finding optimizers
 
 
-def optimizers_of(model: Any) -> list[Any]:
-    found = (
-        [getattr(model, "optimizer", None), *vars(model).values()]
-        if hasattr(model, "__dict__")
-        else []
-    )
-    return list(
-        {id(optimizer): optimizer for value in found for optimizer in optimizers_in(value)}.values()
-    )
+def optimizers_in(value: object, depth: int = 2) -> list[ApiOptimizer]:
+    """An optimizer itself, those in one of Keras's own wrappers, or those in nested containers."""
+    if is_ours(value):
+        return [value]
+    if isinstance(value, list | tuple | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return [each for part in parts for each in optimizers_in(part, depth - 1)] if depth else []
+    if not hasattr(type(value), "apply_gradients"):
+        return []
+    in_loss_scale = optimizers_in(getattr(value, "inner_optimizer", None))
+    in_groups = optimizers_in(getattr(value, "optimizers", None))
+    return in_loss_scale + in_groups or [value]
 
 
-def ours(optimizers: Iterable[Any]) -> list[Facade]:
-    return [optimizer for optimizer in optimizers if isinstance(optimizer, Facade)]
+def optimizers_of(model: object) -> list[ApiOptimizer]:
+    """All that a model holds, each once. A GAN has several, in attributes of its own."""
+    if not hasattr(model, "__dict__"):
+        return []
+    attributes = [getattr(model, "optimizer", None), *vars(model).values()]
+    found = [optimizer for value in attributes for optimizer in optimizers_in(value)]
+    return list({id(optimizer): optimizer for optimizer in found}.values())
 
 
-def attach(model: Any) -> None:
-    """Tells each of a model's optimizers which model it is in."""
-    for optimizer in ours(optimizers_of(model)):
-        optimizer._parts.stepper.attach(model)
+def ours(optimizers: Iterable[object]) -> list[Ours]:
+    return [optimizer for optimizer in optimizers if is_ours(optimizer)]
 
 
-def attach_as_compiled(host: KerasHost, model: Any, refuses_xla: bool) -> None:
-    """Tells `model.optimizer` of the model's frozen layers, and of an explicit `jit_compile=False`."""
-    optimizers = ours(optimizers_in(model.optimizer))
-    has_own_step = not type(model).train_step.__module__.startswith(f"{host.library.__name__}.")
+def steppers_of(model: object) -> list[Stepper]:
+    """The stepper of each of our optimizers that a model holds."""
+    return [stepper_of(optimizer) for optimizer in ours(optimizers_of(model))]
+
+
+def inner_optimizers(optimizer: Ours) -> list[ApiOptimizer]:
+    """All inside one of ours, at any depth."""
+    return [inner.optimizer for node in stepper_of(optimizer).tree() for inner in node.inners]
+
+
+def node_of(optimizer: ApiOptimizer, variables: Sequence[Variable] = ()) -> Node:
+    """An optimizer with any loaded state in place. It is taken to train `variables`."""
+    if not is_ours(optimizer):
+        return StockNode(optimizer, hosts.keras(hosts.name_of_class(type(optimizer)) or ""))
+    loader_of(optimizer).settle(variables)
+    return stepper_of(optimizer)
+
+
+# Telling them of their model
+
+
+def attach(model: Model) -> None:
+    for stepper in steppers_of(model):
+        models.attach(stepper, model)
+
+
+def attach_as_compiled(host: KerasHost, model: Model, refuses_xla: bool) -> None:
+    """Tells `model.optimizer` of the frozen layers, and of an explicit `jit_compile=False`."""
+    has_own_train_step = not host.is_own(type(model).train_step)
     outermost = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    names: set[str] = set()
+    taken_names: set[str] = set()
+    optimizers: list[ApiOptimizer] = ours(optimizers_in(model.optimizer))
     for optimizer in optimizers:
-        stepper, loader = optimizer._parts.stepper, optimizer._parts.loader
-        loader.trains_model = optimizer is outermost and not has_own_step
-        stepper.attach(model, retire=True)
-        stepper.refuse_xla(refuses_xla)
-        if stepper.runtime.is_stateless and stepper.state.items and loader.trains_model:
-            optimizer.build(
-                model.trainable_variables
-            )  # Later, inside the step, no state can be made.
-        _make_unique(optimizer, names)
-    adapters.revive(host, model)
+        stepper = stepper_of(optimizer)
+        trains_whole_model = optimizer is outermost and not has_own_train_step
+        loader_of(optimizer).trains_whole_model = trains_whole_model
+        models.attach(stepper, model)
+        models.retire_frozen(stepper, model)
+        models.follow_jit_compile(stepper, refuses_xla)
+        if trains_whole_model and stepper.runtime.is_stateless and not stepper.state.is_empty():
+            optimizer.build(model.trainable_variables)  # Inside a step, no state could be made.
+        _make_names_unique(optimizer, taken_names)
+    lora.revive(host, model)
 
 
-def _make_unique(optimizer: Facade, taken: set[str]) -> None:
-    """Keras's state trees hold variables by path, so two optimizers of one model need two names."""
-    stepper = optimizer._parts.stepper
-    for held in ours(
-        [optimizer, *(inner.optimizer for node in stepper.tree() for inner in node.inners)]
-    ):
-        node = held._parts.stepper
-        if node.name in taken and node.platform.lists_rate():
-            node.rename(
-                next(name for n in itertools.count(1) if (name := f"{node.name}_{n}") not in taken)
-            )
-            held.name = node.name
-        taken.add(node.name)
+def _make_names_unique(outermost: Ours, taken: set[str]) -> None:
+    """Keras's state trees hold variables by path, so two optimizers of a model need two names."""
+    optimizers: list[ApiOptimizer] = ours([outermost, *inner_optimizers(outermost)])
+    for optimizer in optimizers:
+        stepper = stepper_of(optimizer)
+        if stepper.name in taken and stepper.host.is_new_style:
+            numbered = (f"{stepper.name}_{number}" for number in itertools.count(1))
+            models.rename(stepper, next(name for name in numbered if name not in taken))
+            optimizer.name = stepper.name
+        taken.add(stepper.name)

@@ -1,230 +1,242 @@
-"""The host for Keras 2's optimizers: tf-keras, or TensorFlow 2.15's own."""
+"""The host for Keras 2's newer optimizers, in tf-keras or TensorFlow 2.15, and its facade."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tfa_optreg import hosts
-from tfa_optreg.core.node import Entry, Role
-from tfa_optreg.core.runtime import path_of
-from tfa_optreg.core.signatures import COMMON_OPTIONS, KERAS_OPTIONS
-from tfa_optreg.core.stepper import Stepper
-from tfa_optreg.hosts import private
-from tfa_optreg.hosts.checkpoints import Checkpointed
-from tfa_optreg.hosts.facade import StoredFacade
-from tfa_optreg.hosts.host import KerasHost, classes_in, unconverted
-from tfa_optreg.hosts.stock import listed_slots
-from tfa_optreg.hosts.tensorflow_runtime import TensorFlowRuntime, gradients_of, new_variable
-from tfa_optreg.step.storage import identifier
+from tfa_optreg.hosts import private, stock
+from tfa_optreg.hosts.autograph import unconverted
+from tfa_optreg.hosts.checkpoints.as_one_object import Checkpointed
+from tfa_optreg.hosts.facade import request_for
+from tfa_optreg.hosts.keras2_common import Keras2LibraryHost
+from tfa_optreg.hosts.keras_host import (
+    ApiOptimizer,
+    GradientPairs,
+    Minimization,
+    classes_in,
+    decay_arguments,
+)
+from tfa_optreg.hosts.new_style import NewStyleFacade, NewStyleHost
+from tfa_optreg.hosts.runtimes import tensorflow_variables
+from tfa_optreg.hosts.runtimes.tensorflow_tape import gradients_of
+from tfa_optreg.interfaces.host import NewVariable, StepRequest
+from tfa_optreg.ops import Array
+from tfa_optreg.paths import path_of
+from tfa_optreg.protocols import Config, Gradient, Op, Variable, Varying
+from tfa_optreg.settings.settings import RATE
+from tfa_optreg.state.listing import Purpose, StateVariable
+from tfa_optreg.step import options
+from tfa_optreg.steppers.base import Stepper
 
-_library = hosts.keras2_library()
+_library = Keras2LibraryHost.library
 Base = _library.optimizers.Optimizer
 
 
-class _Alias(str):
-    """A name in the custom objects. Loading swaps any string for its entry there, so the entry is that string."""
+class _NameEntry(str):
+    """One of our names among Keras 2's custom objects.
 
-    stand_in: Any
+    Loading swaps any string in a config for its entry there, so the entry is that same string.
+    """
+
+    _stand_in: Any
 
     @classmethod
-    def of(cls, name: str, stand_in: type) -> "_Alias":
-        alias = cls(name)
-        alias.stand_in = stand_in
-        return alias
+    def of(cls, name: str, stand_in: type) -> "_NameEntry":
+        entry = cls(name)
+        entry._stand_in = stand_in
+        return entry
 
-    def from_config(self, config: dict[str, Any]) -> Any:
-        return self.stand_in.from_config(config)
-
-
-class Keras2Library(KerasHost):
-    """What keras2 and legacy share."""
-
-    library, runtime = _library, TensorFlowRuntime()
-    weights_keep_order = False
-
-    def stock_namespace(self, config: dict[str, Any]) -> Any:
-        # Keras 2 marks the configs of its newer classes.
-        return (
-            _library.optimizers.legacy
-            if config.get("is_legacy_optimizer", True)
-            else _library.optimizers
-        )
-
-    def weights_of(self, model: Any) -> list[Any]:
-        # A layer lists its trainable weights first. Inner layers come later here, and so have the last word.
-        layers = [layer for layer in self.layers(model) if layer.built]
-        places = {
-            id(weight): place for place, layer in enumerate(layers) for weight in layer.weights
-        }
-        return sorted(model.weights, key=lambda weight: places.get(id(weight), 0))
-
-    def rename(self, variable: Any, path: str) -> None:
-        for copy in getattr(variable, "values", [variable]):
-            copy._handle_name = f"{identifier(path)}:0"
+    def from_config(self, config: Config) -> ApiOptimizer:
+        return self._stand_in.from_config(config)
 
 
-class Keras2(Keras2Library):
-    name, description, base = "keras2", "tf-keras or Keras 2", Base
-    options = COMMON_OPTIONS + KERAS_OPTIONS
+class Keras2Host(Keras2LibraryHost, NewStyleHost):
+    name = "keras2"
+    description = "tf-keras or Keras 2"
+    base = Base
+    options = options.ON_EVERY_HOST + options.FROM_KERAS2
     also_accepts = ("legacy",)
     stock_needs = ("_var_key", "_index_dict")
-    ema_copies_first = opens_addons = False
+    ema_copies_first = False
+    opens_addons = False
 
-    def stock(self) -> dict[str, type]:
+    def stock_classes(self) -> dict[str, type]:
         return classes_in(_library.optimizers, Base)
 
-    def names(self) -> dict[str, Any]:
+    def name_table(self) -> dict[str, Any]:
         return _library.utils.get_custom_objects()
 
-    def name_entries(self, aliases: dict[str, type], insisting: dict[str, type]) -> dict[str, Any]:
-        # Keras 2 lower-cases its own names, and chooses between two classes for each of these.
+    def name_entries(self, plain: dict[str, type], prefixed: dict[str, type]) -> dict[str, Any]:
+        # For a name that has a legacy class too, Keras 2 itself chooses between the two.
         legacy = _library.optimizers.legacy
-        twins = {name.lower() for name in classes_in(legacy, legacy.Optimizer)}
-        return {
-            name: _Alias.of(name, cls) for name, cls in aliases.items() if name.lower() not in twins
-        }
+        its_own = {name.lower() for name in classes_in(legacy, legacy.Optimizer)}
+        free = [name for name in plain if name.lower() not in its_own]
+        return {name: _NameEntry.of(name, plain[name]) for name in free}
 
-    def new_variable(
-        self,
-        optimizer: str,
-        name: str,
-        initial: Any,
-        shape: tuple[int, ...],
-        dtype: str,
-        owner: Any = None,
-    ) -> Any:
-        full_name = f"{optimizer}/{name}" + ("" if owner is None else f"/{path_of(owner)}")
-        with tf.name_scope(""):
-            return new_variable(full_name, initial, shape, dtype, is_shared=owner is None)
-
-    def build_stock(self, optimizer: Any, variables: list[Any]) -> None:
-        with tf.init_scope():
-            optimizer.build(variables)
-
-    def stock_entries(self, optimizer: Any, variables: Sequence[Any]) -> list[Entry]:
-        private.require(_library, optimizer, "_learning_rate")
-        slots = listed_slots(
-            optimizer,
-            list(optimizer.variables)[1:],
-            variables,
-            getattr(optimizer, "_index_dict", {}),
+    def apply(self, optimizer: ApiOptimizer, request: StepRequest) -> Op:
+        pairs = zip(request.gradients, request.variables, strict=True)
+        return optimizer.apply_gradients(
+            pairs, skip_gradients_aggregation=not request.aggregates, **decay_arguments(request)
         )
-        rate = optimizer._learning_rate
-        hyper = [Entry(Role.HYPER, "learning_rate", rate)] if isinstance(rate, tf.Variable) else []
-        return [Entry(Role.COUNT, "iterations", optimizer.iterations), *slots, *hyper]
 
-    def apply(
-        self,
-        optimizer: Any,
-        gradients: list[Any],
-        variables: list[Any],
-        aggregate: bool,
-        **more: Any,
-    ) -> Any:
-        pairs = zip(gradients, variables, strict=True)
-        return optimizer.apply_gradients(pairs, skip_gradients_aggregation=not aggregate, **more)
-
-    def gradients(
-        self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any
-    ) -> list[tuple[Any, Any]]:
+    def gradients(self, optimizer: ApiOptimizer, minimization: Minimization) -> GradientPairs:
+        loss, variables, grad_loss, tape = minimization
         if grad_loss is None:
             return list(optimizer.compute_gradients(loss, variables, tape))
-        if type(optimizer).compute_gradients not in (
-            Base.compute_gradients,
-            Optimizer.compute_gradients,
-        ):
+        unchanged = (Base.compute_gradients, Keras2Facade.compute_gradients)
+        if type(optimizer).compute_gradients not in unchanged:
             raise TypeError(
                 "grad_loss cannot be passed through this class's compute_gradients. Scale the loss."
             )
-        return gradients_of(loss, variables, grad_loss, tape)
+        return gradients_of(minimization)
+
+    def new_variable(self, wanted: NewVariable) -> Variable:
+        path = f"{wanted.optimizer_name}/{wanted.name}"
+        if wanted.owner is not None:
+            path += f"/{path_of(wanted.owner)}"
+        with tf.name_scope(""):
+            return tensorflow_variables.new_variable(path, wanted)
+
+    def build_stock(self, optimizer: ApiOptimizer, variables: list[Variable]) -> None:
+        with tf.init_scope():
+            optimizer.build(variables)
+
+    def stock_state(
+        self, optimizer: ApiOptimizer, variables: Sequence[Variable]
+    ) -> list[StateVariable]:
+        private.require(_library, optimizer, "_learning_rate")
+        _, *slots = optimizer.variables
+        indices = getattr(optimizer, "_index_dict", {})
+        state = [StateVariable(Purpose.COUNT, "iterations", optimizer.iterations)]
+        state += stock.slots_in_lists(optimizer, slots, variables, indices)
+        if isinstance(optimizer._learning_rate, tf.Variable):
+            state.append(StateVariable(Purpose.HYPER, RATE, optimizer._learning_rate))
+        return state
 
 
-HOST = Keras2()
+HOST = Keras2Host()
 
 
-class Optimizer(StoredFacade, Checkpointed, Base):  # type: ignore[misc, valid-type]
+class Keras2Facade(NewStyleFacade, Checkpointed, Base):  # type: ignore[misc, valid-type]
     _host = HOST
 
-    def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:
+    def _start(self, stepper: Stepper, given: Config) -> None:
         self._refuse_v1_graph()
-        Base.__init__(self, name, weight_decay=None, jit_compile=False)
+        Base.__init__(self, stepper.name, weight_decay=None, jit_compile=False)
         if getattr(self, "_run_with_dtensor", False):
             raise NotImplementedError(
                 "tfa_optreg does not support DTensor. Use another tf.distribute strategy."
             )
-        self._adopt(make_stepper())
+        self._adopt(stepper)
 
-    @property
-    def iterations(self) -> Any:
-        """The number of updates so far."""
-        return self._parts.stepper.iterations if self._is_started() else Base.iterations.fget(self)
-
-    @iterations.setter
-    def iterations(self, variable: Any) -> None:
-        self._parts.stepper.count_in(variable)
-
-    @property
-    def _built(self) -> bool:
-        return self._is_started() and bool(self._parts.stepper.state.items)
-
-    _built = _built.setter(lambda self, _: None)  # type: ignore[attr-defined]
-
-    @property
-    def _learning_rate(self) -> Any:
-        """Where TensorBoard looks for a schedule."""
-        return self._parts.stepper.given_rate() if self._is_started() else None
-
-    def build(self, var_list: Iterable[Any]) -> None:
-        """Makes the state for these variables."""
-        self._parts.loader.build(list(var_list))
+    # Stepping
 
     @unconverted
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[tuple[Any, Any]],
+        grads_and_vars: Iterable[tuple[Gradient, Variable]],
         name: str | None = None,
         skip_gradients_aggregation: bool = False,
-        decay_var_list: Any = None,
+        decay_var_list: Sequence[Variable] | None = None,
         experimental_aggregate_gradients: bool = True,
-    ) -> Any:
-        """Takes a step. `decay_var_list`, if given, lists the only variables to decay in it."""
+    ) -> Variable:
+        """Takes a step, and returns `iterations`.
+
+        Args:
+            grads_and_vars: Pairs of a gradient, or None, and its variable.
+            name: The name scope of the step's ops.
+            skip_gradients_aggregation: True if you have summed the gradients over replicas.
+            decay_var_list: If given, the only variables to decay in this step.
+            experimental_aggregate_gradients: False is the older way to say that you have.
+        """
         self._refuse_v1_graph()
-        pairs, aggregate = (
-            list(grads_and_vars),
-            experimental_aggregate_gradients and not skip_gradients_aggregation,
-        )
+        pairs = list(grads_and_vars)
         if not pairs:
             return self.iterations
-        if aggregate and type(self).aggregate_gradients is not Base.aggregate_gradients:
-            pairs, aggregate = list(self.aggregate_gradients(pairs)), False
-        if not self._built and type(self).build is not Optimizer.build:
+        aggregates = experimental_aggregate_gradients and not skip_gradients_aggregation
+        if aggregates and type(self).aggregate_gradients is not Base.aggregate_gradients:
+            pairs = list(self.aggregate_gradients(pairs))  # A subclass's own way, as Horovod's.
+            aggregates = False
+        request = request_for(pairs, aggregates, decay_var_list)
+        if not self._built and type(self).build is not Keras2Facade.build:
             with tf.init_scope():
-                self.build([variable for _, variable in pairs])
+                self.build(request.variables)  # A subclass's own, which may add variables.
         with tf.name_scope(name or self.name):
-            self._apply(pairs, aggregate, decay_var_list)
+            self._take_step(request)
         return self.iterations
 
     @unconverted
     def minimize(
         self,
-        loss: Any,
+        loss: Array,
         var_list: Any,
-        tape: Any = None,
-        grad_loss: Any = None,
+        tape: tf.GradientTape | None = None,
+        grad_loss: Array = None,
         name: str | None = None,
-        decay_var_list: Any = None,
-    ) -> Any:
-        """Takes a step down `loss`: a function, or a tensor that `tape` recorded."""
-        pairs = HOST.gradients(self, loss, var_list, grad_loss, tape)
-        more = {"name": name, "decay_var_list": decay_var_list}
-        return self.apply_gradients(pairs, **{key: value for key, value in more.items() if value})
+        decay_var_list: Sequence[Variable] | None = None,
+    ) -> Variable:
+        """Computes the gradients and takes a step.
+
+        Args:
+            loss: A function without arguments, or a tensor that `tape` has recorded.
+            var_list: The variables, or a function that gives them.
+            tape: Needed if the loss is a tensor.
+            grad_loss: The gradient with respect to the loss, if that is not 1.
+            name: The name scope of the step's ops.
+            decay_var_list: If given, the only variables to decay in this step.
+        """
+        pairs = HOST.gradients(self, Minimization(loss, var_list, grad_loss, tape))
+        # Only what was given is passed on, because a subclass's method may take neither.
+        further: Config = {"name": name, "decay_var_list": decay_var_list}
+        given = {key: value for key, value in further.items() if value}
+        return self.apply_gradients(pairs, **given)
 
     def compute_gradients(
-        self, loss: Any, var_list: Any, tape: Any = None
-    ) -> list[tuple[Any, Any]]:
-        """Gradients paired with variables. `minimize` and `fit` go through this."""
-        return gradients_of(loss, var_list, None, tape)
+        self, loss: Array, var_list: Any, tape: tf.GradientTape | None = None
+    ) -> GradientPairs:
+        """Gradients paired with their variables. `minimize` and `fit` go through this.
+
+        Args:
+            loss: A function without arguments, or a tensor that `tape` has recorded.
+            var_list: The variables, or a function that gives them.
+            tape: Needed if the loss is a tensor.
+        """
+        return gradients_of(Minimization(loss, var_list, None, tape))
+
+    def build(self, var_list: Iterable[Variable]) -> None:
+        """Makes the state now, rather than at the first step.
+
+        Args:
+            var_list: The variables to train.
+        """
+        self._internals.loader.build(list(var_list))
+
+    # What Keras's base class keeps as plain attributes, and here the stepper decides
+
+    @property
+    def iterations(self) -> Variable:
+        """The number of updates so far."""
+        if not self._is_started():
+            return Base.iterations.fget(self)
+        return self._internals.stepper.iterations
+
+    @iterations.setter
+    def iterations(self, variable: Variable) -> None:
+        self._internals.stepper.count_in(variable)
+
+    @property
+    def _built(self) -> bool:
+        return self._has_slots()
+
+    @_built.setter
+    def _built(self, _: bool) -> None:
+        pass
+
+    @property
+    def _learning_rate(self) -> Varying:
+        """Where TensorBoard looks for a schedule."""
+        return self._internals.stepper.given_rate() if self._is_started() else None
 
 
-HOST.facade = Optimizer
+HOST.facade = Keras2Facade

@@ -1,294 +1,312 @@
-"""The host for Keras 3, on any backend."""
+"""The host for Keras 3, on any of its backends, and its facade."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
 
 from tfa_optreg import ops
-from tfa_optreg.core.node import Entry, Role
-from tfa_optreg.core.runtime import Runtime, path_of
-from tfa_optreg.core.signatures import COMMON_OPTIONS, KERAS3_OPTIONS
-from tfa_optreg.core.stepper import Stepper
-from tfa_optreg.hosts import private
-from tfa_optreg.hosts.facade import StoredFacade
-from tfa_optreg.hosts.host import IN_STATELESS_SCOPE, KerasHost, classes_in, unconverted
-from tfa_optreg.hosts.stock import listed_slots
-from tfa_optreg.step.storage import identifier
+from tfa_optreg.hosts import private, serialization, stock
+from tfa_optreg.hosts.autograph import unconverted
+from tfa_optreg.hosts.facade import request_for
+from tfa_optreg.hosts.keras_host import (
+    ApiOptimizer,
+    FileStore,
+    GradientPairs,
+    Minimization,
+    classes_in,
+    decay_arguments,
+)
+from tfa_optreg.hosts.new_style import NewStyleFacade, NewStyleHost
+from tfa_optreg.interfaces.host import NewVariable, StepRequest
+from tfa_optreg.interfaces.runtime import Runtime
+from tfa_optreg.ops import Array
+from tfa_optreg.paths import path_of
+from tfa_optreg.protocols import Config, Gradient, Op, Variable
+from tfa_optreg.settings.settings import RATE
+from tfa_optreg.state.listing import Purpose, StateVariable
+from tfa_optreg.step import options
+from tfa_optreg.step.storage.packing import as_identifier
+from tfa_optreg.steppers.base import Stepper
 
 Base = keras.optimizers.Optimizer
 
-_as_step: Any = unconverted
+# Only the framework that Keras runs on may be imported.
+_runtime: Runtime
 _mixins: list[type] = []
+_outside_tracers: Callable[..., Any] = unconverted
 if keras.backend.backend() == "tensorflow":
-    from tfa_optreg.hosts.checkpoints import Checkpointed
-    from tfa_optreg.hosts.tensorflow_runtime import TensorFlowRuntime
+    from tfa_optreg.hosts.checkpoints.as_one_object import Checkpointed
+    from tfa_optreg.hosts.runtimes.tensorflow import TensorFlowRuntime
 
+    _runtime = TensorFlowRuntime()
     _mixins.append(Checkpointed)
-    _runtime: Runtime = TensorFlowRuntime()
 elif keras.backend.backend() == "torch":
-    from tfa_optreg.hosts.torch_runtime import TorchRuntime, untraced
+    from tfa_optreg.hosts.runtimes.torch import TorchRuntime, untraced
 
-    _as_step, _runtime = untraced, TorchRuntime()
+    _runtime = TorchRuntime()
+    _outside_tracers = untraced
 else:
-    from tfa_optreg.hosts.jax_runtime import JaxRuntime
+    from tfa_optreg.hosts.runtimes.jax import JaxRuntime
 
     _runtime = JaxRuntime()
 
+_VARIABLES_TAKE_LAYOUT = "layout" in inspect.signature(Base.add_variable).parameters
+
+
+class Keras3Host(NewStyleHost):
+    name = "keras3"
+    description = "Keras 3"
+    library = keras
+    base = Base
+    runtime = _runtime
+    options = options.ON_EVERY_HOST + options.FROM_KERAS3
+    h5_module = "legacy.saving.legacy_h5_format"
+    stock_needs = ("_var_key", "_trainable_variables_indices")
+
+    def stock_classes(self) -> dict[str, type]:
+        return classes_in(keras.optimizers, Base)
+
+    def name_table(self) -> dict[str, Any]:
+        return private.find(keras, "optimizers.ALL_OBJECTS_DICT")
+
+    def apply(self, optimizer: ApiOptimizer, request: StepRequest) -> Op:
+        gradients, variables = list(request.gradients), list(request.variables)
+        return optimizer.apply(gradients, variables, **decay_arguments(request))
+
+    def gradients(self, optimizer: ApiOptimizer, minimization: Minimization) -> GradientPairs:
+        from tfa_optreg.hosts.runtimes.tensorflow_tape import gradients_of
+
+        return gradients_of(minimization, optimizer.scale_loss)
+
+    def saved_name(self, store: FileStore) -> str | None:
+        if not isinstance(store, dict) and not hasattr(store, "attrs"):
+            private.require(keras, store, "_h5_entry_group")
+        group = getattr(store, "_h5_entry_group", store)
+        return getattr(group, "attrs", {}).get("name")
+
+    def sync(self, model: keras.Model | None) -> None:
+        if model is None or not self.runtime.is_stateless:
+            return
+        is_inside_step = private.find(keras, private.IN_STATELESS_SCOPE)()
+        if not is_inside_step:
+            model.jax_state_sync()
+
+    # Variables
+
+    def new_variable(self, wanted: NewVariable) -> Variable:
+        optimizer_name, name, initial, shape, dtype, owner = wanted
+        full_name = name if owner is None else f"{path_of(owner).replace('/', '_')}_{name}"
+        # Older versions look a layout up by the name, so a scalar must not be named as its matrix.
+        is_like_owner = owner is not None and shape == ops.shape(owner)
+        layout = _layout_for(shape, owner)
+        further = {}
+        if owner is None:
+            further["aggregation"] = "only_first_replica"
+        if layout is not None and _VARIABLES_TAKE_LAYOUT:
+            further["layout"] = layout
+        initializer = _Filled(initial if isinstance(initial, int | float) else 0)
+        first_name = as_identifier(full_name if is_like_owner else name)
+        variable = keras.Variable(
+            initializer, shape, dtype, trainable=False, name=first_name, **further
+        )
+
+        variable._name = full_name
+        self.rename(variable, f"{optimizer_name}/{full_name}")
+        if layout is not None:
+            variable._layout = layout
+        if not isinstance(initial, int | float):
+            # The product is a new array, so the slot shares no memory with the weight.
+            variable.assign(self.runtime.backend().read(initial, dtype) * 1)
+        elif layout is not None and not _VARIABLES_TAKE_LAYOUT:
+            variable.assign(variable.value)  # An assignment spreads the value by the layout.
+        return variable
+
+    def rename(self, variable: Variable, path: str) -> None:
+        is_plain_attribute = "path" in vars(variable)  # So it is in early versions.
+        setattr(variable, "path" if is_plain_attribute else "_path", path)
+
+    # Stock optimizers
+
+    def build_stock(self, optimizer: ApiOptimizer, variables: list[Variable]) -> None:
+        if not optimizer.built:
+            optimizer.build(variables)
+
+    def stock_state(
+        self, optimizer: ApiOptimizer, variables: Sequence[Variable]
+    ) -> list[StateVariable]:
+        private.require(keras, optimizer, "_learning_rate")
+        count, *rest = optimizer.variables
+        state = [StateVariable(Purpose.COUNT, "iterations", count)]
+        if rest and rest[0] is optimizer._learning_rate:
+            state.append(StateVariable(Purpose.RATE, RATE, rest.pop(0)))
+        indices = optimizer._trainable_variables_indices if variables else {}
+        return state + stock.slots_in_lists(optimizer, rest, variables, indices)
+
 
 class _Filled(keras.initializers.Initializer):
-    """Under a distribution Keras compiles an initializer's `__call__`, so this is an object that holds no array."""
+    """Under a distribution Keras compiles an initializer, so this is one that holds no array."""
 
     def __init__(self, value: float) -> None:
         self.value = value
 
-    def __call__(self, shape: tuple[int, ...], dtype: str) -> Any:
+    def __call__(self, shape: tuple[int, ...], dtype: str) -> Array:
         return keras.ops.full(shape, int(self.value) if "int" in dtype else self.value, dtype)
 
 
-class Keras3(KerasHost):
-    name, description, library, base, runtime = "keras3", "Keras 3", keras, Base, _runtime
-    h5_module = "legacy.saving.legacy_h5_format"
-    options = COMMON_OPTIONS + KERAS3_OPTIONS
-    stock_needs = ("_var_key", "_trainable_variables_indices")
-
-    def stock(self) -> dict[str, type]:
-        return classes_in(keras.optimizers, Base)
-
-    def names(self) -> dict[str, Any]:
-        return private.find(keras, "optimizers.ALL_OBJECTS_DICT")
-
-    def new_variable(
-        self,
-        optimizer: str,
-        name: str,
-        initial: Any,
-        shape: tuple[int, ...],
-        dtype: str,
-        owner: Any = None,
-    ) -> Any:
-        is_number, layout = isinstance(initial, int | float), _layout(owner, shape)
-        full_name = name if owner is None else f"{path_of(owner).replace('/', '_')}_{name}"
-        # Older versions look a layout up by the path, which must not make a scalar look like its matrix.
-        variable = keras.Variable(
-            _Filled(initial if is_number else 0),
-            shape,
-            dtype,
-            trainable=False,
-            name=identifier(full_name if owner is None or shape == ops.shape(owner) else name),
-            **({"aggregation": "only_first_replica"} if owner is None else {}),
-            **({"layout": layout} if layout is not None and _TAKES_LAYOUT else {}),
-        )
-        variable._name = full_name
-        self.rename(variable, f"{optimizer}/{full_name}")
-        if layout is not None:
-            variable._layout = layout
-        if not is_number:
-            variable.assign(self.runtime.engine().read(initial, dtype) * 1)
-        elif layout is not None and not _TAKES_LAYOUT:
-            variable.assign(variable.value)
-        return variable
-
-    def rename(self, variable: Any, path: str) -> None:
-        setattr(
-            variable, "path" if "path" in vars(variable) else "_path", path
-        )  # A plain attribute in early versions.
-
-    def build_stock(self, optimizer: Any, variables: list[Any]) -> None:
-        if not optimizer.built:
-            optimizer.build(variables)
-
-    def stock_entries(self, optimizer: Any, variables: Sequence[Any]) -> list[Entry]:
-        private.require(keras, optimizer, "_learning_rate")
-        count, *rest = optimizer.variables
-        rate = (
-            [Entry(Role.RATE, "learning_rate", rest.pop(0))]
-            if rest and rest[0] is optimizer._learning_rate
-            else []
-        )
-        slots = listed_slots(
-            optimizer, rest, variables, optimizer._trainable_variables_indices if variables else {}
-        )
-        return [Entry(Role.COUNT, "iterations", count), *rate, *slots]
-
-    def apply(
-        self,
-        optimizer: Any,
-        gradients: list[Any],
-        variables: list[Any],
-        aggregate: bool,
-        **more: Any,
-    ) -> Any:
-        return optimizer.apply(gradients, variables, **more)
-
-    def gradients(
-        self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any
-    ) -> list[tuple[Any, Any]]:
-        from tfa_optreg.hosts.tensorflow_runtime import gradients_of
-
-        return gradients_of(loss, variables, grad_loss, tape, optimizer.scale_loss)
-
-    def sync(self, model: Any) -> None:
-        if (
-            self.runtime.is_stateless
-            and model is not None
-            and not private.find(keras, IN_STATELESS_SCOPE)()
-        ):
-            model.jax_state_sync()
-
-
-_TAKES_LAYOUT = "layout" in inspect.signature(Base.add_variable).parameters
-
-
-def _layout(owner: Any, shape: tuple[int, ...]) -> Any:
+def _layout_for(shape: tuple[int, ...], owner: Variable | None) -> Any:
     """A slot is split over devices along the axes that it shares with its variable."""
     layout = getattr(owner, "_layout", None)
     if layout is None or shape == ops.shape(owner):
         return layout
-    is_backend = not isinstance(layout, keras.distribution.TensorLayout)
-    axes = [*(layout.spec if is_backend else layout.axes), *[None] * len(shape)]
-    kept = [
-        axis if size == whole else None
-        for axis, size, whole in zip(axes, shape, ops.shape(owner), strict=False)
-    ]
-    return (
-        type(layout)(layout.mesh, type(layout.spec)(*kept))
-        if is_backend
-        else type(layout)(kept, layout.device_mesh)
-    )
+    is_keras_layout = isinstance(layout, keras.distribution.TensorLayout)  # Or it is JAX's own.
+    mesh_axes = [*(layout.axes if is_keras_layout else layout.spec), *[None] * len(shape)]
+    sizes = zip(mesh_axes, shape, ops.shape(owner), strict=False)
+    kept = [axis if size == owners_size else None for axis, size, owners_size in sizes]
+    if is_keras_layout:
+        return type(layout)(kept, layout.device_mesh)
+    return type(layout)(layout.mesh, type(layout.spec)(*kept))
 
 
-HOST = Keras3()
+HOST = Keras3Host()
 
 
-class Optimizer(StoredFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
+class Keras3Facade(NewStyleFacade, *_mixins, Base):  # type: ignore[misc, valid-type]
     _host = HOST
     _keras_uses_trainable_variables = False
 
-    def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:
+    def _start(self, stepper: Stepper, given: Config) -> None:
         self._refuse_v1_graph()
-        # A callable keeps Keras from making a rate variable, which it would give the model's precision.
-        Base.__init__(self, learning_rate=float, name=name)
-        self._adopt(make_stepper())
+        # Given a callable, Keras makes no variable for the rate. It would have the model's type.
+        Base.__init__(self, learning_rate=float, name=stepper.name)
+        self._adopt(stepper)
 
-    @property
-    def iterations(self) -> Any:
-        """The number of updates so far."""
-        return (
-            self._parts.stepper.iterations
-            if self._is_started()
-            else HOST.tracked_variables(self)[0]
-        )
+    # Stepping
 
-    @iterations.setter
-    def iterations(self, variable: Any) -> None:
-        if self._is_started():  # Keras 3.3's constructor sets it by this name.
-            raise AttributeError("iterations cannot be replaced. Use iterations.assign.")
-
-    @property
-    def built(self) -> bool:
-        return self._is_started() and bool(self._parts.stepper.state.items)
-
-    @property
-    def _trainable_variables(self) -> list[Any]:
-        return (
-            [item.variable for item in self._parts.stepper.unretired()]
-            if self._is_started()
-            else []
-        )
-
-    @_trainable_variables.setter
-    def _trainable_variables(self, _: Any) -> None:
-        self._keras_uses_trainable_variables = (
-            True  # Keras's constructor sets this, as long as Keras uses it.
-        )
-
-    # Keras sets this as a plain attribute, but here the state decides.
-    built = built.setter(lambda self, _: None)  # type: ignore[attr-defined]
-
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        # Keras 3's `.h5` loader drops the key "jit_compile".
-        return config if config.get("jit_compile", True) else {**config, "without_xla": True}
-
-    def _is_stock_store(self, store: Any) -> bool:
-        """A stock optimizer's state can have our shapes in another order, but the file has its automatic name."""
-        if not isinstance(store, dict) and not hasattr(store, "attrs"):
-            private.require(keras, store, "_h5_entry_group")
-        saved = getattr(getattr(store, "_h5_entry_group", store), "attrs", {}).get(
-            "name", self.name
-        )
-        spelled = re.sub(r"_\d+$", "", saved)
-        is_automatic = spelled.islower() or spelled == "SGD"
-        return bool(
-            saved != self.name
-            and is_automatic
-            and spelled.replace("_", "").lower() in map(str.lower, HOST.stock())
-        )
-
-    def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
-        """Keras's method, which takes the variables from `_trainable_variables`."""
-        if not self._keras_uses_trainable_variables:
-            raise private.MissingName(keras, "_trainable_variables")
-        return super().stateless_apply(*args, **kwargs)
-
-    def build(self, variables: Iterable[Any]) -> None:
-        """Makes the state for these variables."""
-        variables = list(variables)
-        self._parts.loader.build(variables)
-        self._parts.stepper.put_in_order(variables)
-
-    def _build_for_subclass(self, variables: list[Any]) -> None:
-        if not self.built and type(self).build is not Optimizer.build:
-            with HOST.runtime.creating():
-                self.build(variables)
-
-    @_as_step
+    @_outside_tracers
     def apply(
-        self, grads: Sequence[Any], trainable_variables: Any = None, *, decay_var_list: Any = None
+        self,
+        grads: Sequence[Gradient],
+        trainable_variables: Iterable[Variable] | None = None,
+        *,
+        decay_var_list: Sequence[Variable] | None = None,
     ) -> None:
-        """Takes a step. The variables default to those that the optimizer was built with."""
+        """Takes a step.
+
+        Args:
+            grads: A gradient, or None, for each variable.
+            trainable_variables: Defaults to those that the optimizer was built with.
+            decay_var_list: If given, the only variables to decay in this step.
+        """
         self._refuse_v1_graph()
-        variables = list(
-            self._trainable_variables if trainable_variables is None else trainable_variables
-        )
+        if trainable_variables is None:
+            trainable_variables = self._trainable_variables
+        variables = list(trainable_variables)
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
-        if variables:
-            self._build_for_subclass(variables)
-            self._apply(zip(grads, variables, strict=True), decayed=decay_var_list)
+        if not variables:
+            return
+        if not self.built and type(self).build is not Keras3Facade.build:
+            with HOST.runtime.creating():
+                self.build(variables)  # A subclass's own, which may add variables.
+        self._take_step(StepRequest(list(grads), variables, only_decayed=decay_var_list))
 
     @unconverted
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[tuple[Any, Any]],
+        grads_and_vars: Iterable[tuple[Gradient, Variable]],
         name: str | None = None,
-        decay_var_list: Any = None,
-    ) -> Any:
-        """Takes a step. `decay_var_list`, if given, lists the only variables to decay in it."""
-        pairs, more = (
-            list(grads_and_vars),
-            {"decay_var_list": decay_var_list} if decay_var_list else {},
-        )
-        self.apply([pair[0] for pair in pairs], [pair[1] for pair in pairs], **more)
+        decay_var_list: Sequence[Variable] | None = None,
+    ) -> Variable:
+        """Takes a step, and returns `iterations`.
+
+        Args:
+            grads_and_vars: Pairs of a gradient, or None, and its variable.
+            name: Has no effect here. Addons' method took it.
+            decay_var_list: If given, the only variables to decay in this step.
+        """
+        request = request_for(list(grads_and_vars), only_decayed=decay_var_list)
+        self.apply(request.gradients, request.variables, **decay_arguments(request))
         return self.iterations
 
     @unconverted
     def minimize(
         self,
-        loss: Any,
+        loss: Array,
         var_list: Any,
-        grad_loss: Any = None,
+        grad_loss: Array = None,
         name: str | None = None,
-        decay_var_list: Any = None,
+        decay_var_list: Sequence[Variable] | None = None,
         tape: Any = None,
-    ) -> Any:
-        """Takes a step down `loss`: a function, or a tensor that `tape` recorded. Needs TensorFlow."""
-        return self.apply_gradients(
-            HOST.gradients(self, loss, var_list, grad_loss, tape), name, decay_var_list
-        )
+    ) -> Variable:
+        """Computes the gradients and takes a step. It needs the TensorFlow backend.
+
+        Args:
+            loss: A function without arguments, or a tensor that `tape` has recorded.
+            var_list: The variables, or a function that gives them.
+            grad_loss: The gradient with respect to the loss, if that is not 1.
+            name: As for `apply_gradients`.
+            decay_var_list: If given, the only variables to decay in this step.
+            tape: A `tf.GradientTape`.
+        """
+        pairs = HOST.gradients(self, Minimization(loss, var_list, grad_loss, tape))
+        return self.apply_gradients(pairs, name, decay_var_list)
+
+    def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's own method, with its arguments: the state, the gradients and the weights."""
+        if not self._keras_uses_trainable_variables:
+            raise private.MissingName(keras, "_trainable_variables")
+        return super().stateless_apply(*args, **kwargs)
+
+    def build(self, variables: Iterable[Variable]) -> None:
+        """Makes the state now, rather than at the first step.
+
+        Args:
+            variables: Those to train, in the order in which `apply` will get their gradients.
+        """
+        variables = list(variables)
+        self._internals.loader.build(variables)
+        self._internals.stepper.put_in_order(variables)
+
+    def get_config(self) -> Config:
+        """The arguments, as `from_config` takes them."""
+        config = super().get_config()
+        if not config.get("jit_compile", True):
+            config[serialization.WITHOUT_XLA] = True
+        return config
+
+    # What Keras's base class keeps as plain attributes, and here the stepper decides
+
+    @property
+    def iterations(self) -> Variable:
+        """The number of updates so far."""
+        if not self._is_started():
+            return HOST.tracked_variables(self)[0]
+        return self._internals.stepper.iterations
+
+    @iterations.setter
+    def iterations(self, variable: Variable) -> None:
+        if self._is_started():  # Before that, Keras 3.3's constructor sets it.
+            raise AttributeError("iterations cannot be replaced. Use iterations.assign.")
+
+    @property
+    def built(self) -> bool:
+        """Whether any variable has state yet."""
+        return self._has_slots()
+
+    @built.setter
+    def built(self, _: bool) -> None:
+        pass
+
+    @property
+    def _trainable_variables(self) -> list[Variable]:
+        return self._internals.stepper.state.unretired_variables() if self._is_started() else []
+
+    @_trainable_variables.setter
+    def _trainable_variables(self, _: list[Variable]) -> None:
+        # Keras's constructor sets it, which shows that its `stateless_apply` will read it.
+        self._keras_uses_trainable_variables = True
 
 
-HOST.facade = Optimizer
+HOST.facade = Keras3Facade

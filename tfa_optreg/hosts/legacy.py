@@ -1,276 +1,308 @@
-"""The host for Keras 2's `optimizers.legacy`: Estimators, v1 graphs and Addons' checkpoints."""
+"""The host for Keras 2's `optimizers.legacy`, and its facade.
+
+Estimators, v1 graphs and Addons' checkpoints need this API.
+"""
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfa_optreg import hosts
-from tfa_optreg.core.node import Entry, Role
-from tfa_optreg.core.runtime import path_of
-from tfa_optreg.core.signatures import COMMON_OPTIONS
-from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.hosts import private
-from tfa_optreg.hosts.checkpoints import CheckpointedByName
-from tfa_optreg.hosts.facade import Facade, Parts
-from tfa_optreg.hosts.host import classes_in, unconverted
-from tfa_optreg.hosts.keras2 import Keras2Library
-from tfa_optreg.hosts.tensorflow_runtime import new_change, new_variable
-
-Base = Keras2Library.library.optimizers.legacy.Optimizer
-
-_BASE_METHODS = (
-    "_get_hyper",
-    "_set_hyper",
-    "_create_hypers",
-    "_distribution_strategy_scope",
-    "_compute_gradients",
-    "_aggregate_gradients",
-    "_transform_gradients",
-    "_transform_unaggregated_gradients",
+from tfa_optreg.hosts.autograph import unconverted
+from tfa_optreg.hosts.checkpoints.by_slot_name import CheckpointedBySlotName
+from tfa_optreg.hosts.facade import Facade, request_for
+from tfa_optreg.hosts.internals import Internals
+from tfa_optreg.hosts.keras2_common import Keras2LibraryHost
+from tfa_optreg.hosts.keras_host import (
+    ApiOptimizer,
+    GradientPairs,
+    Minimization,
+    classes_in,
+    decay_arguments,
 )
+from tfa_optreg.hosts.runtimes import tensorflow_variables
+from tfa_optreg.interfaces.host import NewVariable, StepRequest
+from tfa_optreg.ops import Array
+from tfa_optreg.paths import path_of
+from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable
+from tfa_optreg.state.listing import Purpose, StateVariable
+from tfa_optreg.step import options
+from tfa_optreg.steppers.base import Stepper
+
+_library = Keras2LibraryHost.library
+Base = _library.optimizers.legacy.Optimizer
+
+# The base class's arguments for functions that change the gradients.
+_GRADIENT_HOOKS = ("gradient_aggregator", "gradient_transformers")
 
 
-class Legacy(Keras2Library):
-    name, description, base = "legacy", "the legacy API of tf-keras or Keras 2", Base
-    options = (*COMMON_OPTIONS, "gradient_aggregator", "gradient_transformers")
-    package = "tfa_optreg.legacy"  # keras2's classes are in the same table.
+class LegacyHost(Keras2LibraryHost):
+    name = "legacy"
+    description = "the legacy API of tf-keras or Keras 2"
+    base = Base
+    options = options.ON_EVERY_HOST + _GRADIENT_HOOKS
+    package = "tfa_optreg.legacy"  # keras2's classes are in the same table of serialized names.
     count_name = "iter"
     stock_needs = ("_slots", "_hyper", "_create_hypers")
 
-    def stock(self) -> dict[str, type]:
-        return classes_in(self.library.optimizers.legacy, Base)
+    def stock_classes(self) -> dict[str, type]:
+        return classes_in(_library.optimizers.legacy, Base)
+
+    def apply(self, optimizer: ApiOptimizer, request: StepRequest) -> Op:
+        pairs = zip(request.gradients, request.variables, strict=True)
+        return optimizer.apply_gradients(
+            pairs, experimental_aggregate_gradients=request.aggregates, **decay_arguments(request)
+        )
+
+    def gradients(self, optimizer: ApiOptimizer, minimization: Minimization) -> GradientPairs:
+        loss, variables, grad_loss, tape = minimization
+        pairs = optimizer._compute_gradients(
+            loss, var_list=variables, grad_loss=grad_loss, tape=tape
+        )
+        return list(pairs)
+
+    def subclass_variables(self, optimizer: ApiOptimizer) -> list[Variable]:
+        return list(optimizer._weights)
+
+    # Variables
+
+    def new_variable(self, wanted: NewVariable) -> Variable:
+        path = wanted.name if wanted.owner is None else f"{path_of(wanted.owner)}/{wanted.name}"
+        variable = tensorflow_variables.new_variable(path, wanted)
+        # So that Keras's own session initializes it.
+        private.find(_library, "backend.track_variable")(variable)
+        return variable
+
+    @contextlib.contextmanager
+    def naming(self, optimizer_name: str) -> Iterator[None]:
+        with tf.init_scope(), tf.name_scope(optimizer_name):
+            yield
 
     def held_arguments(self, varying: Sequence[str]) -> list[str]:
         return sorted(varying)
 
-    def lists_rate(self) -> bool:
-        return False
-
-    def naming(self, name: str) -> contextlib.AbstractContextManager[Any]:
-        return _outside_functions(name)
-
-    def new_variable(
-        self,
-        optimizer: str,
-        name: str,
-        initial: Any,
-        shape: tuple[int, ...],
-        dtype: str,
-        owner: Any = None,
-    ) -> Any:
-        full_name = name if owner is None else f"{path_of(owner)}/{name}"
-        variable = new_variable(full_name, initial, shape, dtype, is_shared=owner is None)
-        private.find(self.library, "backend.track_variable")(
-            variable
-        )  # So that Keras's own session initializes it.
-        return variable
-
-    def new_argument(self, optimizer: str, name: str, value: float) -> Any:
+    def new_held_argument(self, optimizer_name: str, name: str, value: float) -> Variable:
+        as_in_addons = re.sub(r"^beta(\d)", r"beta_\1", name)
+        wanted = NewVariable(optimizer_name, as_in_addons, value, (), "float32")
         with self.runtime.creating():
-            return self.new_variable(
-                optimizer, re.sub(r"^beta(\d)", r"beta_\1", name), value, (), "float32"
-            )
+            return self.new_variable(wanted)
 
-    def new_change(self, optimizer: str, name: str) -> Any:
-        return new_change() if hosts.in_v1_graph() else super().new_change(optimizer, name)
+    def new_change(self, optimizer_name: str, argument: str) -> Variable:
+        if hosts.in_v1_graph():
+            return tensorflow_variables.GraphChange()
+        return super().new_change(optimizer_name, argument)
 
-    def build_stock(self, optimizer: Any, variables: list[Any]) -> None:
-        private.require(self.library, optimizer, "_create_all_weights")
+    # Stock optimizers
+
+    def build_stock(self, optimizer: ApiOptimizer, variables: list[Variable]) -> None:
+        private.require(_library, optimizer, "_create_all_weights")
         with tf.init_scope():
             optimizer._create_all_weights(variables)
 
-    def stock_entries(self, optimizer: Any, variables: Sequence[Any]) -> list[Entry]:
-        key = private.find(self.library, "optimizers.legacy.optimizer_v2._var_key")
-        known = {
-            id(slot): (name, variable)
-            for variable in variables
-            for name, slot in optimizer._slots.get(key(variable), {}).items()
-        }
-        slots = [weight for weight in optimizer.weights if weight is not optimizer.iterations]
-        entries = [Entry(Role.COUNT, "iterations", optimizer.iterations)]
-        for slot in slots:
-            name, owner = known.get(
-                id(slot),
-                (path_of(slot).rpartition("/")[2].replace("m_cache", "momentum_cache"), None),
-            )
-            entries.append(Entry(Role.SLOT, name, slot, owner))
+    def stock_state(
+        self, optimizer: ApiOptimizer, variables: Sequence[Variable]
+    ) -> list[StateVariable]:
+        state = [StateVariable(Purpose.COUNT, "iterations", optimizer.iterations)]
+        state += _stock_slots(optimizer, variables)
         optimizer._create_hypers()
-        hypers = [
-            (name, value)
-            for name, value in optimizer._hyper.items()
-            if isinstance(value, tf.Variable)
-        ]
-        return entries + [Entry(Role.HYPER, name, value) for name, value in hypers]
-
-    def apply(
-        self,
-        optimizer: Any,
-        gradients: list[Any],
-        variables: list[Any],
-        aggregate: bool,
-        **more: Any,
-    ) -> Any:
-        pairs = zip(gradients, variables, strict=True)
-        return optimizer.apply_gradients(pairs, experimental_aggregate_gradients=aggregate, **more)
-
-    def gradients(
-        self, optimizer: Any, loss: Any, variables: Any, grad_loss: Any, tape: Any
-    ) -> list[tuple[Any, Any]]:
-        return list(
-            optimizer._compute_gradients(loss, var_list=variables, grad_loss=grad_loss, tape=tape)
-        )
+        for name, value in optimizer._hyper.items():
+            if isinstance(value, tf.Variable):
+                state.append(StateVariable(Purpose.HYPER, name, value))
+        return state
 
 
-@contextlib.contextmanager
-def _outside_functions(name: str) -> Any:
-    with tf.init_scope(), tf.name_scope(name):
-        yield
+def _stock_slots(optimizer: ApiOptimizer, variables: Sequence[Variable]) -> list[StateVariable]:
+    key_of = private.find(_library, "optimizers.legacy.optimizer_v2._var_key")
+    owned = {}
+    for variable in variables:
+        for name, slot in optimizer._slots.get(key_of(variable), {}).items():
+            owned[id(slot)] = StateVariable(Purpose.SLOT, name, slot, variable)
+    slots = [weight for weight in optimizer.weights if weight is not optimizer.iterations]
+    return [owned.get(id(slot)) or _shared_slot(slot) for slot in slots]
 
 
-def _one_op(strategy: Any, result: Any) -> Any:
-    return (
-        tf.group(strategy.experimental_local_results(result)) if hosts.in_v1_graph() else tf.no_op()
-    )
+def _shared_slot(slot: Variable) -> StateVariable:
+    name = path_of(slot).rpartition("/")[2]
+    # Nadam's variable has another name in a checkpoint than in its path.
+    return StateVariable(Purpose.SLOT, name.replace("m_cache", "momentum_cache"), slot)
 
 
-HOST = Legacy()
+HOST = LegacyHost()
 
 
-class Optimizer(Facade, CheckpointedByName, Base):  # type: ignore[misc, valid-type]
+class LegacyFacade(Facade, CheckpointedBySlotName, Base):  # type: ignore[misc, valid-type]
     _host = HOST
     _HAS_AGGREGATE_GRAD = True
 
-    def _start(self, name: str, given: dict[str, Any], make_stepper: Callable[[], Stepper]) -> None:
-        self._hooks = {key: given[key] for key in HOST.options[-2:] if given.get(key) is not None}
-        Base.__init__(
-            self, name, given.get("gradient_aggregator"), given.get("gradient_transformers")
-        )
-        private.require(HOST.library, self, "_name", "_weights", "_hyper")
-        private.require(HOST.library, Base, *_BASE_METHODS)
-        self._default_aggregator = (
-            None if "gradient_aggregator" in self._hooks else self.gradient_aggregator
-        )
-        stepper, added = make_stepper(), self._weights
-        stepper.added = lambda: list(added)
-        self._parts = Parts.of(stepper)
+    # Our step clips, so the base class's `_transform_gradients` must not.
+    _clipvalue = None
+    _clipnorm = None
+    _global_clipnorm = None
 
-    def _uncopied(self) -> dict[str, Any]:
+    def _start(self, stepper: Stepper, given: Config) -> None:
+        self._hooks = {name: given[name] for name in _GRADIENT_HOOKS if given.get(name) is not None}
+        Base.__init__(self, stepper.name, *(given.get(name) for name in _GRADIENT_HOOKS))
+        private.require(_library, self, *private.LEGACY_ATTRIBUTES)
+        private.require(_library, Base, *private.LEGACY_METHODS)
+        has_own_aggregator = "gradient_aggregator" in self._hooks
+        self._default_aggregator = None if has_own_aggregator else self.gradient_aggregator
+        self._internals = Internals.of(stepper)
+
+    def _arguments_outside_config(self) -> Config:
         return dict(self._hooks)
 
-    def __getattribute__(self, name: str) -> Any:
-        return object.__getattribute__(
-            self, name
-        )  # The base class would look among hyperparameters, and slowly.
-
-    @property
-    def iterations(self) -> Any:
-        """The number of updates so far."""
-        with self._distribution_strategy_scope():
-            return self._parts.stepper.iterations
-
-    @iterations.setter
-    def iterations(self, variable: Any) -> None:
-        self._parts.stepper.count_in(variable)
-
-    def _get_hyper(self, name: str, dtype: Any = None) -> Any:
-        """Programs written for Addons read and set arguments through these two."""
-        value = super()._get_hyper(name) if name in self._hyper else getattr(self, name)
-        return value if dtype is None or callable(value) else tf.cast(value, dtype)
-
-    def _set_hyper(self, name: str, value: Any) -> None:
-        (setattr if hasattr(type(self), name) else Base._set_hyper)(self, name, value)
-
-    def _create_all_weights(self, var_list: Iterable[Any]) -> None:
-        with tf.init_scope():
-            graph = tf.compat.v1.get_default_graph()
-            own, present = (
-                getattr(holder, "_graph_key", None) for holder in (self.iterations, graph)
-            )
-            if own != present and hosts.in_v1_graph():
-                raise RuntimeError(
-                    f"This {type(self).__name__} has its state in another graph. Make one for each."
-                )
-            self._create_hypers()
-        with self._distribution_strategy_scope():
-            self._parts.loader.build(list(var_list))
-        self._restore_in_graph()
-
-    @property
-    def weights(self) -> list[Any]:
-        """The state, in its saved order."""
-        return self._listed()
-
-    def variables(self) -> list[Any]:
-        """The state, in its saved order."""
-        return self.weights
-
-    def get_slot(self, var: Any, slot_name: str) -> Any:
-        """A variable's slot. Raises KeyError if there is none."""
-        return self._slot_of(var, slot_name)
-
-    def get_slot_names(self) -> list[str]:
-        """The names of the slots made so far."""
-        return self._names_of_slots()
-
-    def _overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Base, method)
+    # Stepping
 
     @unconverted
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[tuple[Any, Any]],
+        grads_and_vars: Iterable[tuple[Gradient, Variable]],
         name: str | None = None,
         experimental_aggregate_gradients: bool = True,
-        decay_var_list: Any = None,
-    ) -> Any:
-        """Takes a step. `decay_var_list`, if given, lists the only variables to decay in it."""
-        pairs, aggregate = list(grads_and_vars), experimental_aggregate_gradients
+        decay_var_list: Sequence[Variable] | None = None,
+    ) -> Op:
+        """Takes a step. Returns `iterations` in eager code, and in a graph the op to run.
+
+        Args:
+            grads_and_vars: Pairs of a gradient, or None, and its variable.
+            name: The name scope of the step's ops.
+            experimental_aggregate_gradients: False if you have summed the gradients over replicas.
+            decay_var_list: If given, the only variables to decay in this step.
+        """
+        pairs = list(grads_and_vars)
         if not pairs:
             return tf.no_op()
         with tf.name_scope(self._name):
             self._create_all_weights([variable for _, variable in pairs])
-            pairs = self._transform_unaggregated_gradients(pairs) if aggregate else pairs
-            has_hooks = (
-                self.gradient_aggregator is not self._default_aggregator
-                or self.gradient_transformers
-            )
-            if (
-                has_hooks
-                or self._overrides("_aggregate_gradients")
-                or self._overrides("_transform_gradients")
-            ):
-                pairs, aggregate = self._aggregate_gradients(pairs) if aggregate else pairs, False
-                pairs = self._transform_gradients(pairs)
+            pairs, aggregates = self._through_hooks(pairs, experimental_aggregate_gradients)
             with tf.name_scope(name or self._name):
-                result = self._apply(pairs, aggregate, decay_var_list)
+                result = self._take_step(request_for(pairs, aggregates, decay_var_list))
         if tf.executing_eagerly():
             return self.iterations
         # LossScaleOptimizer needs every replica to return one and the same op.
-        merged = private.find(tf, "__internal__.distribute.interim.maybe_merge_call")
-        return merged(_one_op, tf.distribute.get_strategy(), result)
+        merge_call = private.find(tf, "__internal__.distribute.interim.maybe_merge_call")
+        return merge_call(_one_op, tf.distribute.get_strategy(), result)
 
-    _clipvalue = _clipnorm = _global_clipnorm = (
-        None  # The step clips, so `_transform_gradients` must not.
-    )
+    def _through_hooks(self, pairs: GradientPairs, aggregates: bool) -> tuple[GradientPairs, bool]:
+        """The pairs as the API's hooks leave them, and whether they have still to be summed."""
+        if aggregates:
+            pairs = list(self._transform_unaggregated_gradients(pairs))
+        if not self._has_hooks_around_sum():
+            return pairs, aggregates
+        if aggregates:
+            pairs = self._aggregate_gradients(pairs)
+        return list(self._transform_gradients(pairs)), False
+
+    def _has_hooks_around_sum(self) -> bool:
+        if self.gradient_aggregator is not self._default_aggregator or self.gradient_transformers:
+            return True
+        methods = ("_aggregate_gradients", "_transform_gradients")
+        return any(getattr(type(self), name) is not getattr(Base, name) for name in methods)
 
     @unconverted
     def minimize(
         self,
-        loss: Any,
+        loss: Array,
         var_list: Any,
-        grad_loss: Any = None,
+        grad_loss: Array = None,
         name: str | None = None,
-        tape: Any = None,
-        decay_var_list: Any = None,
-    ) -> Any:
-        """Takes a step down `loss`: a function, or a tensor that `tape` recorded."""
-        pairs = HOST.gradients(self, loss, var_list, grad_loss, tape)
-        return self.apply_gradients(
-            pairs, name=name, **({"decay_var_list": decay_var_list} if decay_var_list else {})
-        )
+        tape: tf.GradientTape | None = None,
+        decay_var_list: Sequence[Variable] | None = None,
+    ) -> Op:
+        """Computes the gradients and takes a step.
+
+        Args:
+            loss: A function without arguments, or a tensor that `tape` has recorded.
+            var_list: The variables, or a function that gives them.
+            grad_loss: The gradient with respect to the loss, if that is not 1.
+            name: The name scope of the step's ops.
+            tape: Needed if the loss is a tensor.
+            decay_var_list: If given, the only variables to decay in this step.
+        """
+        pairs = HOST.gradients(self, Minimization(loss, var_list, grad_loss, tape))
+        further: Config = {"decay_var_list": decay_var_list} if decay_var_list else {}
+        return self.apply_gradients(pairs, name=name, **further)
+
+    def _create_all_weights(self, var_list: Iterable[Variable]) -> None:
+        with tf.init_scope():
+            self._refuse_other_graph()
+            self._create_hypers()
+        with self._distribution_strategy_scope():
+            self._internals.loader.build(list(var_list))
+        self._restore_in_graph()
+
+    def _refuse_other_graph(self) -> None:
+        own_graph = getattr(self.iterations, "_graph_key", None)
+        present_graph = getattr(tf.compat.v1.get_default_graph(), "_graph_key", None)
+        if own_graph != present_graph and hosts.in_v1_graph():
+            raise RuntimeError(
+                f"This {type(self).__name__} has its state in another graph. Make one for each."
+            )
+
+    # Arguments
+
+    def __getattribute__(self, name: str) -> Value:
+        # The base class would look among its hyperparameters first, and slowly.
+        return object.__getattribute__(self, name)
+
+    def _get_hyper(self, name: str, dtype: tf.DType | None = None) -> Value:
+        """Programs written for Addons read arguments through this."""
+        value = super()._get_hyper(name) if name in self._hyper else getattr(self, name)
+        return value if dtype is None or callable(value) else tf.cast(value, dtype)
+
+    def _set_hyper(self, name: str, value: Value) -> None:
+        """They set them through this, and so do subclasses with arguments of their own."""
+        if hasattr(type(self), name):
+            setattr(self, name, value)
+        else:
+            Base._set_hyper(self, name, value)
+
+    # State
+
+    @property
+    def iterations(self) -> Variable:
+        """The number of updates so far."""
+        with self._distribution_strategy_scope():
+            return self._internals.stepper.iterations
+
+    @iterations.setter
+    def iterations(self, variable: Variable) -> None:
+        self._internals.stepper.count_in(variable)
+
+    @property
+    def weights(self) -> list[Variable]:
+        """The state, in its saved order."""
+        return self._state_variables()
+
+    def variables(self) -> list[Variable]:
+        """The state, in its saved order."""
+        return self.weights
+
+    def get_slot(self, var: Variable, slot_name: str) -> Array:
+        """A slot's variable or, if `state_dtype` has packed it, its values.
+
+        Args:
+            var: The variable that the slot belongs to.
+            slot_name: One of `get_slot_names()`.
+
+        Raises:
+            KeyError: If the variable has no such slot.
+        """
+        return self._slot_for_asker(var, slot_name)
+
+    def get_slot_names(self) -> list[str]:
+        """The names of the slots that have been made so far."""
+        return self._slot_names_for_asker()
 
 
-HOST.facade = Optimizer
+def _one_op(strategy: tf.distribute.Strategy, result: Op) -> Op:
+    if not hosts.in_v1_graph():
+        return tf.no_op()
+    return tf.group(strategy.experimental_local_results(result))
+
+
+HOST.facade = LegacyFacade

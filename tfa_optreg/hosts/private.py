@@ -1,7 +1,7 @@
 """The private names of Keras and TensorFlow that the package uses, and what is lost without each.
 
-Any release may rename one. So none is looked up before one of our classes is, and a missing one fails only its feature.
-Estimator's are left out, because it has had its last release.
+Any release may rename one. So none is looked up before one of our classes is, and a missing one
+fails only its own feature. Estimator's are left out, because it has had its last release.
 """
 
 import functools
@@ -10,12 +10,26 @@ import logging
 from types import ModuleType
 from typing import Any
 
-# A dotted name is found under `keras.src`, `tf_keras.src` or `tensorflow`. Any other is an attribute of their objects.
+LOAD_STATE = "saving.saving_lib._load_state"
+IN_STATELESS_SCOPE = "backend.common.stateless_scope.in_stateless_scope"
+LEGACY_LOSS_SCALER = "mixed_precision.loss_scale_optimizer.LossScaleOptimizer"
+LEGACY_ATTRIBUTES = ("_name", "_weights", "_hyper")
+LEGACY_METHODS = (
+    "_get_hyper",
+    "_set_hyper",
+    "_create_hypers",
+    "_distribution_strategy_scope",
+    "_compute_gradients",
+    "_aggregate_gradients",
+    "_transform_gradients",
+    "_transform_unaggregated_gradients",
+)
+
+# By the feature that needs them. A dotted name is found under `keras.src`, `tf_keras.src` or
+# `tensorflow`. Any other is an attribute of their objects.
 NEEDED: dict[str, tuple[str, ...]] = {
     "Choosing an optimizer by its name": ("optimizers.ALL_OBJECTS_DICT",),
-    "Loading an optimizer's state from a .keras or .weights.h5 file": (
-        "saving.saving_lib._load_state",
-    ),
+    "Loading an optimizer's state from a .keras or .weights.h5 file": (LOAD_STATE,),
     "Loading an optimizer's state from a file of format 1": ("_h5_entry_group",),
     "Saving an optimizer's state by variable in an .h5 file": (
         "legacy.saving.legacy_h5_format.save_optimizer_weights_to_hdf5_group",
@@ -24,7 +38,7 @@ NEEDED: dict[str, tuple[str, ...]] = {
         "saving.legacy.hdf5_format.save_attributes_to_hdf5_group",
     ),
     "Looking at a model's layers": ("_flatten_layers",),
-    "Training on JAX or PyTorch": ("backend.common.stateless_scope.in_stateless_scope",),
+    "Training on JAX or PyTorch": (IN_STATELESS_SCOPE,),
     "stateless_apply": ("_trainable_variables",),
     "Wrapping one of Keras's own optimizers": (
         "_learning_rate",
@@ -39,23 +53,12 @@ NEEDED: dict[str, tuple[str, ...]] = {
     "AverageModelCheckpoint": ("_save_model",),
     "Extending one of Keras's own optimizers with decoupled weight decay": ("_apply_weight_decay",),
     "A legacy optimizer": (
-        "_name",
-        "_weights",
-        "_hyper",
-        "_get_hyper",
-        "_set_hyper",
-        "_create_hypers",
-        "_distribution_strategy_scope",
-        "_compute_gradients",
-        "_aggregate_gradients",
-        "_transform_gradients",
-        "_transform_unaggregated_gradients",
+        *LEGACY_ATTRIBUTES,
+        *LEGACY_METHODS,
         "backend.track_variable",
         "__internal__.distribute.interim.maybe_merge_call",
     ),
-    "A checkpoint around a legacy LossScaleOptimizer": (
-        "mixed_precision.loss_scale_optimizer.LossScaleOptimizer",
-    ),
+    "A checkpoint around a legacy LossScaleOptimizer": (LEGACY_LOSS_SCALER,),
     "Giving an Estimator one of Keras's own optimizers": (
         "optimizers.convert_to_legacy_optimizer",
     ),
@@ -93,12 +96,12 @@ NEEDED: dict[str, tuple[str, ...]] = {
 OPTIONAL: dict[str, str] = {
     "compiler.tf2xla.python.xla.optimization_barrier": "less copying of small state under XLA",
     "python.eager.context.context": "finding pluggable devices beside native GPUs",
-    "_pluggable_devices": "the same",
+    "_pluggable_devices": "finding pluggable devices beside native GPUs",
     "_value": "a Keras variable's own value, whatever scope is open",
     "_variable": "the variable behind a mixed-precision one",
-    "_cast_dtype": "telling such a one",
-    "_path": "unique paths for slots",
-    "_handle_name": "the same in Keras 2",
+    "_cast_dtype": "telling that a variable is a mixed-precision one",
+    "_path": "unique paths for slots in Keras 3",
+    "_handle_name": "unique paths for slots in Keras 2",
     "_layout": "sharding slots like their variables",
     "_use_weight_decay": "a stock optimizer's exclusions",
     "_initial_decay": "a stock legacy optimizer's decay of its rate",
@@ -107,7 +110,7 @@ OPTIONAL: dict[str, str] = {
     "_sharded_container": "slots of sharded variables in a v1 graph's checkpoint",
     "_graph_key": "refusing an optimizer of another graph",
     "_trackable": "restoring through a legacy LossScaleOptimizer",
-    "_optimizer": "the optimizer inside that one",
+    "_optimizer": "the optimizer inside a legacy LossScaleOptimizer",
 }
 
 _FEATURES = {name: feature for feature, names in NEEDED.items() for name in names}
@@ -121,20 +124,19 @@ class MissingName(RuntimeError):
         title = "TensorFlow" if library.__name__ == "tensorflow" else "Keras"
         super().__init__(
             f"{_FEATURES[name]} does not work with tfa_optreg on {title} {library.__version__}, "
-            f"which lacks the private name {name}. Install an earlier {title} or a later tfa_optreg."
+            f"which lacks the private name {name}. "
+            f"Install an earlier {title} or a later tfa_optreg."
         )
 
 
 def lookup(owner: object, name: str) -> Any:
-    """What a dotted name stands for in a library, or an object's attribute. `_MISSING` if there is none."""
+    """What a dotted name stands for in a library, or an object's attribute, or `_MISSING`."""
     if not isinstance(owner, ModuleType):
         return getattr(owner, name, _MISSING)
     module, _, attribute = name.rpartition(".")
     package = owner.__name__ if owner.__name__ == "tensorflow" else f"{owner.__name__}.src"
     try:
-        if name.startswith(
-            "__internal__"
-        ):  # These modules are attributes, under other names than their own.
+        if name.startswith("__internal__"):  # These modules cannot be imported by that path.
             return functools.reduce(getattr, name.split("."), owner)
         return getattr(importlib.import_module(f"{package}.{module}"), attribute)
     except (ImportError, AttributeError):
@@ -170,5 +172,5 @@ def require(library: ModuleType, owner: object, *names: str) -> None:
 
 
 def report(problem: object) -> None:
-    """Tells of a lost feature that will never call us. Unlike a warning, no filter can make this raise."""
+    """Logs a lost feature that has no call to fail. A warning's filter could make it raise."""
     logging.getLogger("tfa_optreg").warning("%s", problem)

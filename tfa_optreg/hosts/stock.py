@@ -1,91 +1,127 @@
-"""A host's own optimizer inside one of our wrappers."""
+"""A stock optimizer, which is one of a host's own, as a node in a tree of ours."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
 
-from tfa_optreg.core.node import Entry, Node, Role
 from tfa_optreg.hosts import private
-from tfa_optreg.hosts.host import KerasHost
+from tfa_optreg.hosts.keras_host import ApiOptimizer, KerasHost
+from tfa_optreg.protocols import Variable, Varying
+from tfa_optreg.state.listing import Purpose, StateVariable
+from tfa_optreg.steppers.node import Node
 
-_AVERAGES = "_model_variables_moving_average"
+_EMA_LIST = "_model_variables_moving_average"
 
 
-class Stock(Node):
-    def __init__(self, optimizer: Any, host: KerasHost) -> None:
-        self._optimizer, self._host, self.runtime = optimizer, host, host.runtime
-        self.kind, self.name = (
-            f"Keras's {type(optimizer).__name__}",
-            getattr(optimizer, "name", None) or optimizer._name,
-        )
-        self._variables: dict[Any, Any] = {}
-        is_keras_own = type(optimizer).__module__.startswith(f"{host.library.__name__}.")
-        self.counts_every_call = is_keras_own and not getattr(
-            optimizer, "gradient_accumulation_steps", None
-        )
+class StockNode(Node):
+    host: KerasHost
+
+    def __init__(self, optimizer: ApiOptimizer, host: KerasHost) -> None:
+        self.kind = f"Keras's {type(optimizer).__name__}"
+        self.name = getattr(optimizer, "name", None) or optimizer._name
+        self.host = host
+        self.runtime = host.runtime
+        accumulates = bool(getattr(optimizer, "gradient_accumulation_steps", None))
+        self.counts_every_call = host.is_own(type(optimizer)) and not accumulates
+        self._optimizer = optimizer
+        self._variables: dict[Hashable, Variable] = {}
 
     @property
-    def iterations(self) -> Any:
+    def iterations(self) -> Variable:
         return self._optimizer.iterations
 
-    def build(self, variables: Sequence[Any]) -> None:
+    def build(self, variables: Sequence[Variable]) -> None:
         self._variables |= {self.runtime.key(variable): variable for variable in variables}
-        self._host.build_stock(self._optimizer, list(variables))
+        self.host.build_stock(self._optimizer, list(variables))
 
-    def entries(self) -> list[Entry]:
-        return self._entries_for(list(self._variables.values()))
+    def state_variables(self) -> list[StateVariable]:
+        return self._state_for(list(self._variables.values()))
 
-    def _entries_for(self, variables: Sequence[Any]) -> list[Entry]:
-        if variables:  # Some of these attributes come with the build.
-            private.require(self._host.library, self._optimizer, *self._host.stock_needs)
-        return self._host.stock_entries(self._optimizer, variables)
+    def _state_for(self, variables: Sequence[Variable]) -> list[StateVariable]:
+        if variables:  # Some of these attributes come only with the build.
+            private.require(self.host.library, self._optimizer, *self.host.stock_needs)
+        return self.host.stock_state(self._optimizer, variables)
 
-    def reset(self, entries: Sequence[Entry]) -> None:
+    def reset(self, state_variables: Sequence[StateVariable]) -> None:
         """Only a new optimizer of the same class knows what its state starts from."""
-        fresh = Stock(type(self._optimizer).from_config(self._optimizer.get_config()), self._host)
+        config = self._optimizer.get_config()
+        fresh = StockNode(type(self._optimizer).from_config(config), self.host)
         if self._variables:
             fresh.build(list(self._variables.values()))
-        initial = {(entry.name, id(entry.owner)): entry.variable for entry in fresh.entries()}
-        for entry in entries:
-            if entry.role in (Role.COUNT, Role.SLOT):
-                self.runtime.fill(entry.variable, initial.get((entry.name, id(entry.owner)), 0))
+        initial = {(each.name, id(each.owner)): each.variable for each in fresh.state_variables()}
+        for listed in state_variables:
+            if listed.purpose in (Purpose.COUNT, Purpose.SLOT):
+                self.runtime.fill(listed.variable, initial.get((listed.name, id(listed.owner)), 0))
 
-    def decay_of(self, variable: Any) -> Any:
-        decays = getattr(self._optimizer, "_use_weight_decay", lambda _: True)(variable)
-        return getattr(self._optimizer, "weight_decay", None) if decays else None
+    # Arguments
+
+    def given_rate(self) -> Varying:
+        return getattr(self._optimizer, "_learning_rate", None)
+
+    def rate_decay(self) -> float:
+        legacy_decay = getattr(self._optimizer, "_initial_decay", 0)
+        return float(legacy_decay or getattr(self._optimizer, "decay", 0))
+
+    def weight_decay_of(self, variable: Variable) -> Varying:
+        if not decays(self._optimizer, variable):
+            return None
+        return getattr(self._optimizer, "weight_decay", None)
+
+    # Averaged weights
 
     def has_averages(self) -> bool:
         return bool(getattr(self._optimizer, "use_ema", False))
 
-    def assign_averages(self, variables: Sequence[Any]) -> None:
-        if self.has_averages() and self.runtime.numpy(self.iterations):
-            private.require(self._host.library, self._optimizer, _AVERAGES)
-            for entry in self._entries_for(variables):
-                if entry.name == _AVERAGES and entry.owner is not None:
-                    self.runtime.fill(entry.owner, entry.variable)
+    def ema_averages(self) -> list[StateVariable]:
+        return [listed for listed in self.state_variables() if listed.name == _EMA_LIST]
 
-    def finalize(self, variables: Sequence[Any]) -> None:
-        if self.has_averages():  # Keras 3's own would need the frozen variables too.
+    def assign_averages(self, variables: Sequence[Variable]) -> None:
+        if not self.has_averages() or not self.runtime.numpy(self.iterations):
+            return
+        private.require(self.host.library, self._optimizer, _EMA_LIST)
+        for listed in self._state_for(variables):
+            if listed.name == _EMA_LIST and listed.owner is not None:
+                self.runtime.fill(listed.owner, listed.variable)
+
+    def finalize(self, variables: Sequence[Variable]) -> None:
+        if self.has_averages():  # Keras 3's own method would need the frozen variables too.
             self.assign_averages(variables)
         elif hasattr(self._optimizer, "finalize_variable_values"):
             self._optimizer.finalize_variable_values(list(variables))
 
 
-def listed_slots(
-    optimizer: Any, slots: Sequence[Any], variables: Sequence[Any], places: dict[Any, int]
-) -> list[Entry]:
-    """Keras 3 and 2 keep each kind of slot in a list, in the order of the variables that `places` indexes."""
-    owners = {
-        places[optimizer._var_key(v)]: v for v in variables if optimizer._var_key(v) in places
-    }
-    known = {
-        id(slot): (name, owners.get(place))
-        for name, listed in vars(optimizer).items()
-        if isinstance(listed, list | tuple) and len(listed) == len(places) and name != "_variables"
-        for place, slot in enumerate(listed)
-    }
-    others = (f"variable_{index}" for index in range(len(slots)))
-    found = [known.get(id(slot)) or (next(others), None) for slot in slots]
+def decays(optimizer: ApiOptimizer, variable: Variable) -> bool:
+    """False for a variable that was given to a stock optimizer's `exclude_from_weight_decay`."""
+    return not hasattr(optimizer, "_use_weight_decay") or optimizer._use_weight_decay(variable)
+
+
+def slots_in_lists(
+    optimizer: ApiOptimizer,
+    slots: Sequence[Variable],
+    variables: Sequence[Variable],
+    indices: Mapping[Hashable, int],
+) -> list[StateVariable]:
+    """Names a new-style optimizer's slots, and finds their owners.
+
+    It keeps each kind of slot in an attribute that is a list, with one entry for each variable.
+
+    Args:
+        optimizer: The stock optimizer.
+        slots: All of its slots, in their order.
+        variables: The owners to look for.
+        indices: Each variable's index in those lists, by the optimizer's own key for it.
+    """
+    owner_at = {}
+    for variable in variables:
+        if optimizer._var_key(variable) in indices:
+            owner_at[indices[optimizer._var_key(variable)]] = variable
+    in_lists = {}
+    for name, value in vars(optimizer).items():
+        is_slot_list = isinstance(value, list | tuple) and len(value) == len(indices)
+        if is_slot_list and name != "_variables":
+            for index, slot in enumerate(value):
+                in_lists[id(slot)] = StateVariable(Purpose.SLOT, name, slot, owner_at.get(index))
+    numbers = itertools.count()
     return [
-        Entry(Role.SLOT, name, slot, owner)
-        for slot, (name, owner) in zip(slots, found, strict=True)
+        in_lists.get(id(slot)) or StateVariable(Purpose.SLOT, f"variable_{next(numbers)}", slot)
+        for slot in slots
     ]

@@ -29,8 +29,12 @@ from tfa_optreg.optimizers.keras3 import AdEMAMix as AdEMAMix
 from tfa_optreg.optimizers.keras3 import AveragedOptimizerWrapper as AveragedOptimizerWrapper
 from tfa_optreg.optimizers.keras3 import ConditionalGradient as ConditionalGradient
 from tfa_optreg.optimizers.keras3 import CyclicalLearningRate as CyclicalLearningRate
-from tfa_optreg.optimizers.keras3 import DecoupledWeightDecayExtension as DecoupledWeightDecayExtension
-from tfa_optreg.optimizers.keras3 import ExponentialCyclicalLearningRate as ExponentialCyclicalLearningRate
+from tfa_optreg.optimizers.keras3 import (
+    DecoupledWeightDecayExtension as DecoupledWeightDecayExtension,
+)
+from tfa_optreg.optimizers.keras3 import (
+    ExponentialCyclicalLearningRate as ExponentialCyclicalLearningRate,
+)
 from tfa_optreg.optimizers.keras3 import Ftrl as Ftrl
 from tfa_optreg.optimizers.keras3 import InverseSqrtDecay as InverseSqrtDecay
 from tfa_optreg.optimizers.keras3 import LazyAdam as LazyAdam
@@ -50,12 +54,18 @@ from tfa_optreg.optimizers.keras3 import RowwiseAdagrad as RowwiseAdagrad
 from tfa_optreg.optimizers.keras3 import ScheduleFreeAdamW as ScheduleFreeAdamW
 from tfa_optreg.optimizers.keras3 import ScheduleFreeSGD as ScheduleFreeSGD
 from tfa_optreg.optimizers.keras3 import Signum as Signum
-from tfa_optreg.optimizers.keras3 import Triangular2CyclicalLearningRate as Triangular2CyclicalLearningRate
-from tfa_optreg.optimizers.keras3 import TriangularCyclicalLearningRate as TriangularCyclicalLearningRate
+from tfa_optreg.optimizers.keras3 import (
+    Triangular2CyclicalLearningRate as Triangular2CyclicalLearningRate,
+)
+from tfa_optreg.optimizers.keras3 import (
+    TriangularCyclicalLearningRate as TriangularCyclicalLearningRate,
+)
 from tfa_optreg.optimizers.keras3 import WarmUp as WarmUp
 from tfa_optreg.optimizers.keras3 import WarmupStableDecay as WarmupStableDecay
 from tfa_optreg.optimizers.keras3 import Yogi as Yogi
-from tfa_optreg.optimizers.keras3 import extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay
+from tfa_optreg.optimizers.keras3 import (
+    extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay,
+)
 from tfa_optreg.training.averages import averaged_weights as averaged_weights
 
 def __getattr__(name: str) -> Any: ...

@@ -1,42 +1,44 @@
 """What each host's module holds."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from tfa_optreg import hosts, rules
 from tfa_optreg.addons import decoupled_decay
-from tfa_optreg.hosts.host import KerasHost
+from tfa_optreg.hosts.keras_host import KerasHost
 from tfa_optreg.registry import names
-from tfa_optreg.registry.classes import optimizer_class
-from tfa_optreg.registry.entries import RuleEntry
+from tfa_optreg.registry.classes import module_name, optimizer_class
+from tfa_optreg.registry.rule_entry import RuleEntry
 from tfa_optreg.registry.schedules import SCHEDULES, schedule_class
 
-_HELPERS = ("DecoupledWeightDecayExtension", "extend_with_decoupled_weight_decay")
-
-
-def members(host: str) -> dict[str, Any]:
-    found = {rule.__name__: optimizer_class(rule, host) for rule in rules.BUILT_IN}
-    if isinstance(hosts.load(host), KerasHost):
-        found |= {rule.__name__: optimizer_class(rule, host) for rule in rules.AROUND_OTHERS}
-        found |= {maths.__name__: schedule_class(maths, host) for maths in SCHEDULES}
-        found |= {name: getattr(decoupled_decay, name) for name in _HELPERS}
-    if "legacy" in (host, *hosts.load(host).also_accepts):
-        found["KerasLegacyOptimizer"] = hosts.load("legacy").base
-    return found
-
-
-def user_rules(host: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`, which serves the classes of the rules that users have registered."""
-
-    def lookup(name: str) -> Any:
-        for entry in names.table.values():
-            if isinstance(entry, RuleEntry) and name in (entry.name, entry.source.__name__):
-                return entry.own_target(host)
-        raise AttributeError(f"module 'tfa_optreg.optimizers.{host}' has no attribute {name!r}")
-
-    return lookup
+_HELPERS = (
+    decoupled_decay.DecoupledWeightDecayExtension,
+    decoupled_decay.extend_with_decoupled_weight_decay,
+)
 
 
 def fill(namespace: dict[str, Any], host: str) -> None:
-    found = members(host)
-    namespace.update(found, __all__=sorted(found), __getattr__=user_rules(host))
+    """Puts the classes into a module's globals."""
+    members = _members(host)
+    look_up = functools.partial(_class_of_users_rule, host)
+    namespace.update(members, __all__=sorted(members), __getattr__=look_up)
+
+
+def _members(host_name: str) -> dict[str, Any]:
+    host = hosts.load(host_name)
+    members: list[Any] = [optimizer_class(rule, host_name) for rule in rules.BUILT_IN]
+    if isinstance(host, KerasHost):
+        members += [optimizer_class(rule, host_name) for rule in rules.AROUND_OTHERS]
+        members += [schedule_class(maths, host_name) for maths in SCHEDULES]
+        members += _HELPERS
+    by_name = {member.__name__: member for member in members}
+    if "legacy" in (host_name, *host.also_accepts):
+        by_name["KerasLegacyOptimizer"] = hosts.load("legacy").base
+    return by_name
+
+
+def _class_of_users_rule(host: str, name: str) -> type:
+    for entry in names.table.values():
+        if isinstance(entry, RuleEntry) and name in (entry.name, entry.source.__name__):
+            return entry.own_constructor(host)
+    raise AttributeError(f"module {module_name(host)!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The optimizers for Keras 2 (`tf_keras.optimizers.Optimizer`, or tf.keras's on TensorFlow 2.15)."""
+"""The optimizers for Keras 2: that of tf-keras, or on TensorFlow 2.15 its own `tf.keras`."""
 
 from tfa_optreg.optimizers import _namespace
 

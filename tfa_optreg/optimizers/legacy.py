@@ -1,4 +1,4 @@
-"""The optimizers for Keras 2's `optimizers.legacy`, which Estimators, v1 graphs and Addons' checkpoints need."""
+"""The optimizers for Keras 2's legacy API: for Estimators, v1 graphs and Addons' checkpoints."""
 
 from tfa_optreg.optimizers import _namespace
 

@@ -6,8 +6,12 @@ from tf_keras.optimizers.legacy import Optimizer as _Base
 from tf_keras.optimizers.schedules import LearningRateSchedule as _Schedule
 from typing_extensions import Unpack
 
-from tfa_optreg.addons.decoupled_decay import DecoupledWeightDecayExtension as DecoupledWeightDecayExtension
-from tfa_optreg.addons.decoupled_decay import extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay
+from tfa_optreg.addons.decoupled_decay import (
+    DecoupledWeightDecayExtension as DecoupledWeightDecayExtension,
+)
+from tfa_optreg.addons.decoupled_decay import (
+    extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay,
+)
 
 _Varying: TypeAlias = float | Callable[..., Any] | Any
 
@@ -824,7 +828,9 @@ class TriangularCyclicalLearningRate(_Schedule):
     ) -> None: ...
 
 class WarmUp(_Schedule):
-    def __init__(self, schedule: _Varying, warmup_steps: Any, initial: float = 0.0, name: str = "WarmUp") -> None: ...
+    def __init__(
+        self, schedule: _Varying, warmup_steps: Any, initial: float = 0.0, name: str = "WarmUp"
+    ) -> None: ...
 
 class WarmupStableDecay(_Schedule):
     def __init__(

@@ -3,27 +3,43 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tfa_optreg.core.runtime import path_of
-from tfa_optreg.rules.arguments import Patterns, clean, matches
+from tfa_optreg.checks import clean
+from tfa_optreg.paths import path_of
+from tfa_optreg.protocols import Model, Variable
+from tfa_optreg.selectors import Selectors, matches
 from tfa_optreg.training import batch_norm
 
 __all__ = ["fit_bn", "get_variable_name", "is_variable_matched_by_regexes"]
 
 
-def fit_bn(model: Any, *fit_args: Any, **fit_kwargs: Any) -> None:
+def fit_bn(model: Model, *fit_args: Any, **fit_kwargs: Any) -> None:
     """Recomputes batch normalization's statistics, which go stale when weights are averaged.
 
-    They become the mean of the batches' own over the data, which is given as to `fit`. Nested layers
-    count too, and frozen ones do not. The weights and the model's optimizer stay as they are.
+    They become the mean of the batches' own. Nested layers count too, and frozen ones do not. The
+    weights and the model's optimizer stay as they are.
+
+    Args:
+        model: A built Keras model.
+        *fit_args: The data, as for `fit`.
+        **fit_kwargs: Further arguments of `fit`, such as `batch_size`.
     """
     batch_norm.refit(model, fit_args, fit_kwargs)
 
 
-def get_variable_name(variable: Any) -> str:
-    """The path in which patterns are searched, such as "dense/bias"."""
+def get_variable_name(variable: Variable) -> str:
+    """The path in which patterns are searched, such as "dense/bias".
+
+    Args:
+        variable: One of Keras or of TensorFlow.
+    """
     return path_of(variable)
 
 
-def is_variable_matched_by_regexes(variable: Any, regexes: Iterable[str] | str | None) -> bool:
-    """Whether any of the patterns is found in the variable's path."""
-    return matches(clean("regexes", regexes, Patterns), path_of(variable))
+def is_variable_matched_by_regexes(variable: Variable, regexes: Iterable[str] | str | None) -> bool:
+    """Whether any of the patterns is found in the variable's path.
+
+    Args:
+        variable: One of Keras or of TensorFlow.
+        regexes: One regular expression, several, or None.
+    """
+    return matches(clean("regexes", regexes, Selectors), path_of(variable))

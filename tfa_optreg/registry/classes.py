@@ -1,122 +1,110 @@
 """Makes a real optimizer class from a rule and a host."""
 
 import inspect
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from tfa_optreg import hosts
-from tfa_optreg.core import signatures
-from tfa_optreg.hosts.facade import Facade
-from tfa_optreg.registry import kinds as optimizer_kinds
-from tfa_optreg.rules.arguments import Chosen, Patterns, kinds
+from tfa_optreg import fields, hosts
+from tfa_optreg.hosts import attributes, internals
+from tfa_optreg.hosts.internals import Blueprint, Ours
+from tfa_optreg.interfaces.host import Host
+from tfa_optreg.registry import docstrings, signatures
+from tfa_optreg.registry.kinds.base import Kind
+from tfa_optreg.registry.kinds.groups import GroupsKind
+from tfa_optreg.registry.kinds.plain import PlainKind
+from tfa_optreg.registry.kinds.wrapper import WrapperKind
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper
-from tfa_optreg.rules.base import Follower, Rule
+from tfa_optreg.rules.base import Rule, WrapperRule
+from tfa_optreg.rules.groups import MultiOptimizer
 from tfa_optreg.rules.pieces import Decoupled
+from tfa_optreg.rules.traits import traits_of
+from tfa_optreg.settings.settings import RATE
 from tfa_optreg.step.options import Options
 from tfa_optreg.training import fitting
 
-_made: dict[tuple[type[Rule], str], Any] = {}
+_made: dict[tuple[type[Rule], str], type[Ours]] = {}
 
 
 def module_name(host: str) -> str:
     return f"tfa_optreg.optimizers.{host}"
 
 
-def optimizer_class(rule: type[Rule], host: str) -> Any:
-    # `setdefault` gives threads that race the same class, which `functools.cache` does not promise.
-    return _made.get((rule, host)) or _made.setdefault((rule, host), _make(rule, host))
+def optimizer_class(rule: type[Rule], host: str) -> type[Ours]:
+    """The same class at every call."""
+    if (rule, host) not in _made:
+        # `setdefault` gives threads that race one class, which `functools.cache` does not promise.
+        _made.setdefault((rule, host), _new_class(rule, hosts.load(host)))
+    return _made[rule, host]
 
 
-def with_signature(function: Any, signature: inspect.Signature) -> Any:
-    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    function.__signature__ = signature.replace(parameters=[this, *signature.parameters.values()])
-    return function
+def _new_class(rule: type[Rule], host: Host) -> type[Ours]:
+    kind = _kind_for(rule, host)
+    signature = signatures.signature_of(rule, kind.options(), kind.first_parameters())
 
-
-def _make(rule: type[Rule], host_name: str) -> Any:
-    host, kind = hosts.load(host_name), optimizer_kinds.of(rule)
-    is_average = issubclass(rule, AveragedOptimizerWrapper) and rule is not AveragedOptimizerWrapper
-    base = optimizer_class(AveragedOptimizerWrapper, host_name) if is_average else host.facade
-    signature = signatures.signature(rule, kind.options(host), kind.first_parameters(rule))
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Ours, *args: Any, **kwargs: Any) -> None:
         given = signatures.bind(rule, signature, args, kwargs)
         if issubclass(rule, Decoupled):
-            signatures.doubt_lone_decay(rule.__name__, args, kwargs)
+            _doubt_lone_decay(rule.__name__, args, kwargs)
         fitting.install_patches(host)
-        self._start(given["name"], given, kind.prepare(self, rule, given))
+        internals.start(self, kind.stepper(self, given), given)
 
-    # A wrapper passes on whatever option its inner optimizer has.
-    options = [
-        name for name in kinds(Options) if name in host.options or issubclass(rule, Follower)
-    ]
-    arguments = [*kinds(rule), *options, "learning_rate"]
+    signatures.show_as(__init__, signature)
     members = {
-        "__init__": with_signature(__init__, signature),
-        "__doc__": "\n\n".join(
-            inspect.cleandoc(cls.__doc__ or "") for cls in (rule, *kind.documents)
-        ),
-        "__module__": module_name(host_name),
-        "_construct": __init__,
-        "_rule_class": rule,
-        "_signature": signature,
-        **{name: _attribute(name) for name in (*arguments, "skipped_steps")},
-        **{
-            former: _attribute(name)
-            for former, name in (("lr", "learning_rate"), *rule._attribute_names)
-        },
-        "exclude_from_weight_decay": property(
-            _Exclusions.of, _attribute("exclude_from_weight_decay").fset
-        ),
-        **kind.members(rule),
+        "__init__": __init__,
+        "__doc__": _docstring(kind, signature),
+        "__module__": module_name(host.name),
+        **_attributes(rule, host),
+        **kind.members(),
     }
-    return type(base)(rule.__name__, (base,), members)
+    return internals.new_class(_base(rule, host), Blueprint(rule, signature, __init__), members)
 
 
-def _attribute(name: str) -> property:
-    """Before an optimizer has its parts, it is the API's own constructor that reads and sets its defaults."""
-
-    def read(self: Facade) -> Any:
-        if not self._is_started():
-            if name == "learning_rate":
-                raise AttributeError(name)
-            return None
-        value = self._synced().get(name)
-        return (
-            {_as_given(selector): factor for selector, factor in value}
-            if name == "lr_multipliers"
-            else value
-        )
-
-    def write(self: Facade, value: Any) -> None:
-        if self._is_started():
-            self._synced().set(name, value)
-
-    return property(read, write, doc=f"The argument `{name}`.")
+def _kind_for(rule: type[Rule], host: Host) -> Kind:
+    if issubclass(rule, MultiOptimizer):
+        return GroupsKind(rule, host)
+    if issubclass(rule, WrapperRule):
+        return WrapperKind(rule, host)
+    return PlainKind(rule, host)
 
 
-def _as_given(selector: Any) -> Any:
-    """A layer as itself, since that can be a key of a dict."""
-    is_layer = (
-        isinstance(selector, Chosen)
-        and len(selector.holders) == 1
-        and not hasattr(selector.holders[0], "assign")
+def _base(rule: type[Rule], host: Host) -> type:
+    """As in Addons, MovingAverage and SWA are subclasses of AveragedOptimizerWrapper."""
+    if issubclass(rule, AveragedOptimizerWrapper) and rule is not AveragedOptimizerWrapper:
+        return optimizer_class(AveragedOptimizerWrapper, host.name)
+    return host.facade
+
+
+def _attributes(rule: type[Rule], host: Host) -> dict[str, property]:
+    # A wrapper passes on whatever option its inner optimizer has, which may be of another host.
+    is_wrapper = issubclass(rule, WrapperRule)
+    options = [name for name in fields.annotations(Options) if is_wrapper or name in host.options]
+    names = [*fields.annotations(rule), *options, RATE, "skipped_steps"]
+    aliases = [("lr", RATE), *traits_of(rule).attribute_aliases]
+    found = {name: attributes.for_argument(name) for name in names}
+    return found | {alias: attributes.for_argument(name) for alias, name in aliases}
+
+
+def _docstring(kind: Kind, signature: inspect.Signature) -> str:
+    descriptions = (
+        docstrings.COMMON_ARGUMENTS
+        | docstrings.arguments_of(Options)
+        | kind.option_descriptions()
+        | docstrings.arguments_of(kind.rule)
     )
-    return selector.holders[0] if is_layer else selector
+    return docstrings.compose(docstrings.prose_of(kind.rule), signature.parameters, descriptions)
 
 
-class _Exclusions(tuple[Any, ...]):
-    """`exclude_from_weight_decay` is both an argument, which reads back as patterns, and a method of Keras's."""
-
-    stepper: Any
-
-    @classmethod
-    def of(cls, optimizer: Facade) -> "_Exclusions":
-        """The patterns. Call it, with `var_list` or `var_names`, to exclude more before the first step."""
-        patterns = optimizer._parts.stepper.get("exclude_from_weight_decay")
-        exclusions = cls(patterns if isinstance(patterns, tuple | list) else ())
-        exclusions.stepper = optimizer._parts.stepper
-        return exclusions
-
-    def __call__(self, var_list: Iterable[Any] | None = None, var_names: Patterns = None) -> None:
-        self.stepper.exclude(var_list, var_names)
+def _doubt_lone_decay(class_name: str, args: Sequence[Any], keywords: Collection[str]) -> None:
+    """Addons' classes take the decay first, where every other optimizer takes the rate."""
+    if len(args) != 1 or RATE in keywords or "lr" in keywords:
+        return
+    (first,) = args
+    if isinstance(first, int | float) and first == 0:
+        return
+    warnings.warn(
+        f"The first argument of {class_name} is weight_decay, as in Addons, so the rate stays at "
+        f"its default. Write learning_rate={first!r} or weight_decay={first!r} to say which you "
+        "mean.",
+        stacklevel=3,
+    )

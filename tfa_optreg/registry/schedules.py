@@ -1,17 +1,19 @@
-"""Makes a Keras schedule class from a rate's maths."""
+"""Makes a Keras schedule class from the maths of a rate."""
 
-import functools
 import inspect
+from types import ModuleType
 from typing import Any
 
-from tfa_optreg import hosts
-from tfa_optreg.core import signatures
+from tfa_optreg import fields, hosts
 from tfa_optreg.hosts import serialization
-from tfa_optreg.registry.classes import module_name, with_signature
+from tfa_optreg.hosts.keras_host import KerasHost
+from tfa_optreg.ops import Array
+from tfa_optreg.protocols import Config, Value
+from tfa_optreg.registry import docstrings, signatures
+from tfa_optreg.registry.classes import module_name
 from tfa_optreg.rules import cyclical, rates
-from tfa_optreg.rules.arguments import kinds, varying
 
-SCHEDULES: tuple[Any, ...] = (
+SCHEDULES: tuple[type, ...] = (
     cyclical.CyclicalLearningRate,
     cyclical.ExponentialCyclicalLearningRate,
     cyclical.Triangular2CyclicalLearningRate,
@@ -23,61 +25,85 @@ SCHEDULES: tuple[Any, ...] = (
 )
 
 
-@functools.cache
-def schedule_class(maths: Any, host: str) -> Any:
-    first = hosts.of_library(hosts.keras(host).library).name
-    if host != first:  # Hosts of one library share their schedules.
-        return schedule_class(maths, first)
-    module, signature = hosts.keras(host), signatures.signature(maths)
-    library = module.library
+def schedule_class(maths: type, host: str) -> type:
+    """The same class at every call, and for all hosts of one library."""
+    return _schedule_class(maths, hosts.of_library(hosts.keras(host).library))
+
+
+@fields.cached
+def _schedule_class(maths: type, host: KerasHost) -> type:
+    signature = signatures.signature_of(maths)
+
+    # The arguments are plain attributes, which users may set.
+    def arguments_of(schedule: object) -> Config:
+        return {name: getattr(schedule, name) for name in fields.annotations(maths)}
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         given = signatures.bind(maths, signature, args, kwargs)
         self.name = given.pop("name")
         vars(self).update(vars(maths(**given)))
 
-    def __call__(self: Any, step: Any) -> Any:
-        step = module.runtime.engine().read(step, "float32")
-        return maths(**{name: getattr(self, name) for name in kinds(maths)}).rate(step)
+    def __call__(self: Any, step: Array) -> Array:
+        """The rate after `step` steps."""
+        return maths(**arguments_of(self)).rate(host.runtime.backend().read(step, "float32"))
 
-    def get_config(self: Any) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in (*kinds(maths), "name")}
-        # Keras serializes a plain function itself.
-        return values | serialization.encode_all(
-            module, {n: v for n, v in values.items() if n in varying(maths)}
-        )
+    def get_config(self: Any) -> Config:
+        """The arguments, as `from_config` takes them."""
+        config = arguments_of(self) | {"name": self.name}
+        # Only these may be schedules in turn. Keras itself serializes a function like `scale_fn`.
+        for name in fields.varying(maths):
+            config[name] = serialization.encode(host, name, config[name])
+        return config
 
-    def from_config(cls: type, config: dict[str, Any]) -> Any:
-        if isinstance(config.get("scale_fn"), dict | str):
-            config = {**config, "scale_fn": _function(library, config["scale_fn"])}
-        inner = {name: value for name, value in config.items() if name in varying(maths)}
-        return cls(**config | serialization.decode_all(module, inner, None))
+    def from_config(cls: type, config: Config) -> object:
+        """A schedule with the arguments in `config`, which `get_config` gave."""
+        arguments = dict(config)
+        if isinstance(arguments.get("scale_fn"), dict | str):
+            arguments["scale_fn"] = _saved_function(host.library, arguments["scale_fn"])
+        for name in arguments.keys() & set(fields.varying(maths)):
+            arguments[name] = serialization.decode(host, name, arguments[name])
+        return cls(**arguments)
 
-    with_signature(__init__, signature)
-    is_cyclical = issubclass(maths, cyclical.Cyclical)
-    is_general = maths is cyclical.CyclicalLearningRate or not is_cyclical
-    base = (
-        library.optimizers.schedules.LearningRateSchedule
-        if is_general
-        else schedule_class(SCHEDULES[0], host)
-    )
-    members = {function.__name__: function for function in (__init__, __call__, get_config)}
-    documents = map(inspect.getdoc, [maths, cyclical.Cyclical] if is_cyclical else [maths])
-    described = {"__doc__": "\n\n".join(map(str, documents)), "__module__": module_name(host)}
-    return type(base)(
-        maths.__name__, (base,), {**members, **described, "from_config": classmethod(from_config)}
-    )
+    signatures.show_as(__init__, signature)
+    members = {
+        "__init__": __init__,
+        "__call__": __call__,
+        "get_config": get_config,
+        "from_config": classmethod(from_config),
+        "__doc__": _docstring(maths, signature),
+        "__module__": module_name(host.name),
+    }
+    base = _base(maths, host)
+    return type(base)(maths.__name__, (base,), members)
 
 
-def _function(library: Any, saved: Any) -> Any:
+def _base(maths: type, host: KerasHost) -> Any:
+    """As in Addons, the special cyclical rates are subclasses of the general one."""
+    general = cyclical.CyclicalLearningRate
+    if issubclass(maths, cyclical.Cyclical) and maths is not general:
+        return _schedule_class(general, host)
+    return host.library.optimizers.schedules.LearningRateSchedule
+
+
+def _docstring(maths: type, signature: inspect.Signature) -> str:
+    prose = docstrings.prose_of(maths)
+    if issubclass(maths, cyclical.Cyclical):
+        prose += f"\n\n{docstrings.prose_of(cyclical.Cyclical)}"
+    descriptions = {"name": "Goes into its config."} | docstrings.arguments_of(maths)
+    return docstrings.compose(prose, signature.parameters, descriptions)
+
+
+def _saved_function(library: ModuleType, saved: Config | str) -> Value:
     """A registered function, or a lambda if the user has turned Keras's safe mode off."""
-    if isinstance(saved, dict) and saved.get("class_name") == "__lambda__":
+    if isinstance(saved, str):
+        names = [saved]
+    elif saved.get("class_name") == "__lambda__":
         return library.utils.deserialize_keras_object(saved)
-    names = (
-        [saved] if isinstance(saved, str) else [saved.get("config"), saved.get("registered_name")]
-    )
+    else:
+        names = [str(saved.get("config")), str(saved.get("registered_name"))]
     for name in names:
-        if function := library.utils.get_registered_object(str(name)):
+        function = library.utils.get_registered_object(name)
+        if function is not None:
             return function
     raise ValueError(
         f"The schedule's scale_fn, {names[0]!r}, is unknown. "

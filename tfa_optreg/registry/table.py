@@ -1,58 +1,60 @@
-"""A small table of named things."""
+"""A table of named things, whose changes can be undone."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-Value = TypeVar("Value")
+Thing = TypeVar("Thing")
 
 
-class Table(Generic[Value]):
-    """Values under one or more names each.
+class Table(Generic[Thing]):
+    """Things under one or more names each.
 
-    Args:
-        key: Gives the form in which names are compared.
-        validate: Called as `validate(name, old, new)` before a name changes hands. It raises to refuse.
-        on_change: Called after every change.
+    Attributes:
+        listeners: Each is called after every change.
     """
 
-    def __init__(
-        self,
-        key: Callable[[str], str],
-        validate: Callable[[str, Value, Value], None],
-        on_change: Callable[[], None],
-    ) -> None:
+    def __init__(self, fold: Callable[[str], str]) -> None:
+        """`fold` gives the form in which names are compared."""
         self.lock = threading.RLock()
-        self._key, self._validate, self._on_change = key, validate, on_change
-        self._values: dict[
-            str, Value
-        ] = {}  # Replaced whole on each change, so that reading needs no lock.
+        self.listeners: list[Callable[[], None]] = []
+        self._fold = fold
+        self._things: dict[str, Thing] = {}  # Replaced whole, so that reading needs no lock.
 
-    def get(self, name: str) -> Value | None:
-        return self._values.get(self._key(name))
+    def get(self, name: str) -> Thing | None:
+        return self._things.get(self._fold(name))
 
-    def values(self) -> list[Value]:
-        return list({id(value): value for value in self._values.values()}.values())
+    def values(self) -> list[Thing]:
+        """Each thing once."""
+        return list({id(thing): thing for thing in self._things.values()}.values())
 
-    def set(self, names: Iterable[str], value: Value, override: bool = False) -> None:
-        with self.lock, self.undone(only_on_error=True):
-            names = list(names)
-            for name in names:
-                if (old := self.get(name)) is not None and not override:
-                    self._validate(name, old, value)
-            self._values = self._values | dict.fromkeys(map(self._key, names), value)
-            self._on_change()
+    def set(self, names: Iterable[str], thing: Thing) -> None:
+        with self.lock, self.undone_on_error():
+            self._replace(self._things | dict.fromkeys(map(self._fold, names), thing))
 
     @contextlib.contextmanager
-    def undone(self, only_on_error: bool = False) -> Iterator[None]:
-        """Puts the table back as it was."""
-        before, keep = self._values, False
+    def undone(self) -> Iterator[None]:
+        """A scope at whose end the table is as it was."""
+        before = self._things
         try:
             yield
-            keep = only_on_error
         finally:
-            if not keep and self._values is not before:
-                with self.lock:
-                    self._values = before
-                    self._on_change()
+            self._replace(before)
+
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        before = self._things
+        try:
+            yield
+        except BaseException:
+            self._replace(before)
+            raise
+
+    def _replace(self, things: dict[str, Thing]) -> None:
+        if things is self._things:
+            return
+        with self.lock:
+            self._things = things
+            for listener in self.listeners:
+                listener()

@@ -1,1 +1,1 @@
-"""Gradients in, variables updated: everything that all rules and all hosts have in common."""
+"""One step on one replica: gradients in, variables updated. `order.py` is the place to start."""

@@ -1,96 +1,118 @@
-"""What a step measures about itself, when asked. Each measure is added to a running total."""
+"""What a step measures about itself, when it is asked to. Each measure adds to a running total."""
 
+import contextlib
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
-from tfa_optreg.step.engine import Engine
-from tfa_optreg.step.options import Options
-from tfa_optreg.step.tasks import Item
+from tfa_optreg.step import shared_slots
+from tfa_optreg.step.backends.base import Backend
+from tfa_optreg.step.formula import Numbers
+from tfa_optreg.step.operand import Operand
+from tfa_optreg.step.step import Step, entry_point
 
+# All but "rate", which is the latest step's, are sums over steps.
 TOTALS = ("steps", "gradient_norm", "clipped", "update_norm", "weight_norm", "rate")
 
 # Comparing whole variables would cost as much as the update itself.
-_SAMPLE = 2**14
+_SAMPLE_SIZE = 2**14
 
 
-def _stride(item: Item) -> int:
-    """Shares no divisor with the number of columns, so that a sample covers all of them."""
-    shape = ops.shape(item.variable)
-    stride = math.ceil(math.prod(shape) / _SAMPLE)
-    return next(step for step in range(stride, 2**62) if math.gcd(step, math.prod(shape[1:])) == 1)
+class _Snapshot(NamedTuple):
+    """Enough of a weight to tell its size, and later how far it has moved.
+
+    Attributes:
+        sample: Every `stride`th element.
+        rows: The rows that a lazy step moves, or None for any other step.
+    """
+
+    sample: Array
+    stride: int
+    rows: Array
 
 
-def gradient_measures(
-    engine: Engine, items: Sequence[Item], options: Options
-) -> tuple[Array, Array]:
-    """The gradients' joint norm, and 1 if the options clip any of them."""
-    gradients = [ops.cast(engine.values(item.gradient), "float32") for item in items]
-    squares = engine.stack(list(map(engine.squared_norm, gradients)))
-    norm, excess = ops.sqrt(ops.sum(squares)), [engine.read(0.0, "float32")]
-    if options.global_clipnorm:
-        excess.append(norm - options.global_clipnorm)
-    if options.clipnorm:
-        excess.append(ops.sqrt(ops.max(squares)) - options.clipnorm)
-    if options.clipvalue:
-        excess += [ops.max(ops.abs(gradient)) - options.clipvalue for gradient in gradients]
-    return norm, ops.cast(ops.max(engine.stack(excess)) > 0, "float32")
+@contextlib.contextmanager
+def measured(step: Step, operands: Sequence[Operand], numbers: Numbers) -> Iterator[None]:
+    """A scope around the operands' update, which measures it if the step has totals."""
+    if not step.totals or not operands:
+        yield
+        return
+    backend = step.backend
+    before = [_snapshot(backend, operand) for operand in operands]
+    readings = [snapshot.sample for snapshot in before]
+    readings += [snapshot.rows for snapshot in before if snapshot.rows is not None]
+    with backend.after(readings):
+        yield
+
+    after = [_snapshot(backend, operand) for operand in operands]
+    moves = [_squared_move(backend, old, new) for old, new in zip(before, after, strict=True)]
+    sizes = [_squared_norm(backend, old.sample) * old.stride for old in before]
+    gradient_norm, is_clipped = _gradient_measures(step, operands)
+    measures = {
+        "steps": 1.0,
+        "gradient_norm": gradient_norm,
+        "clipped": is_clipped,
+        "update_norm": ops.sqrt(ops.sum(backend.stack(moves))),
+        "weight_norm": ops.sqrt(ops.sum(backend.stack(sizes))),
+    }
+    for name, value in measures.items():
+        backend.increment(step.totals[name], value)
+    rate = shared_slots.effective_rate(step, numbers)
+    backend.assign(step.totals["rate"], backend.read(rate, "float32"))
 
 
-def add_gradients(
-    engine: Engine, totals: dict[str, Any], items: Sequence[Item], options: Options
-) -> None:
-    """Measures gradients that other optimizers will step by. Only finite ones count, as others may be skipped."""
-    norm, clipped = gradient_measures(engine, items, options)
+@entry_point
+def measure_gradients(step: Step, operands: Sequence[Operand]) -> None:
+    """Measures gradients that inner optimizers will step by.
+
+    Only finite ones count, because the inner optimizers may skip any others.
+    """
+    norm, is_clipped = _gradient_measures(step, operands)
     is_finite = ops.isfinite(norm)
-    for name, value in {
-        "steps": ops.ones_like(norm),
-        "gradient_norm": norm,
-        "clipped": clipped,
-    }.items():
-        engine.increment(totals[name], ops.where(is_finite, value, 0.0))
+    measures = {"steps": ops.ones_like(norm), "gradient_norm": norm, "clipped": is_clipped}
+    for name, value in measures.items():
+        step.backend.increment(step.totals[name], ops.where(is_finite, value, 0.0))
 
 
-class Meter:
-    """Made before a step's update, and finished after it."""
+def _gradient_measures(step: Step, operands: Sequence[Operand]) -> tuple[Array, Array]:
+    """The gradients' joint norm, and 1 if the options clip any of them, or else 0."""
+    backend, options = step.backend, step.options
+    gradients = [ops.cast(backend.values_of(operand.gradient), "float32") for operand in operands]
+    squared_norms = backend.stack([backend.squared_norm(gradient) for gradient in gradients])
+    norm = ops.sqrt(ops.sum(squared_norms))
+    excesses = [backend.read(0.0, "float32")]
+    if options.global_clipnorm:
+        excesses.append(norm - options.global_clipnorm)
+    if options.clipnorm:
+        excesses.append(ops.sqrt(ops.max(squared_norms)) - options.clipnorm)
+    if options.clipvalue:
+        excesses += [ops.max(ops.abs(gradient)) - options.clipvalue for gradient in gradients]
+    is_clipped = ops.max(backend.stack(excesses)) > 0
+    return norm, ops.cast(is_clipped, "float32")
 
-    def __init__(self, engine: Engine, totals: dict[str, Any], items: Sequence[Item]) -> None:
-        self._engine, self._totals, self._items = engine, totals, items
-        self._strides = list(map(_stride, items))
-        self._weights = self._samples()
-        self._rows = list(map(engine.moving_rows, items))
-        self.readings = [x for x in self._weights + self._rows if x is not None]
 
-    def _samples(self) -> list[Array]:
-        return [
-            self._engine.sample(item.variable, stride)
-            for item, stride in zip(self._items, self._strides, strict=True)
-        ]
+def _snapshot(backend: Backend, operand: Operand) -> _Snapshot:
+    stride = _stride(ops.shape(operand.variable))
+    flat = ops.reshape(backend.read(operand.variable), (-1,))
+    sample = ops.cast(flat[::stride], "float32") + 0.0  # A copy: PyTorch updates in place.
+    return _Snapshot(sample, stride, backend.moving_rows(operand))
 
-    def _squared_norm(self, x: Array, stride: int = 1) -> Array:
-        return self._engine.squared_norm(ops.cast(x, "float32")) * stride
 
-    def finish(self, options: Options, rate: Array) -> None:
-        engine = self._engine
-        norm, clipped = gradient_measures(engine, self._items, options)
-        moves = [
-            self._squared_norm(after - before, stride)
-            if rows is None
-            else self._squared_norm(engine.moving_rows(item) - rows)
-            for item, before, after, rows, stride in zip(
-                self._items, self._weights, self._samples(), self._rows, self._strides, strict=True
-            )
-        ]
-        sizes = list(map(self._squared_norm, self._weights, self._strides))
-        measured = {
-            "steps": 1.0,
-            "gradient_norm": norm,
-            "clipped": clipped,
-            "update_norm": ops.sqrt(ops.sum(engine.stack(moves))),
-            "weight_norm": ops.sqrt(ops.sum(engine.stack(sizes))),
-        }
-        for name, value in measured.items():
-            engine.increment(self._totals[name], value)
-        engine.assign(self._totals["rate"], engine.read(rate, "float32"))
+def _stride(shape: tuple[int, ...]) -> int:
+    """One that shares no divisor with the number of columns, so that a sample covers them all."""
+    columns = math.prod(shape[1:])
+    least = math.ceil(math.prod(shape) / _SAMPLE_SIZE)
+    return next(stride for stride in itertools.count(least) if math.gcd(stride, columns) == 1)
+
+
+def _squared_move(backend: Backend, before: _Snapshot, after: _Snapshot) -> Array:
+    if before.rows is not None:
+        return _squared_norm(backend, after.rows - before.rows)
+    return _squared_norm(backend, after.sample - before.sample) * before.stride
+
+
+def _squared_norm(backend: Backend, x: Array) -> Array:
+    return backend.squared_norm(ops.cast(x, "float32"))

@@ -1,45 +1,48 @@
-"""The arguments that every optimizer takes, whatever its rule."""
+"""The options: the arguments that every optimizer takes, whatever its rule."""
 
 from dataclasses import dataclass
 from typing import Annotated
 
-from tfa_optreg.rules.arguments import (
-    Arguments,
-    Dtype,
-    Factors,
-    NonNegative,
-    Number,
-    Patterns,
-    Period,
-    Positive,
-    Rate,
-)
+from tfa_optreg import fields
+from tfa_optreg.checks import Dtype, InRange, NonNegative, Period, Positive, Rate
+from tfa_optreg.selectors import FactorBySelector, Selectors
 
 
 @dataclass(frozen=True)
-class Options(Arguments):
-    """Keyword arguments of every optimizer:
+class Options(fields.Checked):
+    """Keyword arguments of every optimizer.
 
-    - `weight_decay`: for a rule without its own, `w -= learning_rate * weight_decay * w` before the step.
-    - `exclude_from_weight_decay`: patterns, layers, models or variables that are not decayed.
-    - `lr_multipliers`: `{pattern, layer or model: factor or schedule}`. The first match scales a variable's rate.
-    - `lazy_update`: whether a sparse gradient updates only its own rows.
-    - `clipvalue`, `clipnorm`, `global_clipnorm`: limit each element, each gradient's norm, or their joint norm.
-    - `decay`: divides the rate by `1 + decay * iterations`.
-    - `skip_nonfinite`: skips a step with a NaN or infinite gradient, and counts it in `skipped_steps`.
-    - `max_consecutive_skips`: raises once this many steps in a row have been skipped. Ten in a row warn.
-    - `state_dtype`: "bfloat16" or "int8" stores the slots in fewer bits.
-    - `stochastic_rounding`: rounds float16 and bfloat16 weights at random, so that small steps add up.
-    - `seed`: sets the random numbers of those two.
-    - `jit_compile`: False turns XLA off.
-    - `gradient_accumulation_steps` (keras3, keras2): steps on the mean of this many gradients.
-    - `use_ema`, `ema_momentum`, `ema_overwrite_frequency` (keras3, keras2): as in Keras.
-    - `loss_scale_factor` (keras3): as in Keras.
+    Args:
+        weight_decay: For a rule without its own, `w -= learning_rate * weight_decay * w` before
+            the step.
+        exclude_from_weight_decay: Patterns, layers, models or variables that are not decayed.
+        lr_multipliers: `{pattern, layer or model: factor or schedule}`. The first match scales a
+            variable's rate.
+        lazy_update: Whether a sparse gradient updates only its own rows.
+        clipvalue: Limits each element of the gradients.
+        clipnorm: Limits each gradient's norm.
+        global_clipnorm: Limits the gradients' joint norm.
+        decay: Divides the rate by `1 + decay * iterations`.
+        skip_nonfinite: Skips a step with a NaN or infinite gradient, and counts it in
+            `skipped_steps`.
+        max_consecutive_skips: Raises once this many steps in a row have been skipped. Ten in a
+            row warn.
+        state_dtype: "bfloat16" or "int8" stores the slots in fewer bits.
+        stochastic_rounding: Rounds float16 and bfloat16 weights at random, so that small steps
+            add up.
+        seed: Sets the random numbers of `state_dtype` and `stochastic_rounding`.
+        jit_compile: False turns XLA off.
+        gradient_accumulation_steps: Steps on the mean of this many gradients (keras3, keras2).
+        use_ema: Keeps a moving average of the weights, as in Keras (keras3, keras2).
+        ema_momentum: The share of that average that each step keeps (keras3, keras2).
+        ema_overwrite_frequency: Every this many steps, the weights take that average (keras3,
+            keras2).
+        loss_scale_factor: What the loss was multiplied by, as in Keras (keras3).
     """
 
     weight_decay: Rate | None = None
-    exclude_from_weight_decay: Patterns = None
-    lr_multipliers: Factors = None
+    exclude_from_weight_decay: Selectors = None
+    lr_multipliers: FactorBySelector = None
     lazy_update: bool = False
     clipvalue: NonNegative | None = None
     clipnorm: NonNegative | None = None
@@ -53,7 +56,7 @@ class Options(Arguments):
     jit_compile: bool = True
     gradient_accumulation_steps: Period | None = None
     use_ema: bool = False
-    ema_momentum: Annotated[float, Number(0, 1)] = 0.99
+    ema_momentum: Annotated[float, InRange(0, 1)] = 0.99
     ema_overwrite_frequency: Period | None = None
     loss_scale_factor: Positive | None = None
 
@@ -70,3 +73,9 @@ class Options(Arguments):
     @property
     def accumulates(self) -> bool:
         return (self.gradient_accumulation_steps or 1) > 1
+
+
+# Some options exist only on the hosts whose own optimizers have them.
+FROM_KERAS2 = ("gradient_accumulation_steps", "use_ema", "ema_momentum", "ema_overwrite_frequency")
+FROM_KERAS3 = (*FROM_KERAS2, "loss_scale_factor")
+ON_EVERY_HOST = tuple(name for name in fields.annotations(Options) if name not in FROM_KERAS3)

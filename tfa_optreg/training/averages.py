@@ -1,87 +1,82 @@
 """Averaged weights: those of MovingAverage, SWA, `use_ema` and the schedule-free rules."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 from tfa_optreg import hosts, ops
-from tfa_optreg.core.node import Node
-from tfa_optreg.core.stepper import Stepper
 from tfa_optreg.hosts import holders
-from tfa_optreg.hosts.facade import node_of
+from tfa_optreg.protocols import Model, Optimizer, Variable, is_variable
+from tfa_optreg.steppers import averages
+from tfa_optreg.steppers.base import Stepper
+from tfa_optreg.steppers.node import Node
 
-
-def _weights_of(model: Any) -> list[Any]:
-    return [
-        weight
-        for weight in getattr(model, "trainable_variables", model)
-        if hasattr(weight, "assign")
-    ]
-
-
-def nodes_of(model: Any, optimizer: Any = None) -> list[Node]:
-    """The given optimizer, or else every one that the model holds, without Keras's own wrappers."""
-    optimizers = (
-        holders.optimizers_of(model)
-        if optimizer is None
-        else list(holders.optimizers_in(optimizer))
-    )
-    trained = _weights_of(model) if len(optimizers) == 1 and getattr(model, "built", True) else []
-    nodes = [node_of(held, trained) for held in optimizers]
-    inside = {
-        id(inner.optimizer) for node in nodes for part in node.tree() for inner in part.inners
-    }
-    return [node for node, held in zip(nodes, optimizers, strict=True) if id(held) not in inside]
-
-
-def require_averages(model: Any, optimizer: Any = None) -> list[Node]:
-    nodes = nodes_of(model, optimizer)
-    if not any(node.has_averages() for node in nodes):
-        raise TypeError(
-            f"{' or '.join(node.kind for node in nodes) or 'This model'} keeps no averaged weights. "
-            "Use MovingAverage, SWA, a schedule-free optimizer or use_ema=True."
-        )
-    return nodes
-
-
-def assign_averages(nodes: Sequence[Node], variables: list[Any]) -> None:
-    """Puts the outermost averages into the variables."""
-    for node in nodes:
-        if node.has_averages():
-            node.assign_averages(variables)
+ModelOrVariables = Model | Iterable[Variable]
 
 
 @contextlib.contextmanager
-def averaged_weights(model: Any, optimizer: Any = None) -> Iterator[None]:
-    """Holds the averaged weights in a model, and afterwards the trained ones again, bit for bit.
+def averaged_weights(model: ModelOrVariables, optimizer: Optimizer | None = None) -> Iterator[None]:
+    """A context in which a model has its averaged weights. The trained ones come back exactly.
 
     Args:
         model: A Keras model, or a list of variables.
-        optimizer: An averaging wrapper, a schedule-free optimizer or one with `use_ema`. Defaults to all that the
-            model holds.
+        optimizer: An averaging wrapper, a schedule-free optimizer, or one with `use_ema`. Defaults
+            to all that the model holds.
     """
-    nodes = require_averages(model, optimizer)
+    roots = roots_with_averages(model, optimizer)
     if hosts.in_v1_graph():
         raise RuntimeError(
             "averaged_weights needs eager execution. In a v1 graph, run assign_average_vars."
         )
-    weights = _weights_of(model)
-    switching = [
-        part
-        for node in nodes
-        for part in node.tree()
-        if isinstance(part, Stepper) and part.has("for_training")
-    ]
-    flags = [
-        e.variable
-        for part in switching
-        for e in part.entries()
-        if e.owner is not None and not ops.shape(e.variable)
-    ]
-    kept = [(variable, nodes[0].runtime.numpy(variable)) for variable in weights + flags]
+    weights = _trainable_weights(model)
+    changing = weights + [flag for root in roots for flag in _mode_flags(root)]
+    values = [roots[0].runtime.numpy(variable) for variable in changing]
     try:
-        assign_averages(nodes, weights)
+        assign_averages(roots, weights)
         yield
     finally:
-        for variable, value in kept:
+        for variable, value in zip(changing, values, strict=True):
             variable.assign(value)
+
+
+def roots_with_averages(model: ModelOrVariables, optimizer: Optimizer | None = None) -> list[Node]:
+    """The given optimizer, or else the outermost that the model holds. Raises if none averages."""
+    roots = _roots(model, optimizer)
+    if not any(root.has_averages() for root in roots):
+        subject = " or ".join(root.kind for root in roots) or "This model"
+        raise TypeError(
+            f"{subject} keeps no averaged weights. "
+            "Use MovingAverage, SWA, a schedule-free optimizer or use_ema=True."
+        )
+    return roots
+
+
+def assign_averages(roots: Sequence[Node], variables: Sequence[Variable]) -> None:
+    """Puts the outermost averages into the variables."""
+    for root in roots:
+        if root.has_averages():
+            root.assign_averages(variables)
+
+
+def _roots(model: ModelOrVariables, given: Optimizer | None) -> list[Node]:
+    optimizers = holders.optimizers_of(model) if given is None else holders.optimizers_in(given)
+    trains_all = len(optimizers) == 1 and getattr(model, "built", True)
+    trained = _trainable_weights(model) if trains_all else []
+    nodes = [holders.node_of(optimizer, trained) for optimizer in optimizers]
+    everywhere = [part for node in nodes for part in node.tree()]
+    inner_ids = {id(inner.optimizer) for part in everywhere for inner in part.inners}
+    pairs = zip(nodes, optimizers, strict=True)
+    return [node for node, optimizer in pairs if id(optimizer) not in inner_ids]
+
+
+def _trainable_weights(model: ModelOrVariables) -> list[Variable]:
+    weights: Iterable[Variable] = getattr(model, "trainable_variables", model)  # type: ignore[arg-type]
+    return [weight for weight in weights if is_variable(weight)]
+
+
+def _mode_flags(root: Node) -> list[Variable]:
+    """The scalar slots in which schedule-free rules note at which point each weight is."""
+    if not isinstance(root, Stepper):
+        return []
+    state = [each for stepper in averages.schedule_free(root) for each in stepper.state_variables()]
+    owned = [listed.variable for listed in state if listed.owner is not None]
+    return [variable for variable in owned if not ops.shape(variable)]

@@ -1,87 +1,121 @@
-"""Recomputes batch normalization's statistics by running `fit` with no trainable weights moving."""
+"""Recomputes batch normalization's statistics, by a `fit` in which no trainable weight moves."""
 
 import contextlib
 import inspect
-from typing import Any
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from tfa_optreg import hosts
+from tfa_optreg.interfaces.runtime import Runtime
+from tfa_optreg.ops import Array
+from tfa_optreg.protocols import Model, Variable
+from tfa_optreg.training.scopes import strategy_scope
 
 
-def refit(model: Any, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> None:
+class BatchNorm(Protocol):
+    momentum: float
+    moving_mean: Variable
+    moving_variance: Variable
+
+
+def refit(model: Model, fit_args: tuple[Any, ...], fit_kwargs: dict[str, Any]) -> None:
+    """If anything goes wrong, the statistics stay as they were."""
     host = hosts.of_model(model)
-    library, as_numpy = host.library, host.runtime.numpy
     if not model.built:
         raise ValueError("The model must be built first.")
-    layers = [
-        layer
-        for layer in host.layers(model)
-        if hasattr(layer, "moving_variance") and layer.trainable
-    ]
-    statistics = [
-        variable for layer in layers for variable in (layer.moving_mean, layer.moving_variance)
-    ]
-    momenta, values = (
-        [layer.momentum for layer in layers],
-        [as_numpy(variable) for variable in statistics],
-    )
-    totals, batches = [np.zeros(value.shape) for value in values], 0
-    # Keras 3 keeps statistics on each replica, and reading the variable gives only the first one's.
-    per_replica = [host.runtime.copies(variable) for variable in statistics]
+    trainable = [layer for layer in host.layers(model) if layer.trainable]
+    layers = [cast(BatchNorm, layer) for layer in trainable if hasattr(layer, "moving_variance")]
+    statistics = [each for layer in layers for each in (layer.moving_mean, layer.moving_variance)]
+    means = _RunningMeans(host.runtime, statistics)
 
-    class Collect(library.callbacks.Callback):  # type: ignore[name-defined]
+    class Collect(host.library.callbacks.Callback):  # type: ignore[name-defined]
         def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-            nonlocal batches
-            batches += (
-                self.model is not None
-            )  # On JAX, reading `model` brings its variables up to date.
-            for total, copies in zip(totals, per_replica, strict=True):
-                total += np.mean([as_numpy(copy) for copy in copies], axis=0)
+            _ = self.model  # On JAX, reading this brings the model's variables up to date.
+            means.add_present_values()
 
-    arguments = inspect.signature(library.Model.fit).bind(model, *fit_args, **fit_kwargs).arguments
-    callbacks = [*(arguments.get("callbacks") or ()), Collect()]
+    fit_signature = inspect.signature(host.library.Model.fit)
+    arguments = fit_signature.bind(model, *fit_args, **fit_kwargs).arguments
     del arguments["self"]
+    callbacks = [*(arguments.get("callbacks") or ()), Collect()]
+    arguments |= {"epochs": 1, "initial_epoch": 0, "callbacks": callbacks}
+
+    values = [host.runtime.numpy(variable) for variable in statistics]
+    try:
+        # A momentum of 0 would not clear a NaN.
+        _assign_all(statistics, [np.ones_like(value) for value in values])
+        with _without_momentum(layers):
+            _forward_only(host.library, model).fit(**arguments)
+        pairs = zip(means.result(), values, strict=True)
+        values = [mean.astype(old.dtype) for mean, old in pairs]
+    finally:
+        _assign_all(statistics, values)
+
+
+class _RunningMeans:
+    """The mean of each variable's values, over batches and replicas."""
+
+    def __init__(self, runtime: Runtime, variables: Sequence[Variable]) -> None:
+        self._runtime = runtime
+        # Keras 3 keeps statistics on each replica, and reading the variable gives only the first's.
+        self._copies = [runtime.copies(variable) for variable in variables]
+        self._totals = [np.zeros(tuple(variable.shape)) for variable in variables]
+        self._count = 0
+
+    def add_present_values(self) -> None:
+        self._count += 1
+        for total, copies in zip(self._totals, self._copies, strict=True):
+            total += np.mean([self._runtime.numpy(copy) for copy in copies], axis=0)
+
+    def result(self) -> list[np.ndarray]:
+        return [total / self._count for total in self._totals]
+
+
+def _assign_all(variables: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+@contextlib.contextmanager
+def _without_momentum(layers: Sequence[BatchNorm]) -> Iterator[None]:
+    """A scope in which the layers' statistics are those of the latest batch."""
+    momenta = [layer.momentum for layer in layers]
     try:
         for layer in layers:
-            layer.momentum = 0.0  # The statistics are then those of the latest batch.
-        for variable, value in zip(statistics, values, strict=True):
-            variable.assign(np.ones_like(value))  # A momentum of 0 would not clear a NaN.
-        _forward_only(library, model).fit(
-            **arguments | {"epochs": 1, "initial_epoch": 0, "callbacks": callbacks}
-        )
-        values = [
-            (total / batches).astype(value.dtype)
-            for total, value in zip(totals, values, strict=True)
-        ]
+            layer.momentum = 0.0
+        yield
     finally:
         for layer, momentum in zip(layers, momenta, strict=True):
             layer.momentum = momentum
-        for variable, value in zip(statistics, values, strict=True):
-            variable.assign(value)
 
 
-def _forward_only(library: Any, model: Any) -> Any:
+def _forward_only(library: ModuleType, model: Model) -> Model:
     """A model whose `fit` runs `model` in training mode, and trains only a weight of its own."""
 
-    class Forward(library.Model):
+    class Forward(library.Model):  # type: ignore[name-defined]
         def __init__(self) -> None:
             super().__init__()
-            self.inner, self.idle = model, self.add_weight(shape=(), initializer="zeros")
+            self.inner: Any = model
+            self.idle = self.add_weight(shape=(), initializer="zeros")
 
-        trainable_weights = trainable_variables = property(lambda self: [self.idle])
+        @property
+        def trainable_weights(self) -> list[Variable]:
+            return [self.idle]
 
-        def call(self, inputs: Any, training: bool | None = None) -> Any:
+        trainable_variables = trainable_weights
+
+        def call(self, inputs: Array, training: bool | None = None) -> Array:
             return self.inner(inputs, training=training)
 
-        def compute_loss(self, *_: Any, **__: Any) -> Any:
+        def compute_loss(self, *_: Any, **__: Any) -> Array:
             return self.idle * 0.0
 
-        def compute_metrics(self, *_: Any, **__: Any) -> dict[str, Any]:
+        def compute_metrics(self, *_: Any, **__: Any) -> dict[str, float]:
             return {"loss": 0.0}  # Some versions of Keras 3 fail on a step that returns nothing.
 
-    strategy = getattr(model, "distribute_strategy", None)
-    with strategy.scope() if strategy else contextlib.nullcontext():
+    with strategy_scope(model):
         forward = Forward()
         forward.built = True
         forward.compile(optimizer=library.optimizers.SGD(0.0))

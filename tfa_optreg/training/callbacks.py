@@ -1,118 +1,108 @@
-"""The callbacks, for either Keras."""
+"""The callbacks, which are made once for each Keras."""
 
 import contextlib
 import functools
+import os
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 from tfa_optreg import hosts
-from tfa_optreg.core import measuring
-from tfa_optreg.hosts import holders, patches, private
+from tfa_optreg.hosts import holders, hooks, patches
+from tfa_optreg.protocols import Model
+from tfa_optreg.steppers import measuring
 from tfa_optreg.training import averages, fitting
 
-# The callbacks that are holding averaged weights in a model.
+Logs: TypeAlias = dict[str, Any]
+
+# The `AveragedEvaluation`s that are holding averaged weights in a model.
 _holding: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @functools.cache
 def classes(host: str) -> dict[str, type]:
     library = hosts.keras(host).library
+    made = [_checkpoint_class(library), _evaluation_class(library), _metrics_class(library)]
+    for cls in made:
+        cls.__module__ = "tfa_optreg.callbacks"
+        cls.__qualname__ = cls.__name__
+    return {cls.__name__: cls for cls in made}
 
+
+def _checkpoint_class(library: ModuleType) -> type:
     class AverageModelCheckpoint(library.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
         """A `ModelCheckpoint` that saves the averaged weights.
 
         Args:
-            update_weights: True leaves the averages in the model; False puts the trained weights back.
+            update_weights: True leaves the averages in the model, and False the trained weights.
             filepath: This and all further arguments are `ModelCheckpoint`'s.
         """
 
-        def __init__(self, update_weights: bool, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        def __init__(
+            self, update_weights: bool, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any
+        ) -> None:
             if update_weights not in (True, False):
                 raise TypeError(
-                    f"The first argument is update_weights, True or False. Received: {update_weights!r}"
+                    "The first argument is update_weights, True or False. "
+                    f"Received: {update_weights!r}"
                 )
-            private.require(library, library.callbacks.ModelCheckpoint, "_save_model")
+            hooks.require_model_saving_hook(library)
             super().__init__(filepath, *args, **kwargs)
             self.update_weights = update_weights
 
-        def set_model(self, model: Any) -> None:
-            averages.require_averages(model)
+        def set_model(self, model: Model) -> None:
+            averages.roots_with_averages(model)
             super().set_model(model)
 
-        def _save_model(self, *args: Any, **kwargs: Any) -> None:
-            with averages.averaged_weights(self.model):
-                super()._save_model(*args, **kwargs)
-            if self.update_weights:
-                averages.assign_averages(
-                    averages.nodes_of(self.model), self.model.trainable_variables
-                )
+    @contextlib.contextmanager
+    def with_averages(callback: AverageModelCheckpoint) -> Iterator[None]:
+        model = callback.model
+        with averages.averaged_weights(model):
+            yield
+        if callback.update_weights:
+            averages.assign_averages(averages.roots_with_averages(model), model.trainable_variables)
 
+    hooks.surround_model_saving(AverageModelCheckpoint, with_averages)
+    return AverageModelCheckpoint
+
+
+def _evaluation_class(library: ModuleType) -> type:
     class AveragedEvaluation(library.callbacks.Callback, fitting.JudgesAverages):  # type: ignore[name-defined]
-        """Validates, evaluates and predicts with the averaged weights, and then puts the trained ones back."""
+        """Validates, evaluates and predicts with the averaged weights. It takes no arguments.
+
+        The trained weights come back afterwards, also after an error.
+        """
 
         def __init__(self) -> None:
             super().__init__()
             self._scope = contextlib.ExitStack()
-            fitting.listen(library)
-            for method in ("evaluate", "predict"):
-                patches.surround(library, method, _restored_after_errors)
+            fitting.watch_fit(library)
+            patches.surround_model(library, "evaluate", _restored_after_errors)
+            patches.surround_model(library, "predict", _restored_after_errors)
 
-        def set_model(self, model: Any) -> None:
-            averages.require_averages(model)
+        def set_model(self, model: Model) -> None:
+            averages.roots_with_averages(model)
             super().set_model(model)
 
-        def on_test_begin(self, logs: Any = None) -> None:
+        def on_test_begin(self, logs: Logs | None = None) -> None:
             self._scope.close()
             self._scope.enter_context(averages.averaged_weights(self.model))
             _holding.add(self)
 
-        def on_test_end(self, logs: Any = None) -> None:
+        def on_test_end(self, logs: Logs | None = None) -> None:
             _holding.discard(self)
             self._scope.close()
 
-        on_predict_begin, on_predict_end = on_test_begin, on_test_end
+        on_predict_begin = on_test_begin
+        on_predict_end = on_test_end
 
-    class OptimizerMetrics(library.callbacks.Callback, fitting.GoesFirst):  # type: ignore[name-defined]
-        """Adds what the optimizer did to each epoch's logs.
-
-        `gradient_norm` (before clipping), `clipped_fraction` and `update_ratio` are means over the epoch's steps.
-        `effective_learning_rate` is that of the last step, and `skipped_steps` counts all so far.
-        """
-
-        def on_train_begin(self, logs: Any = None) -> None:
-            held = holders.ours(holders.optimizers_of(self.model))
-            self._measured = list(
-                dict.fromkeys(node for o in held for node in measuring.measurable(o._parts.stepper))
-            )
-            if not self._measured:
-                raise TypeError(
-                    'OptimizerMetrics needs one of tfa_optreg\'s rules, such as "tfa_optreg>Adam".'
-                )
-            self._turned_on = [node for node in self._measured if not node.totals]
-            self._turn(True)
-            measuring.read(self._measured)
-
-        def _turn(self, is_on: bool) -> None:
-            for node in self._turned_on:
-                measuring.turn(node, is_on)
-            if self._turned_on:
-                self.model.make_train_function(force=True)
-
-        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-            logs.update(measuring.read(self._measured))
-
-        def on_train_end(self, logs: Any = None) -> None:
-            self._turn(False)
-
-    made = (AverageModelCheckpoint, AveragedEvaluation, OptimizerMetrics)
-    for cls in made:
-        cls.__module__, cls.__qualname__ = "tfa_optreg.callbacks", cls.__name__
-    return {cls.__name__: cls for cls in made}
+    return AveragedEvaluation
 
 
 @contextlib.contextmanager
-def _restored_after_errors(model: Any) -> Iterator[None]:
+def _restored_after_errors(model: Model) -> Iterator[None]:
+    """Keras calls no `on_test_end` after an error, which would leave the averages in the model."""
     earlier = set(_holding)
     try:
         yield
@@ -120,3 +110,42 @@ def _restored_after_errors(model: Any) -> Iterator[None]:
         for callback in set(_holding) - earlier:
             if callback.model is model:
                 callback.on_test_end()
+
+
+def _metrics_class(library: ModuleType) -> type:
+    class OptimizerMetrics(library.callbacks.Callback, fitting.GoesFirst):  # type: ignore[name-defined]
+        """Adds what the optimizer did to each epoch's logs. It takes no arguments.
+
+        `gradient_norm` (before clipping), `clipped_fraction` and `update_ratio` are means over the
+        epoch's steps. `effective_learning_rate` is that of the last step, and `skipped_steps`
+        counts all so far.
+        """
+
+        def on_train_begin(self, logs: Logs | None = None) -> None:
+            roots = holders.steppers_of(self.model)
+            found = [stepper for root in roots for stepper in measuring.measurable(root)]
+            self._measured = list(dict.fromkeys(found))
+            if not self._measured:
+                raise TypeError(
+                    'OptimizerMetrics needs one of tfa_optreg\'s rules, such as "tfa_optreg>Adam".'
+                )
+            # Those that the user has turned on stay on after `fit`.
+            self._started = [stepper for stepper in self._measured if not stepper.totals]
+            for stepper in self._started:
+                measuring.start(stepper)
+            self._trace_step_again()
+            measuring.read(self._measured)  # Drops what earlier steps have added.
+
+        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+            logs.update(measuring.read(self._measured))
+
+        def on_train_end(self, logs: Logs | None = None) -> None:
+            for stepper in self._started:
+                measuring.stop(stepper)
+            self._trace_step_again()
+
+        def _trace_step_again(self) -> None:
+            if self._started:
+                self.model.make_train_function(force=True)
+
+    return OptimizerMetrics

@@ -2,19 +2,19 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import adapters, holders, patches
-from tfa_optreg.hosts.host import Host, KerasHost
-from tfa_optreg.step import tasks
+from tfa_optreg.hosts import holders, lora, patches
+from tfa_optreg.hosts.internals import Ours, loader_of, stepper_of, synced_stepper_of
+from tfa_optreg.hosts.keras_host import KerasHost
+from tfa_optreg.hosts.patches import CallbackList
+from tfa_optreg.interfaces.host import Host
+from tfa_optreg.protocols import Model
+from tfa_optreg.steppers.averages import schedule_free, to_evaluation_point, to_training_point
 from tfa_optreg.training import averages, skips
-
-# For the CallbackList of each `fit` whose skips are watched: the watch, and the steps in one call of the model.
-_skip_watches: weakref.WeakKeyDictionary[Any, tuple[skips.SkipWatch, int]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class JudgesAverages:
@@ -25,83 +25,111 @@ class GoesFirst:
     """Marks a callback that adds to the logs, which the others should see."""
 
 
+class _WatchedFit(NamedTuple):
+    skip_watch: skips.SkipWatch
+    steps_in_a_call: int
+
+
+_watched_fits: weakref.WeakKeyDictionary[CallbackList, _WatchedFit] = weakref.WeakKeyDictionary()
+
+
 def install_patches(host: Host) -> None:
     """Makes the patches that an optimizer of this host needs."""
     if isinstance(host, KerasHost):
         patches.install(host)
-        patches.surround(host.library, "train_on_batch", _single_step)
-        listen(host.library)
+        patches.surround_model(host.library, "train_on_batch", _around_train_on_batch)
+        watch_fit(host.library)
 
 
-def listen(library: Any) -> None:
-    patches.listen_to_fit(library, _listener)
-
-
-def _listener(event: str, callbacks: Any, proceed: Callable[[], Any]) -> Any:
-    if event == "on_train_batch_end":
-        if callbacks in _skip_watches:
-            skip_watch, steps = _skip_watches[callbacks]
-            skip_watch.count(steps)
-        return proceed()
-    optimizers = holders.ours(holders.optimizers_of(callbacks.model))
-    judges_averages = any(isinstance(callback, JudgesAverages) for callback in callbacks.callbacks)
-    if not optimizers and not judges_averages:
-        return proceed()
-    stoppers = [
-        callback
-        for callback in callbacks.callbacks
-        if getattr(callback, "restore_best_weights", False)
-    ]
-    switching = [
-        o for o in optimizers if any(node.has("for_training") for node in o._parts.stepper.ours())
-    ]
-
-    if event == "on_train_begin":
-        holders.attach(callbacks.model)
-        callbacks.callbacks.sort(key=lambda callback: not isinstance(callback, GoesFirst))
-        proceed()  # First, as a callback may restore a backup.
-        if optimizers:
-            _revive_lora_and_watch_skips(callbacks)
-        for optimizer in switching:
-            optimizer._parts.loader.hurry(callbacks.model.trainable_variables)
-            optimizer._synced().switch(tasks.to_training)
-    elif event == "on_epoch_end":
-        earlier = [stopper.best_weights for stopper in stoppers]
-        proceed()
-        for stopper, weights in zip(stoppers, earlier, strict=True):
-            if judges_averages and stopper.best_weights is not weights:
-                with averages.averaged_weights(callbacks.model):
-                    stopper.best_weights = callbacks.model.get_weights()
-    else:
-        for optimizer in switching:
-            optimizer._synced().switch(tasks.to_evaluation)
-        # Keras 2 restores the best weights before the end, and averages have been put over them since.
-        for stopper in stoppers:
-            if stopper.best_weights is not None and (
-                judges_averages or (switching and stopper.stopped_epoch)
-            ):
-                callbacks.model.set_weights(stopper.best_weights)
-        proceed()
-        if hosts.find_of_model(callbacks.model) is not None:
-            skips.warn_of_spoiled_statistics(callbacks.model)
-    return None
-
-
-def _revive_lora_and_watch_skips(callbacks: Any) -> None:
-    model = callbacks.model
-    if (
-        host := hosts.find_of_model(model)
-    ) is None:  # A loop of the user's own may give its callbacks any object.
-        return
-    host.sync(model)
-    adapters.revive(host, model)
-    if skip_watch := skips.SkipWatch.of(model):
-        _skip_watches[callbacks] = (skip_watch, host.steps_per_execution(model))
+def watch_fit(library: ModuleType) -> None:
+    patches.surround_callbacks(library, "on_train_begin", _around_train_begin)
+    patches.surround_callbacks(library, "on_train_batch_end", _around_batch_end)
+    patches.surround_callbacks(library, "on_epoch_end", _around_epoch_end)
+    patches.surround_callbacks(library, "on_train_end", _around_train_end)
 
 
 @contextlib.contextmanager
-def _single_step(model: Any) -> Iterator[None]:
-    """Looks at the skips after `train_on_batch`, which takes no callbacks."""
+def _around_train_begin(callbacks: CallbackList) -> Iterator[None]:
+    model = callbacks.model
+    has_ours = bool(holders.steppers_of(model))
+    schedule_free_optimizers = _schedule_free_optimizers(model)
+    if has_ours or _judges_averages(callbacks):
+        holders.attach(model)
+        callbacks.callbacks.sort(key=lambda callback: not isinstance(callback, GoesFirst))
+
+    yield  # The rest comes after the callbacks, because one of them may restore a backup.
+
+    # A loop of the user's own may give its callbacks any object as their model.
+    host = hosts.of_model_if_any(model) if has_ours else None
+    if host is not None:
+        host.sync(model)
+        lora.revive(host, model)
+        skip_watch = skips.SkipWatch.of(model)
+        if skip_watch is not None:
+            _watched_fits[callbacks] = _WatchedFit(skip_watch, host.steps_per_execution(model))
+    for optimizer in schedule_free_optimizers:
+        loader_of(optimizer).settle(model.trainable_variables)
+        to_training_point(synced_stepper_of(optimizer))
+
+
+@contextlib.contextmanager
+def _around_batch_end(callbacks: CallbackList) -> Iterator[None]:
+    watched = _watched_fits.get(callbacks)
+    if watched is not None:
+        watched.skip_watch.count(watched.steps_in_a_call)
     yield
-    if skip_watch := skips.SkipWatch.of(model):
+
+
+@contextlib.contextmanager
+def _around_epoch_end(callbacks: CallbackList) -> Iterator[None]:
+    """Where validation has judged the averages, those are the best weights to keep."""
+    stoppers = _restoring_stoppers(callbacks) if _judges_averages(callbacks) else []
+    earlier_best = [stopper.best_weights for stopper in stoppers]
+
+    yield
+
+    for stopper, earlier in zip(stoppers, earlier_best, strict=True):
+        if stopper.best_weights is not earlier:
+            with averages.averaged_weights(callbacks.model):
+                stopper.best_weights = callbacks.model.get_weights()
+
+
+@contextlib.contextmanager
+def _around_train_end(callbacks: CallbackList) -> Iterator[None]:
+    model = callbacks.model
+    schedule_free_optimizers = _schedule_free_optimizers(model)
+    for optimizer in schedule_free_optimizers:
+        to_evaluation_point(synced_stepper_of(optimizer))
+    # Keras 2 restores the best weights before the end, and averages have been put over them since.
+    for stopper in _restoring_stoppers(callbacks):
+        was_overwritten = bool(schedule_free_optimizers) and stopper.stopped_epoch
+        if (_judges_averages(callbacks) or was_overwritten) and stopper.best_weights is not None:
+            model.set_weights(stopper.best_weights)
+
+    yield
+
+    if holders.steppers_of(model) and hosts.of_model_if_any(model) is not None:
+        skips.warn_of_spoiled_statistics(model)
+
+
+@contextlib.contextmanager
+def _around_train_on_batch(model: Model) -> Iterator[None]:
+    """Looks at the skips afterwards, since this method takes no callbacks."""
+    yield
+    skip_watch = skips.SkipWatch.of(model)
+    if skip_watch is not None:
         skip_watch.count(1)
+
+
+def _schedule_free_optimizers(model: Model) -> list[Ours]:
+    optimizers = holders.ours(holders.optimizers_of(model))
+    return [optimizer for optimizer in optimizers if schedule_free(stepper_of(optimizer))]
+
+
+def _judges_averages(callbacks: CallbackList) -> bool:
+    return any(isinstance(callback, JudgesAverages) for callback in callbacks.callbacks)
+
+
+def _restoring_stoppers(callbacks: CallbackList) -> list[Any]:
+    """The callbacks like `EarlyStopping(restore_best_weights=True)`."""
+    return [each for each in callbacks.callbacks if getattr(each, "restore_best_weights", False)]

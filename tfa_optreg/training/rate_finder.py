@@ -9,19 +9,33 @@ from typing import Any
 import numpy as np
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts.host import KerasHost
-from tfa_optreg.rules.arguments import Period, Positive, clean
+from tfa_optreg.checks import Period, Positive, clean
+from tfa_optreg.hosts.keras_host import KerasHost
+from tfa_optreg.protocols import Model, is_variable
 from tfa_optreg.training import plain_rates
+from tfa_optreg.training.scopes import strategy_scope
 
+# In a smoothed loss, each earlier step counts this much less than the next.
 _SMOOTHING = 0.8
-_DIVERGED = 4  # Times the fall so far, above the first loss.
+
+# The rates of this many first steps are too low to matter, so their losses show the start.
+_FIRST_STEPS = 10
+
+# The loss has diverged once it has risen from its lowest by this many times its size at the start.
+_DIVERGED = 4
+
+# A lowest loss before this step is only noise.
+_EARLIEST_BEST_STEP = 5
 
 
 @dataclasses.dataclass(frozen=True)
 class RangeTest:
-    """Attributes:
-    rates: The rate of each step that was taken.
-    losses: The loss of each step's batch, before that step. With accumulation, the mean over its batches.
+    """What `find_learning_rate` has found.
+
+    Attributes:
+        rates: The rate of each step that was taken.
+        losses: The loss of each step's batch, before that step. With accumulation, it is the mean
+            over the step's batches.
     """
 
     rates: np.ndarray
@@ -29,39 +43,42 @@ class RangeTest:
 
     @property
     def smoothed(self) -> np.ndarray:
-        weights = [_SMOOTHING ** np.arange(index, -1, -1) for index in range(len(self.losses))]
-        return np.array([np.average(self.losses[: len(part)], weights=part) for part in weights])
+        """The losses as a moving average."""
+        return _smoothed(self.losses)
 
     @property
     def suggestion(self) -> float | None:
         """A tenth of the rate at the lowest smoothed loss, or None if the loss never fell."""
-        smoothed = np.nan_to_num(self.smoothed, nan=np.inf)
-        return float(self.rates[smoothed.argmin()] / 10) if smoothed.argmin() >= 5 else None
+        best_step = np.nan_to_num(self.smoothed, nan=np.inf).argmin()
+        return float(self.rates[best_step] / 10) if best_step >= _EARLIEST_BEST_STEP else None
 
     def plot(self, axes: Any = None) -> Any:
-        """Draws the loss against the rate, and returns the axes. Needs matplotlib."""
+        """Draws the loss against the rate, and returns the axes. It needs matplotlib.
+
+        Args:
+            axes: The matplotlib axes to draw on. Defaults to those of a new figure.
+        """
         import matplotlib.pyplot as plt
 
-        axes = axes or plt.subplots(layout="constrained")[1]
+        if axes is None:
+            _, axes = plt.subplots(layout="constrained")
         axes.plot(self.rates, self.losses, color="lightgray", label="each batch")
         axes.plot(self.rates, self.smoothed, label="smoothed")
         if self.suggestion is not None:
-            axes.axvline(
-                self.suggestion,
-                color="black",
-                linestyle=":",
-                label=f"suggestion: {self.suggestion:.2g}",
-            )
-        low, first = np.nanmin(self.losses), np.nanmax(self.losses[:10])
+            label = f"suggestion: {self.suggestion:.2g}"
+            axes.axvline(self.suggestion, color="black", linestyle=":", label=label)
         axes.set(xscale="log", xlabel="learning rate", ylabel="loss")
-        if first > low:
-            axes.set_ylim(low - 0.1 * (first - low), first + 0.5 * (first - low))
+        lowest = np.nanmin(self.losses)
+        start = np.nanmax(self.losses[:_FIRST_STEPS])
+        fall = start - lowest
+        if fall > 0:  # Otherwise a diverged end would flatten all else.
+            axes.set_ylim(lowest - 0.1 * fall, start + 0.5 * fall)
         axes.legend()
         return axes
 
 
 def find_learning_rate(
-    model: Any,
+    model: Model,
     x: Any,
     y: Any = None,
     *,
@@ -71,14 +88,26 @@ def find_learning_rate(
     verbose: int = 1,
     **fit_arguments: Any,
 ) -> RangeTest:
-    """Trains a compiled model for `steps` updates at a rate that rises from `min_rate` to `max_rate`.
+    """Trains briefly at a rising rate, and stops early once the loss diverges.
 
-    It stops early once the loss diverges. A fresh optimizer with the arguments of the model's does the training, and
-    afterwards the weights are as they were. The data and further arguments, such as `batch_size`, go to `fit`.
+    A fresh optimizer with the arguments of the model's does the training. Afterwards the model and
+    its own optimizer are as they were.
+
+    Args:
+        model: A compiled Keras model.
+        x: The inputs or a dataset, as for `fit`.
+        y: The targets, as for `fit`.
+        min_rate: The rate of the first step.
+        max_rate: The rate of the last step.
+        steps: How many updates lead from the one to the other, in equal ratios.
+        verbose: 0 hides the progress bar.
+        **fit_arguments: Passed to `fit`, such as `batch_size`.
     """
-    host, steps = hosts.of_model(model), clean("steps", steps, Period)
-    low, high = clean("min_rate", min_rate, Positive), clean("max_rate", max_rate, Positive)
-    if low >= high:
+    host = hosts.of_model(model)
+    steps = clean("steps", steps, Period)
+    lowest = clean("min_rate", min_rate, Positive)
+    highest = clean("max_rate", max_rate, Positive)
+    if lowest >= highest:
         raise ValueError(
             f"min_rate must be below max_rate. Received: min_rate={min_rate}, max_rate={max_rate}"
         )
@@ -86,72 +115,99 @@ def find_learning_rate(
         raise ValueError("Compile the model first.")
     if not model.built:
         model.evaluate(x, y, steps=1, verbose=0)
-    rates, losses = np.geomspace(low, high, steps), []  # type: ignore[var-annotated]
-    batches_in_a_step, batch_losses = plain_rates.batches_in_a_step(model.optimizer), []
-    progress = host.library.utils.Progbar(steps, verbose=verbose, stateful_metrics=["loss", "rate"])
+
+    sweep = _Sweep(
+        np.geomspace(lowest, highest, steps), plain_rates.batches_in_a_step(model.optimizer)
+    )
+    callbacks = [*(fit_arguments.get("callbacks") or ()), _callback_for(sweep, host, verbose)]
+    epochs = steps * sweep.batches_in_a_step  # Enough, even if each has only one batch.
+    with _with_fresh_optimizer(model, host):
+        model.fit(x, y, **fit_arguments | {"epochs": epochs, "verbose": 0, "callbacks": callbacks})
+    return RangeTest(sweep.rates[: len(sweep.losses)], np.array(sweep.losses))
+
+
+@dataclasses.dataclass
+class _Sweep:
+    """A range test in progress."""
+
+    rates: np.ndarray
+    batches_in_a_step: int
+    losses: list[float] = dataclasses.field(default_factory=list)
+    _batch_losses: list[float] = dataclasses.field(default_factory=list)
+
+    def next_rate(self) -> float:
+        return float(self.rates[len(self.losses)])
+
+    def add_batch(self, loss: float) -> bool:
+        """Gives whether this batch has completed a step."""
+        self._batch_losses.append(loss)
+        if len(self._batch_losses) < self.batches_in_a_step:
+            return False
+        self.losses.append(float(np.mean(self._batch_losses)))
+        self._batch_losses.clear()
+        return True
+
+    def is_over(self) -> bool:
+        if len(self.losses) == len(self.rates) or not math.isfinite(self.losses[-1]):
+            return True
+        if len(self.losses) <= _FIRST_STEPS:
+            return False
+        smoothed = _smoothed(np.array(self.losses))
+        start = smoothed[:_FIRST_STEPS]
+        size_at_start = max(abs(start.mean()), np.ptp(start))
+        return bool(smoothed[-1] - smoothed.min() > _DIVERGED * size_at_start)
+
+
+def _callback_for(sweep: _Sweep, host: KerasHost, verbose: int) -> object:
+    progress = host.library.utils.Progbar(
+        len(sweep.rates), verbose=verbose, stateful_metrics=["loss", "rate"]
+    )
 
     class Sweep(host.library.callbacks.Callback):  # type: ignore[name-defined]
         def on_train_batch_begin(self, *_: Any, **__: Any) -> None:
             self.model.reset_metrics()  # Otherwise the logs hold the epoch's mean.
-            self.model.optimizer.learning_rate = float(rates[len(losses)])
+            self.model.optimizer.learning_rate = sweep.next_rate()
 
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-            batch_losses.append(float(logs["loss"]))
-            if len(batch_losses) < batches_in_a_step:
+            rate = sweep.next_rate()
+            if not sweep.add_batch(float(logs["loss"])):
                 return
-            losses.append(float(np.mean(batch_losses)))
-            batch_losses.clear()
-            smoothed = RangeTest(rates, np.array(losses)).smoothed
-            rise, size = (
-                smoothed[-1] - smoothed.min(),
-                max(abs(smoothed[:10].mean()), np.ptp(smoothed[:10])),
-            )
-            is_over = (
-                len(losses) == steps
-                or not math.isfinite(losses[-1])
-                or (len(losses) > 10 and rise > _DIVERGED * size)
-            )
-            progress.update(
-                len(losses),
-                [("loss", losses[-1]), ("rate", rates[len(losses) - 1])],
-                finalize=is_over,
-            )
+            is_over = sweep.is_over()
+            shown = [("loss", sweep.losses[-1]), ("rate", rate)]
+            progress.update(len(sweep.losses), shown, finalize=is_over)
             self.model.stop_training = is_over
 
-    with _borrowed(model, host):
-        callbacks = [*(fit_arguments.pop("callbacks", None) or ()), Sweep()]
-        epochs = steps * batches_in_a_step  # Enough, even if each has one batch.
-        model.fit(x, y, **fit_arguments | {"epochs": epochs, "verbose": 0, "callbacks": callbacks})
-    return RangeTest(rates[: len(losses)], np.array(losses))
+    return Sweep()
+
+
+def _smoothed(losses: np.ndarray) -> np.ndarray:
+    averages = []
+    for count in range(1, len(losses) + 1):
+        ages = np.arange(count - 1, -1, -1)
+        averages.append(np.average(losses[:count], weights=_SMOOTHING**ages))
+    return np.array(averages)
 
 
 @contextlib.contextmanager
-def _borrowed(model: Any, host: KerasHost) -> Iterator[None]:
-    """Gives the model a fresh optimizer for a while. Its own is not touched."""
-    optimizer, kept = (
-        model.optimizer,
-        {name: getattr(model, name, None) for name in ("history", "train_function")},
-    )
-    variables = [
-        v
-        for v in (*model.variables, *getattr(model, "metrics_variables", ()))
-        if hasattr(v, "assign")
-    ]
-    values = list(map(host.runtime.numpy, variables))
-    with (
-        model.distribute_strategy.scope()
-        if getattr(model, "distribute_strategy", None)
-        else contextlib.nullcontext()
-    ):
-        fresh = plain_rates.with_peak_rates(optimizer)
+def _with_fresh_optimizer(model: Model, host: KerasHost) -> Iterator[None]:
+    """A scope at whose end the model is as it was. Its own optimizer is not touched."""
+    own_optimizer = model.optimizer
+    attributes = {name: getattr(model, name, None) for name in ("history", "train_function")}
+    all_variables = [*model.variables, *getattr(model, "metrics_variables", ())]
+    variables = [variable for variable in all_variables if is_variable(variable)]
+    values = [host.runtime.numpy(variable) for variable in variables]
+    with strategy_scope(model):
+        fresh = plain_rates.with_peak_rates(own_optimizer)
     try:
-        model.optimizer, model.train_function = fresh, None
+        model.optimizer = fresh
+        model.train_function = None
         with host.one_step_at_a_time(model):
             yield
     finally:
         host.sync(model)
-        model.optimizer, model.stop_training = optimizer, False
-        for name, value in kept.items():
-            setattr(model, name, value)
+        model.optimizer = own_optimizer
+        model.stop_training = False
+        for name, attribute in attributes.items():
+            setattr(model, name, attribute)
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)

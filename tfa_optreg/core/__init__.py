@@ -1,1 +1,0 @@
-"""An optimizer apart from any Keras: its arguments, its state and how it steps."""

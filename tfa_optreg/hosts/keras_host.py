@@ -1,0 +1,144 @@
+"""`KerasHost`: what the three hosts that belong to a Keras have in common."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from tfa_optreg.hosts import private
+from tfa_optreg.interfaces.host import Host, StepRequest
+from tfa_optreg.ops import Array
+from tfa_optreg.protocols import Config, Gradient, Layer, Model, Variable, is_variable
+from tfa_optreg.state.listing import StateVariable
+
+# An optimizer of one API, with the methods and private attributes that only that API has.
+ApiOptimizer: TypeAlias = Any
+
+GradientPairs: TypeAlias = list[tuple[Gradient, Variable]]
+
+
+class FileStore(Protocol):
+    """One object's part of a `.keras` or `.weights.h5` file."""
+
+    def keys(self) -> Iterable[str]: ...
+
+    def __getitem__(self, key: str, /) -> Array: ...
+
+    def __setitem__(self, key: str, value: Array, /) -> None: ...
+
+
+class Minimization(NamedTuple):
+    """The arguments of `minimize` from which the gradients come.
+
+    Attributes:
+        loss: A function, or a tensor that the tape has recorded.
+        variables: A list, or a function that gives one.
+    """
+
+    loss: Array
+    variables: Any
+    grad_loss: Array
+    tape: Any
+
+
+def classes_in(namespace: ModuleType, base: type) -> dict[str, type]:
+    """The subclasses of `base` in a module, by their names there."""
+    classes = {name: cls for name, cls in vars(namespace).items() if isinstance(cls, type)}
+    return {name: cls for name, cls in classes.items() if issubclass(cls, base) and cls is not base}
+
+
+def decay_arguments(request: StepRequest) -> Config:
+    """Given only when it is used, because stock optimizers and users' subclasses lack it."""
+    return {"decay_var_list": request.only_decayed} if request.only_decayed else {}
+
+
+class KerasHost(Host):
+    """An API with models, configs, and stock optimizers that our wrappers can hold.
+
+    Attributes:
+        library: `keras` or `tf_keras`.
+        package: The first part of our classes' serialized names.
+        h5_module: The library's private module for `.h5` files.
+        opens_addons: Whether Addons' saved models become this host's classes.
+        stock_needs: The private attributes by which `stock_state` reads a stock optimizer.
+    """
+
+    library: ModuleType
+    package = "tfa_optreg"
+    h5_module = "saving.legacy.hdf5_format"
+    opens_addons = True
+    saves_configs = True
+    stock_needs: tuple[str, ...] = ()
+
+    def is_own(self, class_or_function: Callable[..., object]) -> bool:
+        """Whether the library itself defines this, and not a user."""
+        return class_or_function.__module__.startswith(f"{self.library.__name__}.")
+
+    # Names
+
+    def name_table(self) -> dict[str, Any] | None:
+        """Where `compile` looks names up, if this host publishes any."""
+        return None
+
+    def name_entries(self, plain: dict[str, type], prefixed: dict[str, type]) -> dict[str, Any]:
+        """What to put into that table, given the plain names and those with our prefix."""
+        return plain | prefixed
+
+    # Any optimizer of this API
+
+    def gradients(self, optimizer: ApiOptimizer, minimization: Minimization) -> GradientPairs:
+        """The pairs for `minimize`, through the API's hook, in which Horovod averages them."""
+        raise NotImplementedError
+
+    def saved_name(self, store: FileStore) -> str | None:
+        """The name of the optimizer that wrote this part of a file, if the file has it."""
+        return None
+
+    # Stock optimizers
+
+    def stock_namespace(self, config: Config) -> ModuleType:
+        """Where to find the class of a stock optimizer with this config."""
+        return self.library.optimizers
+
+    def build_stock(self, optimizer: ApiOptimizer, variables: list[Variable]) -> None:
+        raise NotImplementedError
+
+    def stock_state(
+        self, optimizer: ApiOptimizer, variables: Sequence[Variable]
+    ) -> list[StateVariable]:
+        """The state of a stock optimizer that was built on these variables."""
+        raise NotImplementedError
+
+    # Models
+
+    def layers(self, model: Any) -> list[Layer]:
+        """All layers of a model, each before those inside it."""
+        private.require(self.library, model, "_flatten_layers")
+        return list(model._flatten_layers())
+
+    def layer_classes(self, model: Model) -> dict[Hashable, type]:
+        classes: dict[Hashable, type] = {}
+        for layer in self.layers(model):
+            if layer.built:
+                keys = [self.runtime.key(weight) for weight in filter(is_variable, layer.weights)]
+                classes |= dict.fromkeys(keys, type(layer))  # Inner layers come later, and win.
+        return classes
+
+    def automatic_names(self, model: Model) -> set[str]:
+        return {type(layer).__name__.replace("_", "").lower() for layer in self.layers(model)}
+
+    def steps_per_execution(self, model: Model) -> int:
+        steps = getattr(model, "steps_per_execution", None)
+        return 1 if steps is None else int(self.runtime.numpy(steps))
+
+    @contextlib.contextmanager
+    def one_step_at_a_time(self, model: Model) -> Iterator[None]:
+        """A scope in which `fit` calls its callbacks after every batch."""
+        steps = self.steps_per_execution(model)
+        if steps > 1:
+            model.steps_per_execution = 1
+        try:
+            yield
+        finally:
+            if steps > 1:
+                model.steps_per_execution = steps

@@ -1,0 +1,1 @@
+"""The runtime of each framework. Importing one imports its framework."""

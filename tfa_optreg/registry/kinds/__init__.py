@@ -1,0 +1,1 @@
+"""The three kinds of class that we make: for a rule, for a wrapper, and for groups."""

@@ -1,0 +1,1 @@
+"""Saved state: its formats, and giving it to the present variables. Start at `loader.py`."""

@@ -1,0 +1,203 @@
+"""Decides what a load does, as a pure function. docs/saving.md has its table of outcomes."""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tfa_optreg.saving import identity
+from tfa_optreg.saving.present import PresentArray, PresentState, PresentVariable
+from tfa_optreg.saving.saved import Key, SavedState
+from tfa_optreg.settings.pairing import Pairs
+from tfa_optreg.step.slots import TALLIES
+from tfa_optreg.step.storage import packing
+
+
+class Fit(enum.Enum):
+    """How a saved state compares with the present variables."""
+
+    SAME = enum.auto()
+    LAYERS_FROZEN_SINCE = enum.auto()
+    LAYERS_UNFROZEN_SINCE = enum.auto()
+    NO_SLOTS_FIT = enum.auto()
+    ANOTHER_OPTIMIZER = enum.auto()
+
+
+class Match(NamedTuple):
+    """A present variable and the saved one whose state it gets, by their indices."""
+
+    present: int
+    saved: int
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadPlan:
+    """What to restore. All other slots start fresh.
+
+    Attributes:
+        shared: The shared slots to restore.
+        changed: Present variables that were saved, but whose weights have changed on the way.
+        dropped_variables: How many saved variables are not trained here.
+        dropped_slots: Saved slots of matched variables that this optimizer does not have.
+        rests_on_names: Whether some matches have only their names and order to speak for them.
+    """
+
+    fit: Fit
+    matches: Sequence[Match] = ()
+    shared: Sequence[Key] = ()
+    changed: Sequence[int] = ()
+    dropped_variables: int = 0
+    dropped_slots: Sequence[str] = ()
+    rests_on_names: bool = False
+
+    @property
+    def restores_step_count(self) -> bool:
+        return self.fit in (Fit.SAME, Fit.LAYERS_FROZEN_SINCE)
+
+    @property
+    def restores_arguments(self) -> bool:
+        return self.fit is Fit.SAME
+
+
+def plan_load(saved: SavedState, present: PresentState, with_weights: bool) -> LoadPlan:
+    """`with_weights` says that the weights have just been loaded from the same file."""
+    if saved.is_foreign_to(present.kinds):
+        return LoadPlan(Fit.ANOTHER_OPTIMIZER)
+    if not saved.variables:  # It was saved before the first step.
+        return LoadPlan(Fit.SAME, shared=_fitting_shared_slots(saved, present))
+
+    certain, by_name = _identify(saved, present)
+    # After a load of the weights, other values mean that the weight was changed on the way, and
+    # its slots are stale. Without one, the weights may simply be still to come.
+    changed = by_name if with_weights else {}
+    pairs = certain if with_weights else certain | by_name
+    matches = _with_fitting_slots(saved, present, pairs)
+
+    found = certain | by_name
+    trained = [index for index, variable in enumerate(present.variables) if variable.is_trained]
+    dropped = 0 if saved.awaits_variables else len(saved.variables) - len(found)
+    if any(index not in found for index in trained):
+        fit = Fit.LAYERS_UNFROZEN_SINCE
+    elif not matches and not changed:
+        fit = Fit.NO_SLOTS_FIT
+    elif dropped:
+        fit = Fit.LAYERS_FROZEN_SINCE
+    else:
+        fit = Fit.SAME
+    return LoadPlan(
+        fit,
+        matches,
+        shared=_fitting_shared_slots(saved, present) if matches else (),
+        changed=sorted(changed),
+        dropped_variables=dropped,
+        dropped_slots=_dropped_slots(saved, present, matches),
+        rests_on_names=bool(by_name) and not with_weights,
+    )
+
+
+def linked_matches(saved: SavedState, present: PresentState) -> list[Match]:
+    """The matches that the file's own links give, for variables that are made after a load."""
+    if saved.is_foreign_to(present.kinds):
+        return []
+    return _with_fitting_slots(saved, present, _links(present.variables))
+
+
+# Which variable is which
+
+
+def recognize(saved: SavedState, variables: Sequence[PresentVariable], in_model: bool) -> Pairs:
+    """The pairs that are certain, by the file's links or by the weights' values."""
+    links = _links(variables)
+    if saved.fingerprints is None:
+        return links
+    prints = {
+        index: variable.fingerprint
+        for index, variable in enumerate(variables)
+        if variable.fingerprint is not None and index not in links
+    }
+    saved_side = dict(enumerate(saved.variables))
+    return identity.pair_by_value(
+        saved_side, saved.fingerprints, _side(variables), prints, links, in_model
+    )
+
+
+def _identify(saved: SavedState, present: PresentState) -> tuple[Pairs, Pairs]:
+    """The certain pairs, and further ones by names and order.
+
+    Names count only if they leave nothing over on either side. Otherwise a layer that was unfrozen
+    since could take the state of one like it that was frozen since.
+    """
+    recognized = recognize(saved, [*present.variables, *present.others], present.knows_model)
+    certain = {
+        index: found for index, found in recognized.items() if index < len(present.variables)
+    }
+    if saved.fingerprints is None or certain != recognized:
+        return certain, {}
+    saved_side = dict(enumerate(saved.variables))
+    present_side = _side(present.variables)
+    order = identity.trusted_order(saved_side, present_side, certain, present.knows_model)
+    taken = set(certain.values())
+    rest_of_saved = {index: each for index, each in saved_side.items() if index not in taken}
+    rest_of_present = {index: each for index, each in present_side.items() if index not in certain}
+    by_name = identity.pair_by_name(rest_of_saved, rest_of_present, order)
+    leaves_nothing_over = len(by_name) == len(rest_of_saved) == len(rest_of_present)
+    return certain, by_name if leaves_nothing_over else {}
+
+
+def _links(variables: Sequence[PresentVariable]) -> Pairs:
+    return {index: each.link for index, each in enumerate(variables) if each.link is not None}
+
+
+def _side(variables: Sequence[PresentVariable]) -> identity.Side:
+    return {index: variable.description for index, variable in enumerate(variables)}
+
+
+# Which arrays fit
+
+
+def _with_fitting_slots(saved: SavedState, present: PresentState, pairs: Pairs) -> list[Match]:
+    """A variable gets all of its slots, or none."""
+    matches = []
+    for index, owner in pairs.items():
+        needed = [array for array in present.variables[index].arrays if not array.is_optional]
+        if all(_can_be_restored(array, present.variables[index], saved, owner) for array in needed):
+            matches.append(Match(index, owner))
+    return matches
+
+
+def _can_be_restored(
+    array: PresentArray, variable: PresentVariable, saved: SavedState, owner: int
+) -> bool:
+    as_it_is = saved.arrays.get(array.key.owned_by(owner))
+    if as_it_is is not None:
+        return as_it_is.shape == array.shape
+    # It may have been saved under another `state_dtype`. Only weight-shaped slots are ever packed.
+    shape = variable.description.shape if packing.is_packed(array.key.name) else array.shape
+    saved_shapes = _slot_shapes(saved, owner, array.key.place)
+    return all(saved_shapes.get(name) == shape for name in packing.slots_in(array.key.name))
+
+
+def _slot_shapes(saved: SavedState, owner: int, place: int) -> dict[str, tuple[int, ...]]:
+    """The shapes that one optimizer's saved slots for a variable have once they are unpacked."""
+    arrays = saved.arrays_of(owner)
+    shapes = {key.name: array.shape for key, array in arrays.items() if key.place == place}
+    for each in packing.from_names(list(shapes)):
+        shapes |= dict.fromkeys(each.slot_names, shapes[each.name])
+    return shapes
+
+
+def _fitting_shared_slots(saved: SavedState, present: PresentState) -> list[Key]:
+    saved_too = [array for array in present.shared if array.key in saved.arrays]
+    return [array.key for array in saved_too if saved.arrays[array.key].shape == array.shape]
+
+
+def _dropped_slots(saved: SavedState, present: PresentState, matches: Sequence[Match]) -> list[str]:
+    dropped: set[str] = set()
+    for match in matches:
+        present_keys = [array.key for array in present.variables[match.present].arrays]
+        dropped |= _slot_names(list(saved.arrays_of(match.saved))) - _slot_names(present_keys)
+    return sorted(dropped - set(TALLIES))
+
+
+def _slot_names(keys: Sequence[Key]) -> set[str]:
+    return {name for key in keys for name in packing.slots_in(key.name)}

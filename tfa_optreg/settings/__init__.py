@@ -1,0 +1,1 @@
+"""An optimizer's arguments: their present values, and what they mean for each variable."""

@@ -1,0 +1,152 @@
+"""The present values of an optimizer's arguments, which users and callbacks may change.
+
+A traced step sees only variables. So an argument that may vary has one, of either kind:
+
+- A held argument *is* its variable, because the host's users expect one, as for Keras's rate.
+- An adjustable argument stays in the settings. Its variable holds only a later change.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tfa_optreg import ops
+from tfa_optreg.interfaces.host import Host
+from tfa_optreg.ops import Array
+from tfa_optreg.protocols import Op, Value, Variable, Varying, is_variable
+from tfa_optreg.settings.settings import Settings
+from tfa_optreg.step.varying import CHANGED_TO_ZERO, Adjustable, is_function
+
+
+def as_typed(number: Array) -> float:
+    """The shortest digits that give this float32, which are as a rule those that were typed."""
+    return float(str(np.float32(number)))
+
+
+class AssignableFloat(float):
+    """A float that can be assigned to, as `backend.set_value` and Keras 2's callbacks do."""
+
+    dtype = np.dtype("float32")
+    _setter: Callable[[Value], Op]
+
+    @classmethod
+    def of(cls, value: float, setter: Callable[[Value], Op]) -> "AssignableFloat":
+        number = cls(value)
+        number._setter = setter
+        return number
+
+    def assign(self, value: Value, *_: object, **__: object) -> Op:
+        return self._setter(value)
+
+    def numpy(self) -> np.float32:
+        return np.float32(self)
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return float, (float(self),)
+
+
+class LiveArguments:
+    """The settings, and the variables of the arguments that may vary.
+
+    Attributes:
+        settings: May be replaced directly if no argument that may vary differs in the new ones.
+        optimizer_name: Goes into the names of new variables.
+    """
+
+    def __init__(self, settings: Settings, host: Host, optimizer_name: str) -> None:
+        self.settings = settings
+        self.optimizer_name = optimizer_name
+        self._host = host
+        self._runtime = host.runtime
+        self._held: dict[str, Variable] = {}
+        self._changes: dict[str, Variable] = {}
+        self._has_variables = False
+
+    def make_variables(self) -> None:
+        """Not part of the constructor, because in TensorFlow 1 it ties an optimizer to a graph."""
+        self._has_variables = True
+        values = self.settings.values()
+        for name in self._host.held_arguments(self.settings.varying()):
+            is_number = isinstance(values[name], float)
+            # Where the rate is state, it keeps its place there even while it is a callable.
+            if name not in self._held and (is_number or self._host.rate_is_state):
+                value = values[name] if is_number else 0.0
+                self._held[name] = self._host.new_held_argument(self.optimizer_name, name, value)
+        for name in self._adjustable_names():
+            if name not in self._changes:
+                self._changes[name] = self._host.new_change(self.optimizer_name, name)
+
+    def held_variables(self) -> dict[str, Variable]:
+        """All that have been made, also for arguments that have since ceased to be numbers."""
+        return dict(self._held)
+
+    def change_variables(self) -> dict[str, Variable]:
+        names = [name for name in self._adjustable_names() if name in self._changes]
+        return {name: self._changes[name] for name in names}
+
+    def is_held(self, name: str) -> bool:
+        is_number = isinstance(self.settings.values().get(name), float)
+        return is_number and name in self._host.held_arguments(self.settings.varying())
+
+    def _adjustable_names(self) -> list[str]:
+        values = self.settings.values()
+        not_held = [name for name in self.settings.varying() if not self.is_held(name)]
+        return [name for name in not_held if not is_variable(values[name])]
+
+    # Reading
+
+    def present(self, name: str) -> Value:
+        """An argument as a config or a copy takes it. This makes no variable."""
+        if self.is_held(name) and name in self._held:
+            return self._held[name]
+        change = self._runtime.peek(self._changes[name]) if name in self._changes else None
+        return as_typed(max(change, 0.0)) if change else self.settings.values()[name]
+
+    def for_step(self) -> dict[str, Varying]:
+        """The arguments that may vary, in the forms that `varying.current` takes."""
+        values = self.settings.values()
+        found: dict[str, Varying] = {}
+        for name in self.settings.varying():
+            if self.is_held(name):
+                found[name] = self._held[name]
+            elif is_variable(values[name]):
+                found[name] = values[name]
+            else:
+                given = 0.0 if values[name] is None else values[name]
+                found[name] = Adjustable(given, self._changes[name])
+        return found
+
+    # Changing
+
+    def reconfigure(self, settings: Settings, name: str) -> None:
+        """Takes settings in which one argument is new. No step may have been traced."""
+        self.settings = settings
+        if not self._has_variables:
+            return
+        self.make_variables()
+        if self.is_held(name):
+            self._runtime.store(self._held[name], settings.values()[name])
+        if name in self._changes and self._runtime.peek(self._changes[name]):
+            self._runtime.store(self._changes[name], 0.0)
+
+    def can_adjust(self, name: str, value: Value) -> bool:
+        """Whether a step that is already traced can follow this value."""
+        if name not in self.settings.varying() or is_function(value):
+            return False
+        return value is not None or name == "weight_decay"  # There, None means 0.
+
+    def adjust(self, name: str, value: Array) -> Op:
+        """Changes an argument through its variable. `value` is a number, a tensor or None."""
+        value = 0.0 if value is None else value
+        self.make_variables()
+        if self.is_held(name):
+            return self._runtime.store(self._held[name], value)
+        given = self.settings.values()[name]
+        if is_variable(given):
+            return self._runtime.store(given, value)
+        if isinstance(value, float):
+            value = np.float32(value)
+        else:
+            value = self._runtime.backend().read(value, "float32")
+        change = ops.where(value > 0, value, CHANGED_TO_ZERO)
+        return self._runtime.store(self._changes[name], ops.cast(change, "float32"))

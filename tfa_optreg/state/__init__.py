@@ -1,0 +1,1 @@
+"""An optimizer's counts and slots. State belongs to a variable, and not to a position."""

@@ -1,0 +1,1 @@
+"""How a step reads, assigns and branches in each framework."""

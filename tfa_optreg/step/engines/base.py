@@ -1,0 +1,49 @@
+"""`Engine`: one way of running a task."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from tfa_optreg.step.backends.base import Backend
+from tfa_optreg.step.formula import Numbers
+from tfa_optreg.step.operand import Operand
+from tfa_optreg.step.tasks import Sums, Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A task with its numbers, for operands that share those and a working type.
+
+    Attributes:
+        numbers: Each is an array, or a number of Python or NumPy.
+    """
+
+    task: Task
+    numbers: Numbers
+    dtype: str
+    backend: Backend
+
+    @functools.cached_property
+    def arrays(self) -> Numbers:
+        """The numbers as arrays of the working type.
+
+        They are made at the first use, which in a graph must not be inside a branch.
+        """
+        return self.backend.as_arrays(self.numbers, self.dtype)
+
+
+class Engine(abc.ABC):
+    """Every engine gives the results of the plain one, up to rounding."""
+
+    @abc.abstractmethod
+    def accepts(self, job: Job, operand: Operand) -> bool:
+        """Whether this engine knows all that the job and the operand ask for, and suits them."""
+
+    @abc.abstractmethod
+    def run(self, job: Job, operands: Sequence[Operand]) -> list[Sums]:
+        """Performs the job for operands that it accepts, and stores what changed.
+
+        Returns:
+            Parts of the task's sums, which together cover each operand once.
+        """

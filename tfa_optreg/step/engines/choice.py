@@ -1,0 +1,61 @@
+"""Which engine runs a task for which operand."""
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, TypeAlias, cast
+
+from tfa_optreg.step.backends.base import Backend
+from tfa_optreg.step.engines.base import Engine, Job
+from tfa_optreg.step.engines.plain import PlainEngine
+from tfa_optreg.step.operand import Operand
+from tfa_optreg.step.tasks import Sums
+
+if TYPE_CHECKING:
+    from tfa_optreg.step.backends.tensorflow import TensorFlowBackend
+    from tfa_optreg.step.backends.torch import TorchBackend
+
+# Where an optimizer keeps its compiled code, so that no cache can drop that while it lives.
+CompiledCode: TypeAlias = dict[Hashable, object]
+
+
+def choose(backend: Backend, compiles: bool, compiled_code: CompiledCode) -> Engine:
+    """The engines for one step, the most preferred first. The plain one accepts anything.
+
+    Each is imported here, because importing it imports its framework.
+    """
+    if backend.name == "tensorflow":
+        from tfa_optreg.step.engines.rows import RowsEngine
+        from tfa_optreg.step.engines.tensorflow_fused import TensorFlowFusedEngine
+        from tfa_optreg.step.engines.xla import XlaEngine
+
+        backend = cast("TensorFlowBackend", backend)
+        xla = XlaEngine(backend, compiles, compiled_code)
+        from_the_rule = [RowsEngine(backend), xla, PlainEngine()]
+        fused = TensorFlowFusedEngine(backend, xla, otherwise=FirstThatAccepts(from_the_rule))
+        return FirstThatAccepts([fused, *from_the_rule])
+    if backend.name == "torch":
+        from tfa_optreg.step.engines.torch_fused import TorchFusedEngine
+
+        backend = cast("TorchBackend", backend)
+        return FirstThatAccepts([TorchFusedEngine(backend), PlainEngine()])
+    return PlainEngine()
+
+
+class FirstThatAccepts(Engine):
+    """Gives each operand to the first of several engines that accepts it."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._engines = engines
+
+    def accepts(self, job: Job, operand: Operand) -> bool:
+        return any(engine.accepts(job, operand) for engine in self._engines)
+
+    def run(self, job: Job, operands: Sequence[Operand]) -> list[Sums]:
+        shares: dict[Engine, list[Operand]] = {engine: [] for engine in self._engines}
+        for operand in operands:
+            chosen = next(engine for engine in self._engines if engine.accepts(job, operand))
+            shares[chosen].append(operand)
+        sums = []
+        for engine, share in shares.items():
+            if share:
+                sums += engine.run(job, share)
+        return sums

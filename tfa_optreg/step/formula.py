@@ -1,0 +1,137 @@
+"""A variable's formula: its rule, and all else that shapes the code of its update."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+from tfa_optreg import fields, ops
+from tfa_optreg.ops import Array
+from tfa_optreg.rules.base import Rule, at_step
+from tfa_optreg.rules.traits import constants, traits_of
+from tfa_optreg.step.storage.packing import Packing
+
+# The scalars of one step, by name. `Step.numbers` lists them. A formula holds none of them, so
+# that its compiled code serves every step, and every optimizer with an equal formula.
+Numbers: TypeAlias = dict[str, Array]
+
+# A rule of any class, which holds one step's numbers as its arguments.
+BoundRule: TypeAlias = Any
+
+# Squares of larger gradients, summed, would overflow, and infinite state ends in NaN.
+_LARGEST_GRADIENT = {"float32": 1e14, "float64": 1e140}
+
+# The arguments of a rule that `exclude_from_weight_decay` sets to 0.
+_DECAY_ARGUMENTS = ("weight_decay", "adam_weight_decay")
+
+_GIVEN_LATER = "given with each step"
+
+
+def constant_numbers(rule: Rule) -> Numbers:
+    """The rule's constants, as numbers. A zero stays in the rule, which may then spare work."""
+    values = {name: getattr(rule, name) for name in constants(type(rule))}
+    return {name: float(value) for name, value in values.items() if value}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Formula:
+    """Equal formulas share their compiled code.
+
+    Attributes:
+        rule: What `Rule.for_variable` gave.
+        decays: False for a variable that is excluded from weight decay.
+        decay_follows_rate: Whether the option `weight_decay` is multiplied by the rate.
+        has_multiplier: Whether the numbers hold a "rate_factor" for it.
+        clips_value: Whether they hold a "clipvalue".
+        clips_norm: Whether they hold a "clipnorm".
+        packings: How its slots are stored in fewer bits, if they are.
+        rounds_at_random: Whether its weight has 16 bits, and is rounded at random.
+    """
+
+    rule: Rule
+    decays: bool = True
+    decay_follows_rate: bool = True
+    has_multiplier: bool = False
+    clips_value: bool = False
+    clips_norm: bool = False
+    packings: tuple[Packing, ...] = ()
+    rounds_at_random: bool = False
+
+    def bind(self, numbers: Numbers) -> BoundRule:
+        """The rule, holding this step's numbers."""
+        cls = type(self.rule)
+        wanted = fields.varying(cls) + constants(cls)
+        arguments = {name: numbers[name] for name in wanted if name in numbers}
+        for name in fields.seeds(cls):
+            arguments[name] = numbers.get("key")
+        if self.has_multiplier and self.multiplier_scales_rate:
+            arguments["learning_rate"] = arguments["learning_rate"] * numbers["rate_factor"]
+        if not self.decays:
+            for name in _DECAY_ARGUMENTS:
+                if name in arguments:
+                    arguments[name] = ops.zeros_like(arguments[name])
+        return at_step(self._rule_without_numbers, numbers["step"], arguments)
+
+    @property
+    def multiplier_scales_rate(self) -> bool:
+        """If not, a multiplier scales the whole move."""
+        has_rate = "learning_rate" in fields.annotations(type(self.rule))
+        return has_rate and traits_of(self.rule).rate_is_step_size
+
+    @property
+    def uses_decay_option(self) -> bool:
+        """Whether the option `weight_decay` acts, as it does for a rule without its own."""
+        return self.decays and "weight_decay" not in fields.annotations(type(self.rule))
+
+    def decayed_share(self, rule: BoundRule, numbers: Numbers) -> Array:
+        """The share of the weight that the option `weight_decay` takes away."""
+        rate = getattr(rule, "learning_rate", 1.0) if self.decay_follows_rate else 1.0
+        return rate * numbers["weight_decay"]
+
+    def clips(self, numbers: Numbers) -> bool:
+        """Whether any of the three options for clipping acts."""
+        return self.clips_value or self.clips_norm or "gradient_scale" in numbers
+
+    def clipped(self, gradient: Array, numbers: Numbers) -> Array:
+        """The gradient as the rule gets it."""
+        if self.clips_value:
+            gradient = ops.clip(gradient, -numbers["clipvalue"], numbers["clipvalue"])
+        if "gradient_scale" in numbers:
+            gradient = gradient * numbers["gradient_scale"]
+        elif self.clips_norm or self.packings or not traits_of(self.rule).survives_overflow:
+            gradient = _capped(gradient)
+        if self.clips_norm:
+            limit = numbers["clipnorm"]
+            gradient = gradient * (limit / ops.maximum(ops.norm(gradient), limit))
+        return gradient
+
+    @functools.cached_property
+    def for_cache(self) -> "Formula":
+        """An equal formula that keeps no schedule or layer alive."""
+        return dataclasses.replace(self, rule=self._rule_without_numbers)
+
+    @functools.cached_property
+    def _rule_without_numbers(self) -> Rule:
+        cls = type(self.rule)
+        unneeded = dict.fromkeys(fields.varying(cls) + fields.selecting(cls) + fields.seeds(cls))
+        nonzero = [name for name in constants(cls) if getattr(self.rule, name)]
+        return fields.unchecked_copy(self.rule, **unneeded | dict.fromkeys(nonzero, _GIVEN_LATER))
+
+    @functools.cached_property
+    def _identity(self) -> Hashable:
+        # By `vars`, because a dataclass would not compare what `Rule.knowing` has added.
+        rule = (type(self.rule), *vars(self._rule_without_numbers).items())
+        others = [field.name for field in dataclasses.fields(self) if field.name != "rule"]
+        return rule, *(getattr(self, name) for name in others)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+
+def _capped(gradient: Array) -> Array:
+    largest = _LARGEST_GRADIENT[ops.dtype(gradient)]
+    # inf - inf is NaN, so an infinite gradient stays non-finite after clipping.
+    return ops.clip(gradient, -largest, largest) + (gradient - gradient)

@@ -1,0 +1,101 @@
+"""The order of a step: skip, accumulate, clip, apply the rule, constrain, average, count."""
+
+import functools
+from collections.abc import Sequence
+
+from tfa_optreg import ops
+from tfa_optreg.ops import Array
+from tfa_optreg.step import (
+    accumulation,
+    averaging,
+    clipping,
+    constraints,
+    metrics,
+    shared_slots,
+    skipping,
+    tasks,
+    weight_copies,
+)
+from tfa_optreg.step.formula import Numbers
+from tfa_optreg.step.operand import Operand, with_gradients, without_scales
+from tfa_optreg.step.step import Step, entry_point
+
+
+@entry_point
+def take_step(step: Step) -> None:
+    """Takes a step with the operands' gradients, and counts it."""
+    with step.backend.checked(step.operands) as checked:
+        operands = [operand for operand in checked if 0 not in ops.shape(operand.variable)]
+        proceed = _accumulate if step.options.accumulates else _update
+        if step.options.skip_nonfinite:
+            is_finite = skipping.are_gradients_finite(step, operands)
+            step.backend.when(is_finite, functools.partial(proceed, step, operands))
+            skipping.count_skip(step, ~is_finite)
+        else:
+            proceed(step, operands)
+
+
+def _accumulate(step: Step, operands: Sequence[Operand]) -> None:
+    """Adds the gradients to their totals, and at the end of a cycle updates by the means."""
+
+    def update_by_means() -> None:
+        means = accumulation.means(step, operands)
+        _update(step, means)
+        accumulation.clear(step, means)
+
+    is_end_of_cycle = accumulation.add(step, with_gradients(operands))
+    step.backend.when(is_end_of_cycle, update_by_means)
+
+
+def _update(step: Step, operands: Sequence[Operand]) -> None:
+    done = step.backend.scalar(step.count)
+    stepping = with_gradients(operands)
+    moving = without_scales(stepping)
+    weight_copies.renew_at_first_step(step, moving, done)
+
+    numbers = step.numbers(done + 1)
+    if step.options.global_clipnorm:
+        numbers["gradient_scale"] = clipping.global_scale(step.backend, moving, step.options)
+    if step.rule.shared_slots() and moving:
+        numbers |= shared_slots.update(step, moving, numbers)
+
+    with metrics.measured(step, moving, numbers):
+        _move(step, [operand for operand in stepping if operand.condition is None], numbers)
+        for operand in stepping:
+            if operand.condition is not None:
+                move_alone = functools.partial(_move, step, [operand], numbers)
+                step.backend.when(operand.condition, move_alone)
+
+    if step.options.use_ema:
+        averaging.update_averages(step, without_scales(operands), done + 1)
+    step.backend.increment(step.count)
+
+
+def _move(step: Step, operands: Sequence[Operand], numbers: Numbers) -> None:
+    for operand in operands:
+        if operand.is_float8_scale:
+            next_scale = ops.cast(operand.gradient, ops.dtype(operand.variable))
+            step.backend.assign(operand.variable, next_scale)
+    moving = without_scales(operands)
+    usual = []
+    for operand in moving:
+        if "weight_decay" in numbers and _decays_rows_that_it_skips(step, operand):
+            _decay_all_and_update_rows(step, operand, numbers)
+        else:
+            usual.append(operand)
+    step.run(tasks.update, usual, numbers)
+    constraints.apply(step, moving, numbers)
+
+
+def _decays_rows_that_it_skips(step: Step, operand: Operand) -> bool:
+    """Some rules skip the rows without a gradient even when not lazy. The decay must not."""
+    runs_on_rows = step.backend.runs_on_rows(tasks.update, operand)
+    return runs_on_rows and not operand.is_lazy and operand.formula.uses_decay_option
+
+
+def _decay_all_and_update_rows(step: Step, operand: Operand, numbers: Numbers) -> None:
+    decay: Array = numbers["weight_decay"]
+    whole = operand.with_gradient(None)
+    step.backend.when(decay > 0, functools.partial(step.run, tasks.decay, [whole], numbers))
+    without_decay = {name: value for name, value in numbers.items() if name != "weight_decay"}
+    step.run(tasks.update, [operand], without_decay)

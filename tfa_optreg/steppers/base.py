@@ -1,0 +1,246 @@
+"""`Stepper`: the object behind each of our optimizers. It holds the parts, and builds them."""
+
+import abc
+import warnings
+import weakref
+from collections.abc import Iterable, Sequence
+
+from tfa_optreg import ops
+from tfa_optreg.interfaces.host import Host, StepRequest
+from tfa_optreg.paths import path_of
+from tfa_optreg.protocols import Config, Op, Optimizer, Value, Variable, Varying
+from tfa_optreg.rules.base import defines
+from tfa_optreg.selectors import Selector, VariablePath
+from tfa_optreg.settings.live import LiveArguments
+from tfa_optreg.settings.saved_selectors import Resolver
+from tfa_optreg.settings.settings import RATE, Settings
+from tfa_optreg.state.listing import Purpose, StateVariable
+from tfa_optreg.state.store import Store
+from tfa_optreg.step.engines.choice import CompiledCode
+from tfa_optreg.step.slots import EMA
+from tfa_optreg.step.varying import is_schedule
+from tfa_optreg.steppers.node import Inner, Node
+from tfa_optreg.steppers.surroundings import Surroundings
+
+_TRAINABLE_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+class Stepper(Node):
+    """Its subclasses are in `rule.py`, `wrapper.py` and `groups.py`.
+
+    Attributes:
+        has_stepped: Whether a step has run or been traced. Only variables can change one then.
+        is_inner: Whether another of our optimizers holds this one.
+        totals: The variables in which steps are measured, while they are.
+    """
+
+    def __init__(
+        self, settings: Settings, host: Host, name: str, inners: Sequence[Inner] = ()
+    ) -> None:
+        self.kind = type(settings.rule).__name__
+        self.name = name
+        self.host = host
+        self.runtime = host.runtime
+        self.inners = inners
+        self.arguments = LiveArguments(settings, host, name)
+        self.state = Store(host, name)
+        self.surroundings = Surroundings(host)
+        self.has_stepped = False
+        self.is_inner = False
+        self.totals: dict[str, Variable] = {}
+        self.compiled_code: CompiledCode = {}
+        self._optimizer: weakref.ref[Optimizer] | None = None  # Weak, because it holds us.
+        self._warned: set[str] = set()
+        for stepper in self.steppers()[1:]:
+            stepper.is_inner = True
+
+    # What each kind does in its own way
+
+    @abc.abstractmethod
+    def apply(self, request: StepRequest) -> Op:
+        """Takes one step, on variables that are built."""
+
+    @abc.abstractmethod
+    def get(self, name: str) -> Value:
+        """What the optimizer's attribute of this name reads as."""
+
+    @abc.abstractmethod
+    def set(self, name: str, value: Value) -> Op:
+        """What setting that attribute does."""
+
+    @abc.abstractmethod
+    def config(self) -> Config:
+        """The present arguments, and what their selectors need in order to survive a reload."""
+
+    @abc.abstractmethod
+    def exclude_from_decay(self, variables: Sequence[Variable], patterns: Value) -> None:
+        """Keras's method `exclude_from_weight_decay`."""
+
+    def extra_attributes(self) -> frozenset[str]:
+        """Names that `get` serves, though the optimizer's class has no property for them."""
+        return frozenset()
+
+    def passed_on_arguments(self) -> frozenset[str]:
+        """Names that `get` and `set` pass on to an inner optimizer."""
+        return frozenset()
+
+    def shares(self, variables: Sequence[Variable]) -> list[tuple[Inner, list[Variable]]]:
+        """Each inner optimizer that trains any of these variables, with those that it trains."""
+        return [(inner, list(variables)) for inner in self.inners if variables]
+
+    def selectors(self) -> list[Selector]:
+        return [selector for found in self.settings.selectors().values() for selector in found]
+
+    def _resolve_selectors(self, resolver: Resolver) -> None:
+        self.arguments.settings = self.settings.with_selectors(resolver.resolve)
+
+    # Its parts
+
+    @property
+    def settings(self) -> Settings:
+        return self.arguments.settings
+
+    @property
+    def iterations(self) -> Variable:
+        return self.state.count()
+
+    def count_in(self, variable: Variable) -> None:
+        """Counts steps in the caller's variable, as Estimators ask."""
+        # A new-style host makes the count at once, so there its existence does not show any use.
+        is_count_in_use = self.state.count_if_made() is not None and not self.host.is_new_style
+        if is_count_in_use or not self.state.is_empty():
+            raise RuntimeError(
+                "iterations cannot be replaced once it is in use. Use iterations.assign."
+            )
+        self.state.use_count(variable)
+
+    def belong_to(self, optimizer: Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)
+
+    def optimizer(self) -> Optimizer | None:
+        """The object that users hold, whose class may be a subclass of their own."""
+        return None if self._optimizer is None else self._optimizer()
+
+    def steppers(self) -> list["Stepper"]:
+        """Those optimizers of the tree that are ours."""
+        return [node for node in self.tree() if isinstance(node, Stepper)]
+
+    def rule_defines(self, method: str) -> bool:
+        return defines(self.settings.rule, method)
+
+    def given_rate(self) -> Varying:
+        return self.arguments.present(RATE) if RATE in self.settings.values() else None
+
+    def rate_decay(self) -> float:
+        return self.settings.options.decay
+
+    def known_variables(self, more: Iterable[Variable] = ()) -> list[Variable]:
+        met = [*self.state.unretired_variables(), *more]
+        return self.surroundings.known_variables(met, self.selectors())
+
+    def paths(
+        self, variables: Sequence[Variable], more_selectors: Iterable[Selector] = ()
+    ) -> list[VariablePath]:
+        selectors = [*self.selectors(), *more_selectors]
+        return self.surroundings.paths(variables, selectors, self.rule_defines("for_variable"))
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=2)
+
+    # Building
+
+    def build_scalars(self) -> None:
+        """Makes the tree's counts and arguments: the state that needs no variable to be known."""
+        for stepper in self.steppers():
+            stepper._build_own_scalars()
+
+    def _build_own_scalars(self) -> None:
+        _ = self.iterations
+        self.arguments.make_variables()
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        given = list({self.runtime.key(variable): variable for variable in variables}.values())
+        new = [variable for variable in given if not self.state.has(variable)]
+        for variable in new:
+            _check_trainable(variable)
+        if new and self.surroundings.saved_paths.paths:
+            self._resolve_selectors(self.surroundings.take_resolver(self.known_variables(new)))
+        if new and len(new) == len(given) and self.has_stepped and not self.is_inner:
+            self._warn_of_reuse()
+        self.state.unretire(given)
+        self._build_own_scalars()
+        for inner, share in self.shares(given):
+            with self.host.naming(inner.node.name):
+                inner.node.build(share)
+        if not new:
+            return
+        settings = self.settings
+        for variable, path in zip(new, self.paths(new), strict=True):
+            self.state.add(variable, path, settings.treatment(path, variable), settings.options)
+        self.state.make_shared(settings.rule, settings.options)
+        self.put_in_order(given)
+        self._make_paths_unique()
+
+    def put_in_order(self, variables: Sequence[Variable]) -> None:
+        """Keras 3 hands over gradients in the order of the latest build, if that had them all."""
+        if len(variables) == len(self.state.unretired_variables()):
+            self.state.put_first(variables)
+
+    def _warn_of_reuse(self) -> None:
+        self.warn_once(
+            "reuse",
+            f"This {self.kind} has trained none of these variables, so it seems to be reused for "
+            "another model. Its count and rate carry on. Make a new optimizer for each model.",
+        )
+
+    def _make_paths_unique(self) -> None:
+        """Keras's state trees, and `.h5` files around a LossScaleOptimizer, hold state by path."""
+        seen: set[str] = set()
+        for index, (_, listed) in enumerate(self.tree_state()):
+            path = path_of(listed.variable)
+            if path in seen and listed.purpose is not Purpose.HYPER:
+                self.host.rename(listed.variable, f"{path}_{index}")
+            seen.add(path_of(listed.variable))
+
+    # Listing its state
+
+    def state_variables(self) -> list[StateVariable]:
+        count = self.state.count_if_made()
+        found = [] if count is None else [StateVariable(Purpose.COUNT, "iterations", count)]
+        found += self._held_arguments()
+        found += self.state.listed_slots()
+        if not self.runtime.in_v1_graph():  # There, a change is no variable that a Saver knows.
+            for name, change in self.arguments.change_variables().items():
+                found.append(StateVariable(Purpose.CHANGE, name, change))
+        optimizer = self.optimizer()
+        added = [] if optimizer is None else self.host.subclass_variables(optimizer)
+        for index, variable in enumerate(added):
+            found.append(StateVariable(Purpose.ADDED, str(index), variable))
+        return found
+
+    def _held_arguments(self) -> list[StateVariable]:
+        found = []
+        for name, variable in self.arguments.held_variables().items():
+            if self.host.rate_is_state and not is_schedule(self.settings.values()[name]):
+                found.append(StateVariable(Purpose.RATE, name, variable))
+            elif self.arguments.is_held(name):
+                found.append(StateVariable(Purpose.HYPER, name, variable))
+        return found
+
+    def ema_averages(self) -> list[StateVariable]:
+        return [listed for listed in self.state.listed_slots() if listed.name == EMA]
+
+    def reset(self, state_variables: Sequence[StateVariable]) -> None:
+        for listed in state_variables:
+            if listed.purpose in (Purpose.COUNT, Purpose.SLOT, Purpose.TALLY):
+                self.state.reset(listed.variable)
+
+
+def _check_trainable(variable: Variable) -> None:
+    if ops.dtype(variable) not in _TRAINABLE_DTYPES:
+        raise TypeError(
+            "Only floating-point variables can be trained, "
+            f"but {path_of(variable)} is {ops.dtype(variable)}."
+        )

@@ -1,0 +1,109 @@
+"""Reading and changing a stepper's own arguments, as an optimizer's attributes do."""
+
+import numbers
+
+import numpy as np
+
+from tfa_optreg import fields
+from tfa_optreg.protocols import Op, Value
+from tfa_optreg.settings import doubts
+from tfa_optreg.settings.live import AssignableFloat
+from tfa_optreg.settings.settings import RATE, Settings
+from tfa_optreg.state.layout import layout_of, shared_slots
+from tfa_optreg.steppers.base import Stepper
+
+
+def read(stepper: Stepper, name: str) -> Value:
+    """An argument that may vary reads as something that can be assigned to."""
+
+    def assign(value: Value) -> Op:
+        if isinstance(value, numbers.Real | np.ndarray):
+            return stepper.set(name, value)
+        return stepper.arguments.adjust(name, value)  # A tensor, which cannot be checked.
+
+    arguments = stepper.arguments
+    if arguments.is_held(name):
+        arguments.make_variables()
+    value = arguments.present(name)
+    if isinstance(value, float) and name in stepper.settings.varying():
+        return AssignableFloat.of(value, assign)
+    return value
+
+
+def change(stepper: Stepper, name: str, given: Value) -> Op:
+    """Raises, and changes nothing, if the value is bad or comes too late."""
+    settings = stepper.settings.replaced(**{name: given})
+    value = settings.values()[name]
+    if _is_same(stepper.arguments.present(name), value):
+        return None
+    doubts.warn_about(settings, name, stepper.host.saves_configs)
+    if stepper.has_stepped:
+        return _change_after_first_step(stepper, settings, name, given)
+    if _is_only_another_number(stepper, name, value):
+        stepper.arguments.reconfigure(settings, name)
+        return None
+    if _needs_other_state(stepper, settings):
+        raise _other_state_error(name, given)
+    stepper.arguments.reconfigure(settings, name)
+    renew_treatments(stepper)
+    return None
+
+
+def _change_after_first_step(stepper: Stepper, settings: Settings, name: str, given: Value) -> Op:
+    value = settings.values()[name]
+    if not stepper.arguments.can_adjust(name, value):
+        raise AttributeError(
+            f"{name} cannot be changed after the first step to {given!r}, because a traced step "
+            "would not follow. Rates, decays and momentum coefficients can be set to a number. "
+            "For the rest, make a new optimizer."
+        )
+    is_own_coefficient = name != RATE and name in fields.annotations(type(settings.rule))
+    may_need_slots = is_own_coefficient and not _is_only_another_number(stepper, name, value)
+    # A momentum that becomes 0 would need fewer slots, and simply keeps its own.
+    if may_need_slots and given and _needs_other_state(stepper, settings):
+        raise _other_state_error(name, given)
+    return stepper.arguments.adjust(name, value)
+
+
+def renew_treatments(stepper: Stepper) -> None:
+    """Works out again what the settings mean for each variable."""
+    variables = stepper.state.variables()
+    for variable, path in zip(variables, stepper.paths(variables), strict=True):
+        stepper.state.set_treatment(variable, stepper.settings.treatment(path, variable))
+
+
+def _is_same(old: Value, new: Value) -> bool:
+    is_comparable = isinstance(new, float | int | str | tuple) and type(new) is type(old)
+    return new is old or (is_comparable and new == old)
+
+
+def _is_only_another_number(stepper: Stepper, name: str, new: Value) -> bool:
+    """Whether the new value is sure to need the same slots and code as the given one.
+
+    A callback may set a rate at every batch, which must not cost a look at each variable.
+    """
+    old = stepper.settings.values()[name]
+    if name not in stepper.settings.varying():
+        return False
+    if not isinstance(old, float) or not isinstance(new, float):
+        return False
+    return name == RATE or (old == 0) == (new == 0)  # A coefficient of 0 may spare a slot.
+
+
+def _needs_other_state(stepper: Stepper, new: Settings) -> bool:
+    old = stepper.settings
+    variables = stepper.state.variables()
+    if not variables:
+        return False
+    if set(shared_slots(new.rule, new.options)) != set(shared_slots(old.rule, old.options)):
+        return True
+    new_selectors = [selector for found in new.selectors().values() for selector in found]
+    for variable, path in zip(variables, stepper.paths(variables, new_selectors), strict=True):
+        new_layout = layout_of(variable, new.formula(path, variable), new.options)
+        if not new_layout.has_arrays_of(stepper.state.record_of(variable).layout):
+            return True
+    return False
+
+
+def _other_state_error(name: str, given: Value) -> AttributeError:
+    return AttributeError(f"{name}={given!r} needs other state than this optimizer was built with.")

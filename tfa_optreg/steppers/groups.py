@@ -1,0 +1,203 @@
+"""The stepper that gives each group of variables an optimizer of its own."""
+
+import warnings
+from collections.abc import Sequence
+
+from tfa_optreg.checks import InRange
+from tfa_optreg.interfaces.host import Host, StepRequest
+from tfa_optreg.interfaces.runtime import ReplicaView
+from tfa_optreg.paths import path_of
+from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable
+from tfa_optreg.selectors import Selector
+from tfa_optreg.settings import saved_selectors
+from tfa_optreg.settings.live import AssignableFloat
+from tfa_optreg.settings.saved_selectors import Resolver
+from tfa_optreg.settings.settings import RATE, Settings
+from tfa_optreg.step import clipping, metrics, wrapping
+from tfa_optreg.step.operand import without_scales
+from tfa_optreg.step.varying import current
+from tfa_optreg.steppers import editing, fetching, replicas, requests
+from tfa_optreg.steppers.membership import Membership
+from tfa_optreg.steppers.node import Inner
+from tfa_optreg.steppers.outer import OuterStepper
+
+
+class GroupStepper(OuterStepper):
+    """Group `i` is trained by `inners[i]`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        host: Host,
+        name: str,
+        inners: Sequence[Inner],
+        membership: Membership,
+    ) -> None:
+        super().__init__(settings, host, name, inners)
+        self._membership = membership
+        self._rate_proportions = [1.0] * len(inners)
+
+    # Stepping
+
+    def apply(self, request: StepRequest) -> Op:
+        request = requests.checked(self, request)
+        if not self.has_stepped:
+            self._warn_of_empty_groups()
+        if self.settings.options.global_clipnorm or self.totals:
+            request = request._replace(gradients=self._measured_and_clipped(request))
+        runtime = self.runtime
+        inner_counts = [inner.node.iterations for inner in self.inners]
+        with fetching.ahead(self, request.gradients):
+            total_before = wrapping.total_of(runtime.backend(), inner_counts)
+            result = total_before
+            for inner, share in self._split(request):
+                with runtime.after(result):
+                    result = self._step_inner(inner, share)
+            steps = replicas.steps_for(self, [self.state.record_of(request.variables[0])])
+            with runtime.after(result):
+                counted = [
+                    wrapping.count_if_any_stepped(step, inner_counts, total_before)
+                    for step in steps
+                ]
+                result = runtime.joined(counted)
+        self.has_stepped = True
+        return result
+
+    def _split(self, request: StepRequest) -> list[tuple[Inner, StepRequest]]:
+        key = self.runtime.key
+        by_key = dict(zip(map(key, request.variables), request.gradients, strict=True))
+        found = []
+        for inner, variables in self.shares(request.variables):
+            gradients = [by_key[key(variable)] for variable in variables]
+            found.append((inner, request._replace(gradients=gradients, variables=variables)))
+        return found
+
+    def _measured_and_clipped(self, request: StepRequest) -> Sequence[Gradient]:
+        """Each replica scales its own gradients by the norm of the replicas' sum.
+
+        The sum itself cannot be passed on, because the groups' optimizers will sum again.
+        """
+        backend = self.runtime.backend()
+        options = self.settings.options
+        records = [self.state.record_of(variable) for variable in request.variables]
+        summed = self.runtime.summed(list(request.gradients), None, request.aggregates)
+        pairs = zip(records, summed, strict=True)
+        operands = [record.operand(ReplicaView(), gradient) for record, gradient in pairs]
+        with backend.checked(operands) as checked:
+            moving = without_scales(checked)
+            if self.totals and moving:
+                for step in replicas.steps_for(self, records[:1]):
+                    metrics.measure_gradients(step, moving)
+            if not options.global_clipnorm:
+                return request.gradients
+            factor = clipping.global_scale(backend, moving, options)
+        return [
+            gradient if operand.is_float8_scale else backend.scaled(gradient, factor)
+            for operand, gradient in zip(operands, request.gradients, strict=True)
+        ]
+
+    # Groups
+
+    def shares(self, variables: Sequence[Variable]) -> list[tuple[Inner, list[Variable]]]:
+        newcomers = self._membership.newcomers(variables)
+        if newcomers:
+            self._membership.admit(newcomers, self.paths(newcomers))
+        by_group: list[list[Variable]] = [[] for _ in self.inners]
+        for variable in variables:
+            by_group[self._membership.group_of(variable)].append(variable)
+        return [(inner, own) for inner, own in zip(self.inners, by_group, strict=True) if own]
+
+    def selectors(self) -> list[Selector]:
+        return [selector for group in self._membership.selectors for selector in group]
+
+    def _resolve_selectors(self, resolver: Resolver) -> None:
+        groups = self._membership.selectors
+        self._membership.selectors = [list(map(resolver.resolve, group)) for group in groups]
+
+    def _member_paths(self) -> list[list[str]]:
+        """The paths of each group's known variables. A config has those before it has variables."""
+        saved = self.surroundings.saved_paths
+        if saved.paths:
+            return [saved.chosen_by(group) for group in self._membership.selectors]
+        known = self.known_variables()
+        by_group: list[list[str]] = [[] for _ in self.inners]
+        for variable, path in zip(known, self.paths(known), strict=True):
+            for group in self._membership.groups_for(variable, path):
+                by_group[group].append(path_of(variable))
+        return by_group
+
+    def _warn_of_empty_groups(self) -> None:
+        default = self._membership.default
+        if default is None:  # A mistyped pattern has then left variables in no group, which raises.
+            return
+        for group, paths in enumerate(self._member_paths()):
+            if group != default and not paths:
+                message = f"Group {group} of this MultiOptimizer matches no variable."
+                warnings.warn(message, stacklevel=2)
+
+    # Arguments
+
+    def config(self) -> Config:
+        known = self.known_variables()
+        specs = self._specs()
+        for group, spec in enumerate(specs):
+            selectors = tuple(self._membership.selectors[group])
+            spec["selectors"] = saved_selectors.to_config(selectors, known, self.runtime)
+            spec["is_default"] = group == self._membership.default
+        own = {"optimizer_specs": specs, "global_clipnorm": self.settings.options.global_clipnorm}
+        return own | self.surroundings.paths_for_config(known).as_config()
+
+    def _specs(self) -> list[Config]:
+        """The groups in Addons' form."""
+        pairs = zip(self.inners, self._member_paths(), strict=True)
+        return [{"optimizer": inner.optimizer, "weights": paths} for inner, paths in pairs]
+
+    def extra_attributes(self) -> frozenset[str]:
+        return frozenset(["optimizer_specs"])
+
+    def get(self, name: str) -> Value:
+        if name == RATE:
+            return AssignableFloat.of(_first_nonzero(self._rates()), self._set_rates)
+        if name == "optimizer_specs":
+            return self._specs()
+        if name == "skipped_steps":  # Each group skips steps for itself.
+            counts = [getattr(inner.optimizer, name, 0) for inner in self.inners]
+            return sum(int(self.runtime.numpy(count)) for count in counts)
+        return self.settings.values()[name]
+
+    def set(self, name: str, value: Value) -> Op:
+        if name == "global_clipnorm":
+            editing.change(self, name, value)
+        elif name == RATE:
+            self._set_rates(value)
+        elif value != self.get(name):
+            message = f"{name} has no effect on a MultiOptimizer. Set it on a group's optimizer."
+            warnings.warn(message, stacklevel=2)
+
+    def _rates(self) -> list[float]:
+        backend = self.runtime.backend()
+        rates = []
+        for inner in self.inners:
+            count = backend.read(inner.node.iterations)
+            rate = current(inner.optimizer.learning_rate, count, backend, "float32")
+            rates.append(float(self.runtime.numpy(rate)))
+        return rates
+
+    def _set_rates(self, value: Value) -> None:
+        """Gives the value to the first group whose rate is not 0, and scales all in proportion."""
+        value = InRange(0).clean(RATE, value)
+        rates = self._rates()
+        for inner in self.inners:
+            if not hasattr(inner.optimizer.learning_rate, "assign"):
+                raise TypeError(
+                    f"The groups' rates cannot be set, because {inner.node.kind} has a schedule "
+                    "or no rate."
+                )
+        if any(rates):  # Otherwise the earlier proportions hold, as in a warm-up from zero.
+            self._rate_proportions = [rate / _first_nonzero(rates) for rate in rates]
+        for inner, proportion in zip(self.inners, self._rate_proportions, strict=True):
+            inner.optimizer.learning_rate = value * proportion
+
+
+def _first_nonzero(rates: Sequence[float]) -> float:
+    return next((rate for rate in rates if rate), 0.0)

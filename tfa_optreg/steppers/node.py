@@ -1,0 +1,107 @@
+"""`Node`: what wrappers, saving and loading need from any optimizer, ours or a stock one."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tfa_optreg.interfaces.host import Host
+from tfa_optreg.interfaces.runtime import Runtime
+from tfa_optreg.protocols import Op, Optimizer, Variable, Varying
+from tfa_optreg.state.listing import Purpose, StateVariable
+
+# The sections of a tree's state, in their saved order. Any other purpose comes before HYPER.
+_SECTIONS = {Purpose.COUNT: 0, Purpose.RATE: 0, Purpose.SLOT: 1, Purpose.HYPER: 3}
+_OTHER_SECTION = 2
+
+
+class Inner(NamedTuple):
+    """An optimizer inside another."""
+
+    optimizer: Optimizer
+    node: "Node"
+
+
+class Node(abc.ABC):
+    """One optimizer in a tree of wrappers. A plain optimizer is a tree of one.
+
+    Attributes:
+        kind: Saved state fits only an optimizer of the same kind.
+        has_own_count: False for a wrapper, which uses its inner optimizer's.
+        counts_every_call: True only if each call is sure to add one to the count.
+    """
+
+    kind: str
+    name: str
+    host: Host
+    runtime: Runtime
+    inners: Sequence[Inner] = ()
+    has_own_count = True
+    counts_every_call = False
+
+    @property
+    @abc.abstractmethod
+    def iterations(self) -> Variable:
+        """The count of its steps."""
+
+    @abc.abstractmethod
+    def build(self, variables: Sequence[Variable]) -> None:
+        """Makes the state of any variable that has none yet."""
+
+    @abc.abstractmethod
+    def state_variables(self) -> list[StateVariable]:
+        """This optimizer's state, without that of its inner ones."""
+
+    @abc.abstractmethod
+    def reset(self, state_variables: Sequence[StateVariable]) -> None:
+        """Gives these parts of its state the values that they start from. Arguments stay."""
+
+    # Its arguments
+
+    @abc.abstractmethod
+    def given_rate(self) -> Varying:
+        """The rate as a number, variable or schedule, or None."""
+
+    @abc.abstractmethod
+    def rate_decay(self) -> float:
+        """The argument `decay`."""
+
+    @abc.abstractmethod
+    def weight_decay_of(self, variable: Variable) -> Varying:
+        """The weight decay that one variable gets, or None."""
+
+    def random_stream_for_rounding(self, variable: Variable) -> Variable | None:
+        """The tally that seeds a variable's rounding, or None if it is not rounded at random."""
+        return None
+
+    # Averaged weights
+
+    @abc.abstractmethod
+    def has_averages(self) -> bool:
+        """Whether it has other weights to evaluate with than those that it trains."""
+
+    @abc.abstractmethod
+    def assign_averages(self, variables: Sequence[Variable]) -> Op:
+        """Puts those weights into the variables."""
+
+    @abc.abstractmethod
+    def ema_averages(self) -> list[StateVariable]:
+        """The averages that its `use_ema` keeps."""
+
+    @abc.abstractmethod
+    def finalize(self, variables: Sequence[Variable]) -> None:
+        """Ends training, as Keras's `finalize_variable_values` does."""
+
+    # The tree
+
+    def tree(self) -> Iterator["Node"]:
+        """This optimizer and all inside it, outer ones first. The index in here is the place."""
+        yield self
+        for inner in self.inners:
+            yield from inner.node.tree()
+
+    def tree_state(self) -> list[tuple[int, StateVariable]]:
+        """The whole tree's state in its saved order, each part with its optimizer's place."""
+        found = []
+        for place, node in enumerate(self.tree()):
+            found += [(place, listed) for listed in node.state_variables()]
+        return sorted(found, key=lambda pair: _SECTIONS.get(pair[1].purpose, _OTHER_SECTION))

@@ -1,0 +1,92 @@
+"""What a stepper knows of the model around it, and so of what its selectors choose from."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+
+from tfa_optreg.interfaces.host import Host
+from tfa_optreg.paths import path_of
+from tfa_optreg.protocols import Model, Variable, is_variable
+from tfa_optreg.selectors import Selection, Selector, VariablePath
+from tfa_optreg.settings.saved_selectors import Resolver, SavedPaths
+
+
+class Surroundings:
+    """The model, if it is known, and the paths that a config has brought.
+
+    Attributes:
+        saved_paths: From a config. They are dropped once its selectors have been resolved.
+        model_refused_xla: Whether `jit_compile` is off only because the model was compiled so.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self.saved_paths = SavedPaths()
+        self.model_refused_xla = False
+        self._host = host
+        self._runtime = host.runtime
+        self._model: weakref.ref[Model] | None = None  # Weak, because the model holds us.
+
+    def attach(self, model: Model) -> None:
+        self._model = weakref.ref(model)
+
+    def model(self) -> Model | None:
+        return None if self._model is None else self._model()
+
+    def built_model(self) -> Model | None:
+        model = self.model()
+        return model if model is not None and model.built else None
+
+    def known_variables(
+        self, met: Iterable[Variable], selectors: Iterable[Selector]
+    ) -> list[Variable]:
+        """The model's variables, frozen ones too, then any others that were met or selected."""
+        model = self.built_model()
+        found = [] if model is None else self._host.weights_of(model)
+        found += met
+        for selection in _selections_in(selectors):
+            found += selection.variables()
+        by_key = {self._runtime.key(variable): variable for variable in filter(is_variable, found)}
+        return list(by_key.values())
+
+    def paths(
+        self, variables: Sequence[Variable], selectors: Iterable[Selector], with_layers: bool
+    ) -> list[VariablePath]:
+        """The variables' paths, ready to be matched against these selectors."""
+        members = {
+            selection: set(map(self._runtime.key, selection.variables()))
+            for selection in _selections_in(selectors)
+        }
+        model = self.model()
+        layers = self._host.layer_classes(model) if with_layers and model is not None else {}
+        paths = []
+        for variable in variables:
+            key = self._runtime.key(variable)
+            path = VariablePath(path_of(variable))
+            path.layer = layers.get(key)
+            path.selections = frozenset(each for each, keys in members.items() if key in keys)
+            paths.append(path)
+        return paths
+
+    # Selectors in configs
+
+    def paths_for_config(self, known: Sequence[Variable]) -> SavedPaths:
+        """The list that a new config's selections refer to."""
+        if self.saved_paths.paths:
+            return self.saved_paths
+        paths = tuple(map(path_of, known))
+        in_model_order = self.built_model() is not None
+        if in_model_order and self._host.weights_keep_order:
+            return SavedPaths(paths)  # On such a host, a silent config is read as in model order.
+        return SavedPaths(paths, in_model_order)
+
+    def take_resolver(self, known: Sequence[Variable]) -> Resolver:
+        """Gives up the saved paths, for what gives the config's selectors their meaning."""
+        saved, self.saved_paths = self.saved_paths, SavedPaths()
+        if saved.in_model_order is None and self._host.weights_keep_order:
+            saved = SavedPaths(saved.paths, in_model_order=True)
+        model = self.built_model()
+        automatic_names = None if model is None else self._host.automatic_names(model)
+        return Resolver(saved, known, automatic_names)
+
+
+def _selections_in(selectors: Iterable[Selector]) -> list[Selection]:
+    return [selector for selector in selectors if isinstance(selector, Selection)]

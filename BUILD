@@ -33,6 +33,7 @@ py_library(
         deps = [":tfa_optreg"],
     )
     for name, paths in {
+        "architecture": ["tests/test_architecture.py"],
         "contract": ["tests/test_contract.py"],
         "hosts": ["tests/hosts"],
         "project": ["tests/test_project.py"],

@@ -1,5 +1,6 @@
 """What the package uses of the frameworks' objects, so that mypy checks that use."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -100,3 +101,21 @@ class Model(Layer, Protocol):
 def is_variable(value: object) -> bool:
     """False for the plain tensors that Keras 2 lists among weights, and for assignable floats."""
     return hasattr(value, "assign") and not isinstance(value, float)
+
+
+def is_function(value: object) -> bool:
+    """Whether this is a schedule or any other callable."""
+    return callable(value) and not is_variable(value)  # Variables are callable in Keras's NNX mode.
+
+
+def is_schedule(value: object) -> bool:
+    return is_function(value) and hasattr(value, "get_config")
+
+
+def takes_step(function: Varying) -> bool:
+    """True for a schedule, and False for a callable without arguments."""
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return False

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests import support
 from tests.fixtures import (
     models,
     record_format_2,
+    record_format_2_pickles,
     record_format_2_soap,
     record_format_3,
     record_layouts,
@@ -186,6 +188,16 @@ def test_soap_s_packed_momentum_of_format_2_loads_whole(host, case, route, folde
     np.testing.assert_array_equal(m, saved_m)
     np.testing.assert_array_equal(v, saved_v)
     assert m.any() and v.any()
+
+
+@pytest.mark.parametrize("host", support.HOSTS)
+def test_a_released_pickle_resumes_and_a_new_one_has_its_names(host, tmp_path):
+    shutil.unpack_archive(support.ROOT / "tests/fixtures/format-2-pickles.zip", tmp_path)
+    optimizer = pickle.loads((tmp_path / f"{host}.pickle").read_bytes())
+    recorded = np.load(tmp_path / f"{host}.npz")
+    variables = support.variables(host, recorded["before"])
+    assert_close(record_format_2_pickles.step(optimizer, variables), list(recorded["after"]))
+    assert b"copies" not in pickle.dumps(optimizer)
 
 
 @support.needs_keras3

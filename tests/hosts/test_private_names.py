@@ -3,7 +3,6 @@
 A private name that is missing costs only its own feature.
 """
 
-import ast
 import logging
 import re
 import shutil
@@ -232,44 +231,6 @@ def test_whatever_goes_wrong_in_publishing_is_logged_and_not_raised(monkeypatch,
     with caplog.at_level(logging.WARNING):
         tfa.registry.publish.publish()
     assert f"Keras {keras.__version__}" in caplog.text
-
-
-# Private names of PyTorch's and of NamedTuple's, and those of which only our own classes or files
-# know.
-NOT_THEIRS = {
-    "_replace",
-    "_fields",
-    "_foreach_add_",
-    "_foreach_mul_",
-    "_fused_adamw_",
-    "_version",
-    "_registered_name",
-}
-
-
-def test_the_source_reads_no_private_name_that_is_not_listed():
-    read, defined = set(), set()
-    for file in Path(tfa.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom):
-                assert not re.match(
-                    r"(tf_)?keras\.src|tensorflow\.(python|compiler)", node.module
-                ), file
-            elif isinstance(node, ast.Attribute):
-                is_own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
-                (defined if is_own else read).add(node.attr)
-            elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in (
-                "getattr",
-                "hasattr",
-            ):
-                read.add(str(getattr(node.args[1], "value", "")))
-            elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-                defined.add(node.name)
-            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                defined.add(node.id)
-    listed = {name for names in private.NEEDED.values() for name in names} | private.OPTIONAL.keys()
-    foreign = {name for name in read - defined - NOT_THEIRS if re.match("_(?!_|tfa_optreg)", name)}
-    assert foreign <= listed
 
 
 PATCHED = """

@@ -307,6 +307,24 @@ def test_a_checkpoint_of_the_optimizer_alone_or_of_two_calls_that_take_turns(hos
     assert_same(turns(restored, copies), expected)
 
 
+@support.needs_tensorflow
+@pytest.mark.parametrize("saver", ["Adam", "LAMB"])
+def test_variables_made_after_a_restore_get_their_state_unless_it_is_foreign(saver, tmp_path):
+    tf, ours = support.tf, space(MAIN)
+    source, weights = getattr(ours, saver)(0.1), support.variables(MAIN, [[1.0, 2.0], [3.0, 4.0]])
+    support.step(source, [[1.0, 2.0], [-3.0, 1.0]], weights)
+    path = tf.train.Checkpoint(optimizer=source, a=weights[0], b=weights[1]).write(tmp_path / "c")
+    target, copies = ours.Adam(0.1), support.variables(MAIN, [[0.0, 0.0]] * 2)
+    checkpoint = tf.train.Checkpoint(optimizer=target, a=copies[0])
+    with warned("is dropped" if saver == "Adam" else "saved by LAMB"):
+        checkpoint.read(path).expect_partial()
+        target.build(copies[:1])
+    checkpoint.b = copies[1]
+    target.build(copies)
+    saved, loaded = values([source.get_slot(weights[1], "m"), target.get_slot(copies[1], "m")])
+    assert_same([loaded], [saved if saver == "Adam" else 0 * saved])
+
+
 @pytest.mark.parametrize("host", NEW_HOSTS)
 def test_a_stock_optimizer_s_state_follows_its_variables_inside_a_wrapper(host, tmp_path):
     source, target = (

@@ -11,8 +11,7 @@ from tfa_optreg import hosts
 from tfa_optreg.hosts import serialization
 from tfa_optreg.hosts.internals import Ours, arguments_for, blueprint_of, loader_of, stepper_of
 from tfa_optreg.hosts.keras_host import ApiOptimizer
-from tfa_optreg.protocols import Config, Value
-from tfa_optreg.step.varying import is_function, takes_step
+from tfa_optreg.protocols import Config, Value, is_function, takes_step
 
 # From an optimizer and its arguments to the arguments for a new one.
 Change: TypeAlias = Callable[[ApiOptimizer, Config], Config]

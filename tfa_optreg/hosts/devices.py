@@ -6,7 +6,7 @@ import warnings
 
 import tensorflow as tf
 
-from tfa_optreg.hosts import private
+from tfa_optreg.hosts import private, problems
 
 
 def xla_works(device: str) -> bool:
@@ -65,7 +65,7 @@ def may_need_determinism() -> bool:
     """Whether the program has asked for it, or may have. XLA does not promise it."""
     try:
         return bool(private.find(tf, "python.framework.config.is_op_determinism_enabled")())
-    except private.MissingName as missing:
+    except problems.MissingName as missing:
         warnings.warn(f"Steps are not compiled. {missing}", stacklevel=2)
         return True
 

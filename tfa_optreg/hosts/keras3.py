@@ -256,7 +256,7 @@ class Keras3Facade(NewStyleFacade, *_mixins, Base):  # type: ignore[misc, valid-
     def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's own method, with its arguments: the state, the gradients and the weights."""
         if not self._keras_uses_trainable_variables:
-            raise private.MissingName(keras, "_trainable_variables")
+            raise private.missing(keras, "_trainable_variables")
         return super().stateless_apply(*args, **kwargs)
 
     def build(self, variables: Iterable[Variable]) -> None:

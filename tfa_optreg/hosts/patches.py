@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import callers, holders, lora, private
+from tfa_optreg.hosts import callers, holders, lora, private, problems
 from tfa_optreg.hosts.holders import optimizers_in, ours
 from tfa_optreg.hosts.internals import Ours, is_ours, loader_of, stepper_of
 from tfa_optreg.hosts.keras_host import ApiOptimizer, FileStore, KerasHost
@@ -61,14 +61,14 @@ def install(host: KerasHost) -> None:
 @_once
 def _install(host: NewStyleHost) -> None:
     _watch_attributes(host)
-    with contextlib.suppress(private.MissingName):  # A load will raise it again.
+    with contextlib.suppress(problems.MissingName):  # A load will raise it again.
         module = private.module_of(host.library, private.LOAD_STATE)
         _wrap(module, "_load_state", functools.partial(_load_ours_last, host))
     for patch in (_patch_h5, _patch_wrappers):
         try:
             patch(host)
-        except private.MissingName as problem:
-            private.report(problem)
+        except problems.MissingName as problem:
+            problems.report(problem)
 
 
 # Learning the model

@@ -6,9 +6,10 @@ fails only its own feature. Estimator's are left out, because it has had its las
 
 import functools
 import importlib
-import logging
 from types import ModuleType
 from typing import Any
+
+from tfa_optreg.hosts.problems import MissingName
 
 LOAD_STATE = "saving.saving_lib._load_state"
 IN_STATELESS_SCOPE = "backend.common.stateless_scope.in_stateless_scope"
@@ -117,16 +118,13 @@ _FEATURES = {name: feature for feature, names in NEEDED.items() for name in name
 _MISSING = object()
 
 
-class MissingName(RuntimeError):
-    """A feature needs a private name that the installed library lacks."""
-
-    def __init__(self, library: ModuleType, name: str) -> None:
-        title = "TensorFlow" if library.__name__ == "tensorflow" else "Keras"
-        super().__init__(
-            f"{_FEATURES[name]} does not work with tfa_optreg on {title} {library.__version__}, "
-            f"which lacks the private name {name}. "
-            f"Install an earlier {title} or a later tfa_optreg."
-        )
+def missing(library: ModuleType, name: str) -> MissingName:
+    """The error for a needed name, which says what is lost and what to do."""
+    title = "TensorFlow" if library.__name__ == "tensorflow" else "Keras"
+    return MissingName(
+        f"{_FEATURES[name]} does not work with tfa_optreg on {title} {library.__version__}, "
+        f"which lacks the private name {name}. Install an earlier {title} or a later tfa_optreg."
+    )
 
 
 def lookup(owner: object, name: str) -> Any:
@@ -154,7 +152,7 @@ def find(library: ModuleType, name: str) -> Any:
     """What a dotted name stands for. Raises MissingName."""
     found = optional(library, name)
     if found is None:
-        raise MissingName(library, name)
+        raise missing(library, name)
     return found
 
 
@@ -168,9 +166,4 @@ def require(library: ModuleType, owner: object, *names: str) -> None:
     """Raises MissingName unless one of the library's objects or classes has these attributes."""
     for name in names:
         if lookup(owner, name) is _MISSING:
-            raise MissingName(library, name)
-
-
-def report(problem: object) -> None:
-    """Logs a lost feature that has no call to fail. A warning's filter could make it raise."""
-    logging.getLogger("tfa_optreg").warning("%s", problem)
+            raise missing(library, name)

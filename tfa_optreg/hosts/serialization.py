@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 
 from tfa_optreg import hosts
 from tfa_optreg.interfaces.host import Host
-from tfa_optreg.protocols import Config, Value, Varying
+from tfa_optreg.protocols import Config, Value, Varying, is_function, is_schedule, takes_step
 from tfa_optreg.settings.live import as_typed
-from tfa_optreg.step.varying import is_function, is_schedule, takes_step
 
 # A second key for `jit_compile=False`, because Keras 3's `.h5` loader drops that one.
 WITHOUT_XLA = "without_xla"

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tfa_optreg.checks import clean
-from tfa_optreg.paths import path_of
+from tfa_optreg import checks as _checks
+from tfa_optreg import paths as _paths
+from tfa_optreg import selectors as _selectors
 from tfa_optreg.protocols import Model, Variable
-from tfa_optreg.selectors import Selectors, matches
-from tfa_optreg.training import batch_norm
+from tfa_optreg.training import batch_norm as _batch_norm
 
 __all__ = ["fit_bn", "get_variable_name", "is_variable_matched_by_regexes"]
 
@@ -23,7 +23,7 @@ def fit_bn(model: Model, *fit_args: Any, **fit_kwargs: Any) -> None:
         *fit_args: The data, as for `fit`.
         **fit_kwargs: Further arguments of `fit`, such as `batch_size`.
     """
-    batch_norm.refit(model, fit_args, fit_kwargs)
+    _batch_norm.refit(model, fit_args, fit_kwargs)
 
 
 def get_variable_name(variable: Variable) -> str:
@@ -32,7 +32,7 @@ def get_variable_name(variable: Variable) -> str:
     Args:
         variable: One of Keras or of TensorFlow.
     """
-    return path_of(variable)
+    return _paths.path_of(variable)
 
 
 def is_variable_matched_by_regexes(variable: Variable, regexes: Iterable[str] | str | None) -> bool:
@@ -42,4 +42,5 @@ def is_variable_matched_by_regexes(variable: Variable, regexes: Iterable[str] | 
         variable: One of Keras or of TensorFlow.
         regexes: One regular expression, several, or None.
     """
-    return matches(clean("regexes", regexes, Selectors), path_of(variable))
+    patterns = _checks.clean("regexes", regexes, _selectors.Selectors)
+    return _selectors.matches(patterns, _paths.path_of(variable))

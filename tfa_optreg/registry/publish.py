@@ -10,14 +10,14 @@ from typing import Any
 import wrapt
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import estimators, private
+from tfa_optreg.hosts import estimators, problems
 from tfa_optreg.hosts.keras_host import KerasHost
 from tfa_optreg.registry import for_estimators, names, serialized_names, stand_ins
 
 # What we have put into each of their tables, by a label for the table. Nothing else is touched.
 _written: dict[str, dict[str, Any]] = {}
 
-_report_once = functools.cache(private.report)
+_report_once = functools.cache(problems.report)
 
 
 def start() -> None:
@@ -91,7 +91,7 @@ def _only_reported(receiver: str) -> Iterator[None]:
     """Publishing runs inside other people's imports, so nothing that goes wrong in it may raise."""
     try:
         yield
-    except private.MissingName as problem:
+    except problems.MissingName as problem:
         _report_once(str(problem))
     except Exception as error:
         version = getattr(sys.modules.get("keras"), "__version__", "unknown")

@@ -3,11 +3,10 @@
 import warnings
 from collections.abc import Iterator, Sequence
 
-from tfa_optreg.protocols import Varying
+from tfa_optreg.protocols import Varying, is_function, takes_step
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.selectors import Selector, VariablePath, matches
 from tfa_optreg.settings.settings import Settings
-from tfa_optreg.step.varying import is_function, takes_step
 
 
 def warn_about(settings: Settings, name: str, host_saves_configs: bool) -> None:

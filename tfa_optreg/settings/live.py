@@ -13,9 +13,9 @@ import numpy as np
 from tfa_optreg import ops
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Op, Value, Variable, Varying, is_variable
+from tfa_optreg.protocols import Op, Value, Variable, Varying, is_function, is_variable
 from tfa_optreg.settings.settings import Settings
-from tfa_optreg.step.varying import CHANGED_TO_ZERO, Adjustable, is_function
+from tfa_optreg.step.varying import CHANGED_TO_ZERO, Adjustable
 
 
 def as_typed(number: Array) -> float:

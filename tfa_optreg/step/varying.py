@@ -1,11 +1,10 @@
 """What an argument that may vary is worth at a given step."""
 
-import inspect
 from typing import NamedTuple
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Variable, Varying, is_variable
+from tfa_optreg.protocols import Variable, Varying, is_function
 from tfa_optreg.step.backends.base import Backend
 
 # What a change variable holds for a change to 0, since 0 there means no change.
@@ -22,23 +21,6 @@ class Adjustable(NamedTuple):
     change: Variable
 
 
-def is_function(value: object) -> bool:
-    """Whether this is a schedule or any other callable."""
-    return callable(value) and not is_variable(value)  # Variables are callable in Keras's NNX mode.
-
-
-def is_schedule(value: object) -> bool:
-    return is_function(value) and hasattr(value, "get_config")
-
-
-def takes_step(function: Varying) -> bool:
-    try:
-        inspect.signature(function).bind()
-    except TypeError:
-        return True
-    return False
-
-
 def current(value: Varying | Adjustable, iterations: Array, backend: Backend, dtype: str) -> Array:
     """The value for the step that follows `iterations` earlier ones."""
     if isinstance(value, Adjustable):
@@ -46,27 +28,8 @@ def current(value: Varying | Adjustable, iterations: Array, backend: Backend, dt
         given = current(value.given, iterations, backend, dtype)
         return ops.where(ops.equal(change, 0.0), given, ops.maximum(change, 0.0))
     if is_function(value):
-        known = backend.known_result(value, iterations)
-        value = result_of(value, iterations, backend) if known is None else known
+        value = backend.result_of(value, iterations)
     return backend.scalar(value, dtype)
-
-
-def result_of(function: Varying, iterations: Array, backend: Backend) -> Array:
-    """Calls a schedule or a callable."""
-    if not takes_step(function):
-        return function()
-    iterations = backend.read(iterations)
-    try:
-        return function(ops.cast(iterations, "float32"))  # Schedules written for Addons need this.
-    except Exception as error:
-        if not _may_come_from_indexing(error):
-            raise
-    return function(iterations)  # A few that were written for Keras use the step as an index.
-
-
-def _may_come_from_indexing(error: Exception) -> bool:
-    is_tensorflow_error = "InvalidArgument" in type(error).__name__
-    return is_tensorflow_error or isinstance(error, TypeError | ValueError | IndexError)
 
 
 def decayed_rate(rate: Array, decay: float, iterations: Array) -> Array:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from tfa_optreg import ops
 from tfa_optreg.interfaces.host import Host, StepRequest
 from tfa_optreg.paths import path_of
-from tfa_optreg.protocols import Config, Op, Optimizer, Value, Variable, Varying
+from tfa_optreg.protocols import Config, Op, Optimizer, Value, Variable, Varying, is_schedule
 from tfa_optreg.rules.base import defines
 from tfa_optreg.selectors import Selector, VariablePath
 from tfa_optreg.settings.live import LiveArguments
@@ -18,7 +18,6 @@ from tfa_optreg.state.listing import Purpose, StateVariable
 from tfa_optreg.state.store import Store
 from tfa_optreg.step.engines.choice import CompiledCode
 from tfa_optreg.step.slots import EMA
-from tfa_optreg.step.varying import is_schedule
 from tfa_optreg.steppers.node import Inner, Node
 from tfa_optreg.steppers.surroundings import Surroundings
 

@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Sequence
 
-from tfa_optreg.protocols import Gradient, Variable, Varying
+from tfa_optreg.protocols import Gradient, Variable, Varying, is_function
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.step.backends.base import Scope
 from tfa_optreg.step.backends.branch_inputs import BranchInputs
 from tfa_optreg.step.engines import fused_table
 from tfa_optreg.step.operand import widest
 from tfa_optreg.step.slots import ACCUMULATED_ROWS, OWN_COUNT
-from tfa_optreg.step.varying import Adjustable, is_function
+from tfa_optreg.step.varying import Adjustable
 from tfa_optreg.steppers.base import Stepper
 
 

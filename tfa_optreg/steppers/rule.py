@@ -7,13 +7,13 @@ from tfa_optreg import ops
 from tfa_optreg.checks import clean
 from tfa_optreg.interfaces.host import StepRequest
 from tfa_optreg.paths import path_of
-from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable, Varying
+from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable, Varying, is_function
 from tfa_optreg.selectors import Selection, Selectors
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.state.record import Record
 from tfa_optreg.step import averaging, order, tasks
 from tfa_optreg.step.slots import RANDOM_STREAM, SKIPPED_STEPS, SKIPS_IN_A_ROW
-from tfa_optreg.step.varying import current, is_function
+from tfa_optreg.step.varying import current
 from tfa_optreg.steppers import configs, editing, fetching, replicas, requests
 from tfa_optreg.steppers.base import Stepper
 

@@ -6,8 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from tfa_optreg import ops
-from tfa_optreg.protocols import Variable, Varying
-from tfa_optreg.step.varying import is_function
+from tfa_optreg.protocols import Variable, Varying, is_function
 from tfa_optreg.steppers.base import Stepper
 from tfa_optreg.steppers.node import Node
 from tfa_optreg.steppers.outer import OuterStepper

@@ -6,7 +6,7 @@ from tfa_optreg import hosts
 from tfa_optreg.hosts import copies, holders, serialization
 from tfa_optreg.hosts.internals import blueprint_of, is_ours
 from tfa_optreg.interfaces.host import Host
-from tfa_optreg.protocols import Config, Optimizer, Varying
+from tfa_optreg.protocols import Config, Optimizer, Varying, is_function, takes_step
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.step import varying
@@ -62,7 +62,7 @@ def _peak(host: Host, rate: Varying) -> float:
         return float(host.runtime.numpy(value))
 
     values = [value_at(0)]
-    if varying.is_function(rate) and varying.takes_step(rate):
+    if is_function(rate) and takes_step(rate):
         for step in _PROBED_STEPS[1:]:
             try:
                 values.append(value_at(int(step)))

@@ -5,7 +5,7 @@ import functools
 import tensorflow as tf
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import private
+from tfa_optreg.hosts import private, problems
 
 Trackable = private.find(tf, "__internal__.tracking.Trackable")
 
@@ -40,5 +40,5 @@ def report_broken_protocol() -> None:
     """A checkpoint with other names would never call us, and leave the state out without a word."""
     try:
         require_protocol()
-    except private.MissingName as problem:
-        private.report(problem)
+    except problems.MissingName as problem:
+        problems.report(problem)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tfa_optreg import ops
 from tfa_optreg.arrays import libraries
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Gradient, Op, Variable, Varying
+from tfa_optreg.protocols import Gradient, Op, Variable, Varying, takes_step
 from tfa_optreg.step.formula import Numbers
 from tfa_optreg.step.operand import Operand
 from tfa_optreg.step.perform import DeviceHints
@@ -31,6 +31,11 @@ def wrong_shape(operand: Operand, gradient_shape: object) -> ValueError:
     return ValueError(
         f"{operand.path} has shape {operand.variable.shape}, but its gradient has {gradient_shape}."
     )
+
+
+def _may_come_from_indexing(error: Exception) -> bool:
+    is_tensorflow_error = "InvalidArgument" in type(error).__name__
+    return is_tensorflow_error or isinstance(error, TypeError | ValueError | IndexError)
 
 
 class Backend:
@@ -74,8 +79,17 @@ class Backend:
     def is_any_set(self, flags: Variable) -> Array:
         return ops.sum(self.read(flags)) > 0
 
-    def known_result(self, function: Varying, iterations: Array) -> Array:
-        """What a schedule or callable gives after this many steps, or None if not fetched ahead."""
+    def result_of(self, function: Varying, iterations: Array) -> Array:
+        """What a schedule or a callable gives after this many steps."""
+        if not takes_step(function):
+            return function()
+        iterations = self.read(iterations)
+        try:
+            return function(ops.cast(iterations, "float32"))  # Schedules for Addons need a float.
+        except Exception as error:
+            if not _may_come_from_indexing(error):
+                raise
+        return function(iterations)  # A few that were written for Keras use the step as an index.
 
     def known_finite(self, gradients: Sequence[Gradient]) -> Array:
         """Whether all these gradients are finite, or None if that was not fetched ahead."""

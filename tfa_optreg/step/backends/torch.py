@@ -69,8 +69,9 @@ class TorchBackend(Backend):
         highest = self._known_value(flags)
         return super().is_any_set(flags) if highest is None else highest > 0
 
-    def known_result(self, function: Varying, iterations: Array) -> Array:
-        return None if self._readout is None else self._readout.result(function, int(iterations))
+    def result_of(self, function: Varying, iterations: Array) -> Array:
+        known = None if self._readout is None else self._readout.result(function, int(iterations))
+        return super().result_of(function, iterations) if known is None else known
 
     def known_finite(self, gradients: Sequence[Gradient]) -> Array:
         return None if self._readout is None else self._readout.are_finite(gradients)

@@ -12,7 +12,6 @@ from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient, Varying
 from tfa_optreg.step.backends.base import Backend
 from tfa_optreg.step.backends.branch_inputs import BranchInputs
-from tfa_optreg.step.varying import result_of
 
 
 def tensor_of(variable: Array) -> torch.Tensor:
@@ -64,7 +63,7 @@ class Readout:
         tensors = [tensor_of(variable) for variable in inputs.variables]
         scalars = [_highest(tensor) for tensor in tensors]
         for function, count in inputs.functions:
-            result = backend.read(result_of(function, count, backend), inputs.dtype)
+            result = backend.read(backend.result_of(function, count), inputs.dtype)
             scalars += [tensor_of(count), result.reshape(())]
         for gradient in inputs.gradients:
             values = backend.read(gradient)

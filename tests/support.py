@@ -27,7 +27,7 @@ else:
     HOSTS = ["keras3"]
 KERAS_HOSTS = [host for host in HOSTS if host != "v1"]
 NEW_HOSTS = [host for host in HOSTS if host.startswith("keras")]
-RULES = {entry.name: entry.source for entry in names.entries() if isinstance(entry, RuleEntry)}
+RULES = {entry.name: entry.registered for entry in names.entries() if isinstance(entry, RuleEntry)}
 
 needs_tensorflow = pytest.mark.skipif(not ON_TENSORFLOW, reason="needs the TensorFlow backend")
 needs_keras3 = pytest.mark.skipif("keras3" not in HOSTS, reason="needs Keras 3")

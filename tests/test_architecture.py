@@ -107,8 +107,6 @@ def test_a_gradient_takes_the_path_on_the_page():
     section = PAGE.partition("## From a gradient")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| `([\w/.]+)` \| ([^|]+) \|", section, re.MULTILINE)
     told = [(file, name) for file, cell in rows for name in re.findall(r"(\w+)`", cell)]
-    if support.keras.backend.backend() == "jax":  # It has one engine, and so nothing to choose.
-        told.remove(("step/engines/choice.py", "run"))
     assert taken == told
 
 

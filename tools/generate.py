@@ -190,7 +190,7 @@ def rule_sections():
     parts = []
     for entry in names.entries():
         if entry.is_rule:
-            rule = entry.source
+            rule = entry.registered
             lazy = f"defaults to {rule.lazy_by_default}" if rule.supports_lazy else "is refused"
             parts += [*section(rule), f"`lazy_update` {lazy}.{other_names(entry)}"]
     return parts

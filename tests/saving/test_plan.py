@@ -13,11 +13,11 @@ from tfa_optreg.saving import identity, manifest
 from tfa_optreg.saving.plan import Fit, Match, linked_matches, plan_load
 from tfa_optreg.saving.present import PresentArray, PresentState, PresentVariable
 from tfa_optreg.saving.report import warning_for
-from tfa_optreg.saving.saved import Key, SavedArray, SavedState
+from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState
 
 SHAPE = (32, 64)
 ADAM = {"m": SHAPE, "v": SHAPE}
-D = Key(0, "slot", "d")
+D = ArrayKey(0, "slot", "d")
 
 
 def fingerprint(values):
@@ -38,14 +38,14 @@ def saved(layers, kind="Adam", slots=ADAM):
     """`layers` maps each layer's name to the values of its kernel."""
     arrays = {D: unread(())}
     for owner in range(len(layers)):
-        arrays |= {Key(0, "slot", name, owner): unread(shape) for name, shape in slots.items()}
+        arrays |= {ArrayKey(0, "slot", name, owner): unread(shape) for name, shape in slots.items()}
     prints = np.array([fingerprint(values) for values in layers.values()])
     return SavedState(arrays, [kind], described(layers), prints)
 
 
 def present(layers, frozen=(), slots=ADAM, **more):
-    arrays = [PresentArray(Key(0, "slot", name), shape) for name, shape in slots.items()]
-    arrays.append(PresentArray(Key(0, "slot", "own_steps"), (), is_optional=True))
+    arrays = [PresentArray(ArrayKey(0, "slot", name), shape) for name, shape in slots.items()]
+    arrays.append(PresentArray(ArrayKey(0, "slot", "own_steps"), (), is_optional=True))
     variables, others = [], []
     for (layer, values), description in zip(layers.items(), described(layers), strict=True):
         variable = PresentVariable(f"{layer}/kernel", description, fingerprint=fingerprint(values))
@@ -66,6 +66,7 @@ ROWS = {
     "more": (saved(THEN), present(NOW, frozen=["dense_7"]), [(0, 1)]),
     "fewer": (saved({"dense_1": "b"}), present(NOW), [(1, 0)]),
     "the same, but": (saved(THEN), present(NOW | {"dense_7": "merged"}), [(1, 1)]),
+    "none has all": (saved(THEN, slots={"m": SHAPE}), present(NOW), []),
     "another optimizer's": (saved(THEN, kind="LAMB"), present(NOW), []),
 }
 
@@ -142,6 +143,12 @@ def test_a_link_counts_before_values_but_not_for_another_optimizer():
     assert plan_load(saved(THEN), now, with_weights=False).matches == [Match(0, 1)]
     assert linked_matches(saved(THEN), now) == [Match(0, 1)]
     assert linked_matches(saved(THEN, kind="LAMB"), now) == []
+
+
+def test_a_later_format_is_named_whatever_its_manifest_holds():
+    later = manifest.as_array({"tfa_optreg_format": manifest.FORMAT + 1, "entries": {}})
+    with pytest.raises(RuntimeError, match="needs a later tfa_optreg"):
+        manifest.read([SavedArray.of(later)])
 
 
 def test_planning_imports_no_framework():

@@ -25,9 +25,9 @@ def _watched(owner, name):
 @contextlib.contextmanager
 def _watched_fused_functions():
     module = import_module(f"tfa_optreg.step.engines.{BACKEND}_fused")
-    names = {fused_function(entry) for entry in fused_table.TABLE.values()} - {None}
-    with contextlib.ExitStack() as patches:
-        yield [patches.enter_context(_watched(module, name)) for name in names]
+    watched = {name: mock.Mock(side_effect=kernel) for name, kernel in module.KERNELS.items()}
+    with mock.patch.dict(module.KERNELS, watched):
+        yield watched.values()
 
 
 def _unfused():

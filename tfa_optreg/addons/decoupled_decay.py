@@ -75,7 +75,7 @@ class DecoupledWeightDecayExtension:
         Args:
             grads_and_vars: Pairs of a gradient, or None, and its variable.
             name: The name scope of the step's ops.
-            decay_var_list: If given, the only variables to decay in this step.
+            decay_var_list: If not empty, just these are decayed in this step, even if excluded.
             **kwargs: Passed to the optimizer class's own method.
         """
         base_method = super().apply_gradients  # type: ignore[misc]
@@ -111,7 +111,7 @@ class DecoupledWeightDecayExtension:
             var_list: The variables, or a function that gives them.
             grad_loss: The gradient with respect to the loss, if that is not 1.
             name: The name scope of the step's ops.
-            decay_var_list: If given, the only variables to decay in this step.
+            decay_var_list: If not empty, just these are decayed in this step, even if excluded.
             tape: A `tf.GradientTape`.
         """
         minimization = Minimization(loss, var_list, grad_loss, tape)

@@ -43,7 +43,7 @@ def opener(cls: Any) -> type:
                 if "optimizer" in holder:
                     holder["optimizer"] = _inner_for_keras3(holder["optimizer"])
         optimizer = cls.from_config(config, custom_objects)
-        loader_of(optimizer).other_order = AddonsOrder()
+        loader_of(optimizer).expect_order(AddonsOrder())
         return optimizer
 
     return type(cls.__name__, (StandIn,), {"from_config": classmethod(from_config)})

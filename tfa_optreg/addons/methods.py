@@ -35,7 +35,7 @@ class AveragingMethods(Ours):
         """
         variables = list(var_list)
         trainable = [variable for variable in variables if getattr(variable, "trainable", False)]
-        loader_of(self).settle(trainable)
+        loader_of(self).apply_waiting_load(trainable)
         return stepper_of(self).assign_averages(variables)
 
 
@@ -55,7 +55,7 @@ class MovingAverageMethods(Ours):
 
     def swap_weights(self) -> Op:
         """Exchanges the weights and their averages. Calling it again undoes that, bit for bit."""
-        loader_of(self).settle()
+        loader_of(self).apply_waiting_load()
         if not self.has_shadow_copy:
             raise ValueError("There are no averages yet. Take a step, or call shadow_copy, first.")
         return cast(WrapperStepper, stepper_of(self)).swap_with_averages()

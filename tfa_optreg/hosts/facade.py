@@ -69,6 +69,7 @@ class Facade(Ours):
         return f"<{name} for {description} at {id(self):#x}; the other Keras needs {others}>"
 
     def _take_step(self, request: StepRequest) -> Op:
+        # Any new variable gets its slots here, and any load that has waited for it is applied.
         self._internals.loader.build(request.variables)
         return self._internals.stepper.apply(request)
 
@@ -109,13 +110,15 @@ class Facade(Ours):
 
     def _state_variables(self) -> list[Variable]:
         """What the API's `variables` gives."""
-        self._internals.loader.settle_checkpoint()
+        self._internals.loader.apply_waiting_checkpoint()
         root = self._internals.stepper
         state = [listed for _, listed in root.tree_state() if listed.purpose is not Purpose.HYPER]
         variables = [listed.variable for listed in state]
-        if root.runtime.is_stateless:  # There, a step sees no variable that is not listed here.
+        if (
+            root.runtime.needs_listed_state
+        ):  # There, a step sees no variable that is not listed here.
             steppers = root.steppers()
-            variables += [total for stepper in steppers for total in stepper.totals.values()]
+            variables += [total for stepper in steppers for total in stepper.metric_totals.values()]
             values = [value for stepper in steppers for value in stepper.settings.values().values()]
             variables += {id(value): value for value in values if is_variable(value)}.values()
         return variables
@@ -130,12 +133,12 @@ class Facade(Ours):
         Raises:
             KeyError: If the variable has no such slot.
         """
-        self._internals.loader.settle()
+        self._internals.loader.apply_waiting_load()
         return self._internals.stepper.state.slot(var, slot_name)
 
     def get_slot_names(self) -> list[str]:
         """The names of the slots that have been made so far."""
-        self._internals.loader.settle_checkpoint()
+        self._internals.loader.apply_waiting_checkpoint()
         return self._internals.stepper.state.slot_names()
 
     def get_weights(self) -> list[np.ndarray]:
@@ -148,7 +151,8 @@ class Facade(Ours):
         Args:
             weights: A list that `get_weights` gave.
         """
-        self._internals.loader.load_list(weight_lists.mended(weights))
+        loader = self._internals.loader
+        loader.load(loader.read_list(weight_lists.mended(weights)))
 
     def reset_state(self) -> None:
         """Starts the step count and all slots afresh, in inner optimizers too. Arguments stay."""
@@ -160,7 +164,7 @@ class Facade(Ours):
         Args:
             var_list: The variables to overwrite.
         """
-        self._internals.loader.settle()
+        self._internals.loader.apply_waiting_load()
         self._internals.stepper.finalize(list(var_list))
 
     # Seeing what it does
@@ -173,7 +177,7 @@ class Facade(Ours):
         """
         stepper = synced_stepper_of(self)
         loader = self._internals.loader
-        loader.settle()
+        loader.apply_waiting_load()
         loader.build(loader.model_variables())
         if stepper.state.is_empty():
             raise ValueError(
@@ -220,7 +224,7 @@ class Facade(Ours):
         return cls(**serialization.decode_all(cls._host, config, custom_objects))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Ours:
-        self._internals.loader.settle_checkpoint()
+        self._internals.loader.apply_waiting_checkpoint()
         return copies.deep_copy(self, self.get_weights(), memo)
 
     def __reduce__(self) -> tuple[Any, ...]:

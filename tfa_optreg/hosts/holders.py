@@ -57,7 +57,7 @@ def node_of(optimizer: ApiOptimizer, variables: Sequence[Variable] = ()) -> Node
     """An optimizer with any loaded state in place. It is taken to train `variables`."""
     if not is_ours(optimizer):
         return StockNode(optimizer, hosts.keras(hosts.name_of_class(type(optimizer)) or ""))
-    loader_of(optimizer).settle(variables)
+    loader_of(optimizer).apply_waiting_load(variables)
     return stepper_of(optimizer)
 
 
@@ -78,11 +78,15 @@ def attach_as_compiled(host: KerasHost, model: Model, refuses_xla: bool) -> None
     for optimizer in optimizers:
         stepper = stepper_of(optimizer)
         trains_whole_model = optimizer is outermost and not has_own_train_step
-        loader_of(optimizer).trains_whole_model = trains_whole_model
+        loader_of(optimizer).note_model(is_all_it_trains=trains_whole_model)
         models.attach(stepper, model)
         models.retire_frozen(stepper, model)
         models.follow_jit_compile(stepper, refuses_xla)
-        if trains_whole_model and stepper.runtime.is_stateless and not stepper.state.is_empty():
+        if (
+            trains_whole_model
+            and stepper.runtime.needs_listed_state
+            and not stepper.state.is_empty()
+        ):
             optimizer.build(model.trainable_variables)  # Inside a step, no state could be made.
         _make_names_unique(optimizer, taken_names)
     lora.revive(host, model)
@@ -95,6 +99,6 @@ def _make_names_unique(outermost: Ours, taken: set[str]) -> None:
         stepper = stepper_of(optimizer)
         if stepper.name in taken and stepper.host.is_new_style:
             numbered = (f"{stepper.name}_{number}" for number in itertools.count(1))
-            models.rename(stepper, next(name for name in numbered if name not in taken))
+            stepper.rename(next(name for name in numbered if name not in taken))
             optimizer.name = stepper.name
         taken.add(stepper.name)

@@ -147,7 +147,7 @@ class Keras2Facade(NewStyleFacade, Checkpointed, Base):  # type: ignore[misc, va
             grads_and_vars: Pairs of a gradient, or None, and its variable.
             name: The name scope of the step's ops.
             skip_gradients_aggregation: True if you have summed the gradients over replicas.
-            decay_var_list: If given, the only variables to decay in this step.
+            decay_var_list: If not empty, just these are decayed in this step, even if excluded.
             experimental_aggregate_gradients: False is the older way to say that you have.
         """
         self._refuse_v1_graph()
@@ -184,7 +184,7 @@ class Keras2Facade(NewStyleFacade, Checkpointed, Base):  # type: ignore[misc, va
             tape: Needed if the loss is a tensor.
             grad_loss: The gradient with respect to the loss, if that is not 1.
             name: The name scope of the step's ops.
-            decay_var_list: If given, the only variables to decay in this step.
+            decay_var_list: If not empty, just these are decayed in this step, even if excluded.
         """
         pairs = HOST.gradients(self, Minimization(loss, var_list, grad_loss, tape))
         # Only what was given is passed on, because a subclass's method may take neither.

@@ -12,7 +12,7 @@ from tfa_optreg.hosts.autograph import unconverted
 from tfa_optreg.hosts.facade import request_for
 from tfa_optreg.hosts.keras_host import (
     ApiOptimizer,
-    FileStore,
+    FileSection,
     GradientPairs,
     Minimization,
     classes_in,
@@ -80,14 +80,14 @@ class Keras3Host(NewStyleHost):
 
         return gradients_of(minimization, optimizer.scale_loss)
 
-    def saved_name(self, store: FileStore) -> str | None:
-        if not isinstance(store, dict) and not hasattr(store, "attrs"):
-            private.require(keras, store, "_h5_entry_group")
-        group = getattr(store, "_h5_entry_group", store)
+    def saved_name(self, section: FileSection) -> str | None:
+        if not isinstance(section, dict) and not hasattr(section, "attrs"):
+            private.require(keras, section, "_h5_entry_group")
+        group = getattr(section, "_h5_entry_group", section)
         return getattr(group, "attrs", {}).get("name")
 
     def sync(self, model: keras.Model | None) -> None:
-        if model is None or not self.runtime.is_stateless:
+        if model is None or not self.runtime.needs_listed_state:
             return
         is_inside_step = private.find(keras, private.IN_STATELESS_SCOPE)()
         if not is_inside_step:
@@ -98,14 +98,14 @@ class Keras3Host(NewStyleHost):
     def new_variable(self, wanted: NewVariable) -> Variable:
         optimizer_name, name, initial, shape, dtype, owner = wanted
         full_name = name if owner is None else f"{path_of(owner).replace('/', '_')}_{name}"
-        # Older versions look a layout up by the name, so a scalar must not be named as its matrix.
+        # Older versions find a sharding by the name, so a scalar must not be named as its matrix.
         is_like_owner = owner is not None and shape == ops.shape(owner)
-        layout = _layout_for(shape, owner)
+        sharding = _sharding_for(shape, owner)
         further = {}
         if owner is None:
             further["aggregation"] = "only_first_replica"
-        if layout is not None and _VARIABLES_TAKE_LAYOUT:
-            further["layout"] = layout
+        if sharding is not None and _VARIABLES_TAKE_LAYOUT:
+            further["layout"] = sharding
         initializer = _Filled(initial if isinstance(initial, int | float) else 0)
         first_name = as_identifier(full_name if is_like_owner else name)
         variable = keras.Variable(
@@ -114,13 +114,13 @@ class Keras3Host(NewStyleHost):
 
         variable._name = full_name
         self.rename(variable, f"{optimizer_name}/{full_name}")
-        if layout is not None:
-            variable._layout = layout
+        if sharding is not None:
+            variable._layout = sharding
         if not isinstance(initial, int | float):
             # The product is a new array, so the slot shares no memory with the weight.
             variable.assign(self.runtime.backend().read(initial, dtype) * 1)
-        elif layout is not None and not _VARIABLES_TAKE_LAYOUT:
-            variable.assign(variable.value)  # An assignment spreads the value by the layout.
+        elif sharding is not None and not _VARIABLES_TAKE_LAYOUT:
+            variable.assign(variable.value)  # An assignment spreads the value by the sharding.
         return variable
 
     def rename(self, variable: Variable, path: str) -> None:
@@ -155,18 +155,18 @@ class _Filled(keras.initializers.Initializer):
         return keras.ops.full(shape, int(self.value) if "int" in dtype else self.value, dtype)
 
 
-def _layout_for(shape: tuple[int, ...], owner: Variable | None) -> Any:
+def _sharding_for(shape: tuple[int, ...], owner: Variable | None) -> Any:
     """A slot is split over devices along the axes that it shares with its variable."""
-    layout = getattr(owner, "_layout", None)
-    if layout is None or shape == ops.shape(owner):
-        return layout
-    is_keras_layout = isinstance(layout, keras.distribution.TensorLayout)  # Or it is JAX's own.
-    mesh_axes = [*(layout.axes if is_keras_layout else layout.spec), *[None] * len(shape)]
+    sharding = getattr(owner, "_layout", None)
+    if sharding is None or shape == ops.shape(owner):
+        return sharding
+    is_keras_own = isinstance(sharding, keras.distribution.TensorLayout)  # Or it is JAX's own.
+    mesh_axes = [*(sharding.axes if is_keras_own else sharding.spec), *[None] * len(shape)]
     sizes = zip(mesh_axes, shape, ops.shape(owner), strict=False)
     kept = [axis if size == owners_size else None for axis, size, owners_size in sizes]
-    if is_keras_layout:
-        return type(layout)(kept, layout.device_mesh)
-    return type(layout)(layout.mesh, type(layout.spec)(*kept))
+    if is_keras_own:
+        return type(sharding)(kept, sharding.device_mesh)
+    return type(sharding)(sharding.mesh, type(sharding.spec)(*kept))
 
 
 HOST = Keras3Host()
@@ -178,7 +178,7 @@ class Keras3Facade(NewStyleFacade, *_mixins, Base):  # type: ignore[misc, valid-
 
     def _start(self, stepper: Stepper, given: Config) -> None:
         self._refuse_v1_graph()
-        # Given a callable, Keras makes no variable for the rate. It would have the model's type.
+        # `float` is a dummy callable. With a number, Keras would make a rate in the model's type.
         Base.__init__(self, learning_rate=float, name=stepper.name)
         self._adopt(stepper)
 
@@ -197,7 +197,7 @@ class Keras3Facade(NewStyleFacade, *_mixins, Base):  # type: ignore[misc, valid-
         Args:
             grads: A gradient, or None, for each variable.
             trainable_variables: Defaults to those that the optimizer was built with.
-            decay_var_list: If given, the only variables to decay in this step.
+            decay_var_list: If not empty, just these are decayed in this step, even if excluded.
         """
         self._refuse_v1_graph()
         if trainable_variables is None:
@@ -224,7 +224,7 @@ class Keras3Facade(NewStyleFacade, *_mixins, Base):  # type: ignore[misc, valid-
         Args:
             grads_and_vars: Pairs of a gradient, or None, and its variable.
             name: Has no effect here. Addons' method took it.
-            decay_var_list: If given, the only variables to decay in this step.
+            decay_var_list: If not empty, just these are decayed in this step, even if excluded.
         """
         request = request_for(list(grads_and_vars), only_decayed=decay_var_list)
         self.apply(request.gradients, request.variables, **decay_arguments(request))
@@ -247,7 +247,7 @@ class Keras3Facade(NewStyleFacade, *_mixins, Base):  # type: ignore[misc, valid-
             var_list: The variables, or a function that gives them.
             grad_loss: The gradient with respect to the loss, if that is not 1.
             name: As for `apply_gradients`.
-            decay_var_list: If given, the only variables to decay in this step.
+            decay_var_list: If not empty, just these are decayed in this step, even if excluded.
             tape: A `tf.GradientTape`.
         """
         pairs = HOST.gradients(self, Minimization(loss, var_list, grad_loss, tape))

@@ -1,5 +1,6 @@
 """`KerasHost`: what the three hosts that belong to a Keras have in common."""
 
+import abc
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import ModuleType
@@ -17,7 +18,7 @@ ApiOptimizer: TypeAlias = Any
 GradientPairs: TypeAlias = list[tuple[Gradient, Variable]]
 
 
-class FileStore(Protocol):
+class FileSection(Protocol):
     """One object's part of a `.keras` or `.weights.h5` file."""
 
     def keys(self) -> Iterable[str]: ...
@@ -86,11 +87,11 @@ class KerasHost(Host):
 
     # Any optimizer of this API
 
+    @abc.abstractmethod
     def gradients(self, optimizer: ApiOptimizer, minimization: Minimization) -> GradientPairs:
         """The pairs for `minimize`, through the API's hook, in which Horovod averages them."""
-        raise NotImplementedError
 
-    def saved_name(self, store: FileStore) -> str | None:
+    def saved_name(self, section: FileSection) -> str | None:
         """The name of the optimizer that wrote this part of a file, if the file has it."""
         return None
 
@@ -100,14 +101,15 @@ class KerasHost(Host):
         """Where to find the class of a stock optimizer with this config."""
         return self.library.optimizers
 
+    @abc.abstractmethod
     def build_stock(self, optimizer: ApiOptimizer, variables: list[Variable]) -> None:
-        raise NotImplementedError
+        """Makes a stock optimizer's state, unless it has that."""
 
+    @abc.abstractmethod
     def stock_state(
         self, optimizer: ApiOptimizer, variables: Sequence[Variable]
     ) -> list[StateVariable]:
         """The state of a stock optimizer that was built on these variables."""
-        raise NotImplementedError
 
     # Models
 

@@ -171,7 +171,7 @@ class LegacyFacade(Facade, CheckpointedBySlotName, Base):  # type: ignore[misc, 
             grads_and_vars: Pairs of a gradient, or None, and its variable.
             name: The name scope of the step's ops.
             experimental_aggregate_gradients: False if you have summed the gradients over replicas.
-            decay_var_list: If given, the only variables to decay in this step.
+            decay_var_list: If not empty, just these are decayed in this step, even if excluded.
         """
         pairs = list(grads_and_vars)
         if not pairs:
@@ -221,7 +221,7 @@ class LegacyFacade(Facade, CheckpointedBySlotName, Base):  # type: ignore[misc, 
             grad_loss: The gradient with respect to the loss, if that is not 1.
             name: The name scope of the step's ops.
             tape: Needed if the loss is a tensor.
-            decay_var_list: If given, the only variables to decay in this step.
+            decay_var_list: If not empty, just these are decayed in this step, even if excluded.
         """
         pairs = HOST.gradients(self, Minimization(loss, var_list, grad_loss, tape))
         further: Config = {"decay_var_list": decay_var_list} if decay_var_list else {}

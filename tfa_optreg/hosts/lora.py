@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfa_optreg import ops
-from tfa_optreg.hosts.keras_host import FileStore, KerasHost
+from tfa_optreg.hosts.keras_host import FileSection, KerasHost
 from tfa_optreg.ops import Array
 from tfa_optreg.paths import path_of
 from tfa_optreg.protocols import Model, Variable
@@ -95,39 +95,43 @@ def _is_factor(weight: Variable) -> bool:
     return is_of_keras3 and weight.name.startswith("lora_")
 
 
-def save(host: KerasHost, model: Model | None, store: FileStore) -> None:
+def save(host: KerasHost, model: Model | None, section: FileSection) -> None:
     """Writes the factors of a model's layers into an optimizer's part of a file."""
     adapters = [adapter for adapter in _adapters(host, model) if not adapter.is_quantized]
     for index, adapter in enumerate(adapters):
         keys = _Keys.at(index)
         first, second = adapter.factors
-        store[keys.fingerprint] = adapter.fingerprint()
-        store[keys.first] = adapter.read(first)
-        store[keys.second] = adapter.read(second)
+        section[keys.fingerprint] = adapter.fingerprint()
+        section[keys.first] = adapter.read(first)
+        section[keys.second] = adapter.read(second)
         if adapter.is_merged_coarsely:
-            store[keys.base] = host.runtime.numpy(adapter.base)
+            section[keys.base] = host.runtime.numpy(adapter.base)
 
 
-def restore(host: KerasHost, model: Model | None, store: FileStore) -> None:
+def restore(host: KerasHost, model: Model | None, section: FileSection) -> None:
     """Gives the layers that have just been loaded their factors back."""
-    in_store = set(store.keys())
+    in_file = set(section.keys())
     all_keys = map(_Keys.at, itertools.count())
-    saved = list(itertools.takewhile(lambda keys: keys.first in in_store, all_keys))
+    saved = list(itertools.takewhile(lambda keys: keys.first in in_file, all_keys))
     if not saved:
         return
     unquantized = [adapter for adapter in _adapters(host, model) if not adapter.is_quantized]
     just_loaded = [adapter for adapter in unquantized if adapter.is_dead()]
-    for adapter, keys in _paired(just_loaded, saved, store):
-        saved_base = np.asarray(store[keys.base]) if keys.base in in_store else None
-        _unmerge(adapter, np.asarray(store[keys.first]), np.asarray(store[keys.second]), saved_base)
+    for adapter, keys in _paired(just_loaded, saved, section):
+        saved_base = np.asarray(section[keys.base]) if keys.base in in_file else None
+        _unmerge(
+            adapter, np.asarray(section[keys.first]), np.asarray(section[keys.second]), saved_base
+        )
 
 
 def _paired(
-    adapters: Sequence[_Adapter], saved: Sequence[_Keys], store: FileStore
+    adapters: Sequence[_Adapter], saved: Sequence[_Keys], section: FileSection
 ) -> list[tuple[_Adapter, _Keys]]:
     """Pairs by the merged kernels' values, the closest first. Only equal ones go by their order."""
-    saved_shapes = [[np.shape(store[keys.first]), np.shape(store[keys.second])] for keys in saved]
-    saved_prints = [np.asarray(store[keys.fingerprint]) for keys in saved]
+    saved_shapes = [
+        [np.shape(section[keys.first]), np.shape(section[keys.second])] for keys in saved
+    ]
+    saved_prints = [np.asarray(section[keys.fingerprint]) for keys in saved]
     candidates = []
     for present_index, adapter in enumerate(adapters):
         shapes = [ops.shape(factor) for factor in adapter.factors]

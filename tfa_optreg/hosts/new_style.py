@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import stores
+from tfa_optreg.hosts import keras_files
 from tfa_optreg.hosts.facade import Facade
 from tfa_optreg.hosts.internals import Internals
-from tfa_optreg.hosts.keras_host import ApiOptimizer, FileStore, KerasHost
+from tfa_optreg.hosts.keras_host import ApiOptimizer, FileSection, KerasHost
 from tfa_optreg.interfaces.host import NewVariable
 from tfa_optreg.protocols import Variable
 from tfa_optreg.settings.settings import RATE
@@ -80,18 +80,18 @@ class NewStyleFacade(Facade):
         """Where Keras's SwapEMAWeights looks. Without averages it is missing, and that raises."""
         return averages.ema_in_order(self._internals.stepper)
 
-    def save_own_variables(self, store: FileStore) -> None:
+    def save_own_variables(self, store: FileSection) -> None:
         """Keras calls this to write the state.
 
         Args:
             store: The optimizer's part of a `.keras` or `.weights.h5` file.
         """
-        stores.save(self._host, self._internals, store)
+        keras_files.save(self._host, self._internals, store)
 
-    def load_own_variables(self, store: FileStore) -> None:
+    def load_own_variables(self, store: FileSection) -> None:
         """Keras calls this to read the state.
 
         Args:
             store: The optimizer's part of a `.keras` or `.weights.h5` file.
         """
-        stores.load(self._host, self._internals, store)
+        keras_files.load(self._host, self._internals, store)

@@ -15,7 +15,7 @@ from tfa_optreg import hosts
 from tfa_optreg.hosts import callers, holders, lora, private, problems
 from tfa_optreg.hosts.holders import optimizers_in, ours
 from tfa_optreg.hosts.internals import Ours, is_ours, loader_of, stepper_of
-from tfa_optreg.hosts.keras_host import ApiOptimizer, FileStore, KerasHost
+from tfa_optreg.hosts.keras_host import ApiOptimizer, FileSection, KerasHost
 from tfa_optreg.hosts.new_style import NewStyleHost
 from tfa_optreg.protocols import Model
 from tfa_optreg.step.backends.base import Scope
@@ -162,19 +162,19 @@ def _patch_wrappers(host: NewStyleHost) -> None:
 
 
 def _load_wrapper_alone(
-    host: NewStyleHost, original: Original, wrapper: ApiOptimizer, store: FileStore
+    host: NewStyleHost, original: Original, wrapper: ApiOptimizer, section: FileSection
 ) -> None:
     """A wrapper would load its inner optimizers' state too, by position. Ours load their own."""
     inners = ours(optimizers_in(wrapper))
     if not inners:
-        original(wrapper, store)
+        original(wrapper, section)
         return
     model = stepper_of(inners[0]).surroundings.model()
     if model is not None and not wrapper.built:
         wrapper.build(model.trainable_variables)
     own = host.tracked_variables(wrapper)
-    available = min(len(own), len(list(store.keys())))
-    values = [store[str(index)] for index in range(available)]
+    available = min(len(own), len(list(section.keys())))
+    values = [section[str(index)] for index in range(available)]
     if [tuple(value.shape) for value in values] == [tuple(variable.shape) for variable in own]:
         for variable, value in zip(own, values, strict=True):
             variable.assign(value)

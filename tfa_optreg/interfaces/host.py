@@ -1,5 +1,6 @@
 """`Host`: one of the four optimizer APIs that our classes are made for."""
 
+import abc
 import contextlib
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class StepRequest(NamedTuple):
 
     Attributes:
         aggregates: Whether the gradients have still to be summed over replicas.
-        only_decayed: If given, the only variables to decay in this step.
+        only_decayed: If not empty, just these are decayed in this step, as in Addons.
     """
 
     gradients: Sequence[Gradient]
@@ -39,7 +40,7 @@ class StepRequest(NamedTuple):
     only_decayed: Sequence[Variable] | None = None
 
 
-class Host:
+class Host(abc.ABC):
     """All that differs between the APIs. The defaults are those of an API without models.
 
     Attributes:
@@ -73,9 +74,9 @@ class Host:
 
     # Optimizers
 
+    @abc.abstractmethod
     def stock_classes(self) -> dict[str, type]:
         """The API's own optimizers."""
-        raise NotImplementedError
 
     def momentum_class(self) -> type:
         """Its own class for SGD with momentum."""
@@ -91,11 +92,13 @@ class Host:
 
     # Variables
 
+    @abc.abstractmethod
     def new_variable(self, wanted: NewVariable) -> Variable:
-        raise NotImplementedError
+        """One that is not trainable, named as this API's own optimizers name theirs."""
 
+    @abc.abstractmethod
     def rename(self, variable: Variable, path: str) -> None:
-        raise NotImplementedError
+        """Gives a variable of the state another path."""
 
     def naming(self, optimizer_name: str) -> Scope:
         """The scope in which an inner optimizer makes its state."""
@@ -118,6 +121,7 @@ class Host:
 
     def sync(self, model: Model | None) -> None:
         """Brings a model's variables up to date, where `fit` holds their values elsewhere."""
+        return None
 
     def weights_of(self, model: Model) -> list[Variable]:
         """A model's variables, in an order that depends on its structure alone."""

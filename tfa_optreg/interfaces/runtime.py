@@ -1,5 +1,6 @@
 """`Runtime`: what a framework does with variables and replicas, outside a step."""
 
+import abc
 import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -22,24 +23,24 @@ class ReplicaView:
         return {name: self.copy_of(variable) for name, variable in variables.items()}
 
 
-class Runtime:
+class Runtime(abc.ABC):
     """The methods here serve one device and dense gradients. A framework overrides what differs.
 
     Attributes:
         counter_dtype: The type of the counters that a step reads.
         alarms_when_compiled: Whether a compiled step can warn and raise.
-        is_stateless: Whether a step sees only the variables that the optimizer lists, as on JAX.
+        needs_listed_state: Whether a step sees only what `optimizer.variables` lists, as on JAX.
         has_lazy_steps: Whether a sparse gradient can update its own rows alone.
     """
 
     counter_dtype = "int32"
     alarms_when_compiled = True
-    is_stateless = False
+    needs_listed_state = False
     has_lazy_steps = False
 
+    @abc.abstractmethod
     def backend(self, has_skip_limit: bool = False) -> Backend:
         """One for the present scope. With `has_skip_limit`, the step may have to raise."""
-        raise NotImplementedError
 
     def in_v1_graph(self) -> bool:
         return False
@@ -77,7 +78,7 @@ class Runtime:
         """Arrays of the kind that `readable` gives, along a new first axis."""
         return np.stack(arrays)
 
-    def store(self, variable: Variable, value: Array) -> Op:
+    def assign(self, variable: Variable, value: Array) -> Op:
         """Assigns from outside a step."""
         return variable.assign(value)
 
@@ -87,7 +88,7 @@ class Runtime:
             value = np.full(ops.shape(variable), initial)
         else:
             value = self.numpy(initial)
-        self.store(variable, value.astype(ops.dtype(variable)))
+        self.assign(variable, value.astype(ops.dtype(variable)))
 
     def creating(self, beside: Variable | None = None) -> Scope:
         """The scope in which to make state, on the devices of `beside` if that is given."""
@@ -132,6 +133,7 @@ class Runtime:
 
     def joined(self, results: Sequence[Op]) -> Op:
         """One op that runs all of these."""
+        return None
 
     def after(self, result: Op) -> Scope:
         """A scope for work that must follow `result`."""

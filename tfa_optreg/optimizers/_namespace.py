@@ -39,6 +39,6 @@ def _members(host_name: str) -> dict[str, Any]:
 
 def _class_of_users_rule(host: str, name: str) -> type:
     for entry in names.table.values():
-        if isinstance(entry, RuleEntry) and name in (entry.name, entry.source.__name__):
+        if isinstance(entry, RuleEntry) and name in (entry.name, entry.registered.__name__):
             return entry.own_constructor(host)
     raise AttributeError(f"module {module_name(host)!r} has no attribute {name!r}")

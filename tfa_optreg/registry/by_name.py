@@ -23,7 +23,7 @@ def make(
     """A name that the host has too means its class, unless an argument needs ours."""
     arguments = arguments or {}
     entry, constructor = _look_up(name, host)
-    if isinstance(entry, FactoryEntry) and constructor is entry.source:
+    if isinstance(entry, FactoryEntry) and constructor is entry.registered:
         return _from_factory(name, constructor, host, hparams, arguments)
     defaults = entry.defaults if constructor is entry.own_constructor(host) else {}
     try:

@@ -46,9 +46,9 @@ def construct(constructor: Constructor, hparams: Value, arguments: Config) -> Ap
         raise
 
 
-def is_factory(source: Value) -> bool:
+def is_factory(thing: Value) -> bool:
     try:
-        inspect.signature(source).bind("learning_rate", "hparams")
+        inspect.signature(thing).bind("learning_rate", "hparams")
     except (TypeError, ValueError):
         return False
     return True

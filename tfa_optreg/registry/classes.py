@@ -10,10 +10,10 @@ from tfa_optreg.hosts import attributes, internals
 from tfa_optreg.hosts.internals import Blueprint, Ours
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.registry import docstrings, signatures
-from tfa_optreg.registry.kinds.base import Kind
-from tfa_optreg.registry.kinds.groups import GroupsKind
-from tfa_optreg.registry.kinds.plain import PlainKind
-from tfa_optreg.registry.kinds.wrapper import WrapperKind
+from tfa_optreg.registry.templates.base import Template
+from tfa_optreg.registry.templates.groups import GroupsTemplate
+from tfa_optreg.registry.templates.plain import PlainTemplate
+from tfa_optreg.registry.templates.wrapper import WrapperTemplate
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper
 from tfa_optreg.rules.base import Rule, WrapperRule
 from tfa_optreg.rules.groups import MultiOptimizer
@@ -39,33 +39,33 @@ def optimizer_class(rule: type[Rule], host: str) -> type[Ours]:
 
 
 def _new_class(rule: type[Rule], host: Host) -> type[Ours]:
-    kind = _kind_for(rule, host)
-    signature = signatures.signature_of(rule, kind.options(), kind.first_parameters())
+    template = _template_for(rule, host)
+    signature = signatures.signature_of(rule, template.options(), template.first_parameters())
 
     def __init__(self: Ours, *args: Any, **kwargs: Any) -> None:
         given = signatures.bind(rule, signature, args, kwargs)
         if issubclass(rule, Decoupled):
             _doubt_lone_decay(rule.__name__, args, kwargs)
         fitting.install_patches(host)
-        internals.start(self, kind.stepper(self, given), given)
+        internals.start(self, template.stepper(self, given), given)
 
     signatures.show_as(__init__, signature)
     members = {
         "__init__": __init__,
-        "__doc__": _docstring(kind, signature),
+        "__doc__": _docstring(template, signature),
         "__module__": module_name(host.name),
         **_attributes(rule, host),
-        **kind.members(),
+        **template.members(),
     }
     return internals.new_class(_base(rule, host), Blueprint(rule, signature, __init__), members)
 
 
-def _kind_for(rule: type[Rule], host: Host) -> Kind:
+def _template_for(rule: type[Rule], host: Host) -> Template:
     if issubclass(rule, MultiOptimizer):
-        return GroupsKind(rule, host)
+        return GroupsTemplate(rule, host)
     if issubclass(rule, WrapperRule):
-        return WrapperKind(rule, host)
-    return PlainKind(rule, host)
+        return WrapperTemplate(rule, host)
+    return PlainTemplate(rule, host)
 
 
 def _base(rule: type[Rule], host: Host) -> type:
@@ -85,14 +85,16 @@ def _attributes(rule: type[Rule], host: Host) -> dict[str, property]:
     return found | {alias: attributes.for_argument(name) for alias, name in aliases}
 
 
-def _docstring(kind: Kind, signature: inspect.Signature) -> str:
+def _docstring(template: Template, signature: inspect.Signature) -> str:
     descriptions = (
         docstrings.COMMON_ARGUMENTS
         | docstrings.arguments_of(Options)
-        | kind.option_descriptions()
-        | docstrings.arguments_of(kind.rule)
+        | template.option_descriptions()
+        | docstrings.arguments_of(template.rule)
     )
-    return docstrings.compose(docstrings.prose_of(kind.rule), signature.parameters, descriptions)
+    return docstrings.compose(
+        docstrings.prose_of(template.rule), signature.parameters, descriptions
+    )
 
 
 def _doubt_lone_decay(class_name: str, args: Sequence[Any], keywords: Collection[str]) -> None:

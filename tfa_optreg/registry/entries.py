@@ -30,16 +30,16 @@ class Entry:
     """A registered name.
 
     Attributes:
-        source: What was registered.
+        registered: The rule, class or function.
         defaults: Arguments that apply when the optimizer is made by this name.
-        summary: One line, where the source's docstring has none.
+        summary: One line, where the registered thing's docstring has none.
         is_built_in: Whether it comes with the package.
     """
 
     is_rule: ClassVar[bool] = False
 
     name: str
-    source: Any
+    registered: Any
     aliases: tuple[str, ...] = ()
     defaults: Mapping[str, Value] = field(default_factory=dict)
     summary: str = ""
@@ -60,26 +60,27 @@ class Entry:
             return False
 
     def description(self) -> str:
-        source = self.source.func if isinstance(self.source, functools.partial) else self.source
-        return self.summary or inspect.cleandoc(source.__doc__ or "")
+        is_partial = isinstance(self.registered, functools.partial)
+        documented = self.registered.func if is_partial else self.registered
+        return self.summary or inspect.cleandoc(documented.__doc__ or "")
 
 
 class ClassEntry(Entry):
     """An optimizer class of one host."""
 
     def own_constructor(self, host: str) -> Constructor | None:
-        return self.source if hosts.name_of_class(self.source) == host else None
+        return self.registered if hosts.name_of_class(self.registered) == host else None
 
 
 class FactoryEntry(Entry):
     """A function of `(learning_rate, hparams)`. Its host shows only when it is called."""
 
     def own_constructor(self, host: str) -> Constructor:
-        return self.source
+        return self.registered
 
 
 class PresetEntry(Entry):
     """A function from a host's name to a constructor, or to None."""
 
     def own_constructor(self, host: str) -> Constructor | None:
-        return self.source(host)
+        return self.registered(host)

@@ -34,34 +34,34 @@ def register_optimizer(name: Any = None, *, override: bool = False) -> Any:
     if name is not None and not isinstance(name, str):
         return register_optimizer(override=override)(name)
 
-    def register(source: Registered) -> Registered:
-        chosen = (getattr(source, "__name__", "") if name is None else name).strip()
-        entry = _entry_for(source, chosen)
+    def register(thing: Registered) -> Registered:
+        chosen = (getattr(thing, "__name__", "") if name is None else name).strip()
+        entry = _entry_for(thing, chosen)
         _check_name(chosen)
         if _add(entry, override):
             _warn_if_shadowed(chosen)
-        return source
+        return thing
 
     return register
 
 
-def _entry_for(source: Any, name: str) -> Entry:
-    """Raises unless `source` can be registered."""
-    if isinstance(source, type) and issubclass(source, Rule):
-        _check_rule(source)
-        return RuleEntry(name, source)
-    if isinstance(source, type) and hosts.of_class(source):
-        return ClassEntry(name, source)
-    if not callable(source):
+def _entry_for(thing: Any, name: str) -> Entry:
+    """Raises unless `thing` can be registered."""
+    if isinstance(thing, type) and issubclass(thing, Rule):
+        _check_rule(thing)
+        return RuleEntry(name, thing)
+    if isinstance(thing, type) and hosts.of_class(thing):
+        return ClassEntry(name, thing)
+    if not callable(thing):
         raise TypeError(
-            f"Register a Rule class, an optimizer class or a factory. Received: {source!r}"
+            f"Register a Rule class, an optimizer class or a factory. Received: {thing!r}"
         )
-    if not calling.is_factory(source):
+    if not calling.is_factory(thing):
         raise TypeError(
             "A factory must take (learning_rate, hparams), "
-            f"but {name} takes {inspect.signature(source)}."
+            f"but {name} takes {inspect.signature(thing)}."
         )
-    return FactoryEntry(name, source)
+    return FactoryEntry(name, thing)
 
 
 def _check_rule(rule: type[Rule]) -> None:
@@ -84,7 +84,7 @@ def _add(entry: Entry, override: bool) -> bool:
     """False if the very same thing has that name already."""
     with names.table.lock:
         holder = names.table.get(entry.name)
-        if holder is not None and holder.source is entry.source:
+        if holder is not None and holder.registered is entry.registered:
             return False
         if holder is not None and not override and not _is_redefinition(holder, entry):
             raise ValueError(
@@ -97,27 +97,27 @@ def _add(entry: Entry, override: bool) -> bool:
 
 def _is_redefinition(old: Entry, new: Entry) -> bool:
     """Whether running one definition again has made the new one, as in a notebook."""
-    return not old.is_built_in and _origin(old.source) == _origin(new.source)
+    return not old.is_built_in and _origin(old.registered) == _origin(new.registered)
 
 
-def _origin(source: Any) -> Hashable:
-    if isinstance(source, functools.partial):
-        return _origin(source.func), repr(source.args), repr(source.keywords)
-    if not hasattr(source, "__qualname__"):  # It is a callable object.
-        return _origin(type(source)), repr(getattr(source, "__dict__", None))
-    place = (source.__module__, source.__qualname__)
-    if source.__name__ != "<lambda>":
+def _origin(thing: Any) -> Hashable:
+    if isinstance(thing, functools.partial):
+        return _origin(thing.func), repr(thing.args), repr(thing.keywords)
+    if not hasattr(thing, "__qualname__"):  # It is a callable object.
+        return _origin(type(thing)), repr(getattr(thing, "__dict__", None))
+    place = (thing.__module__, thing.__qualname__)
+    if thing.__name__ != "<lambda>":
         return place
-    code = source.__code__  # All lambdas of a module have one name.
+    code = thing.__code__  # All lambdas of a module have one name.
     return place, code.co_code, code.co_consts, code.co_names
 
 
 def _described(entry: Entry) -> str:
     if entry.is_built_in:
         return f"tfa_optreg's {entry.name}"
-    if hasattr(entry.source, "__qualname__"):
-        return f"{entry.source.__module__}.{entry.source.__qualname__}"
-    return repr(entry.source)
+    if hasattr(entry.registered, "__qualname__"):
+        return f"{entry.registered.__module__}.{entry.registered.__qualname__}"
+    return repr(entry.registered)
 
 
 def _warn_if_shadowed(name: str) -> None:

@@ -10,7 +10,7 @@ class RuleEntry(Entry):
     is_rule = True
 
     def own_constructor(self, host: str) -> type[Ours]:
-        return optimizer_class(self.source, host)
+        return optimizer_class(self.registered, host)
 
     def description(self) -> str:
-        return docstrings.prose_of(self.source)
+        return docstrings.prose_of(self.registered)

@@ -28,21 +28,24 @@ def of_our_classes(host: KerasHost, named_by_us: Container[str]) -> dict[str, ty
         for maths in SCHEDULES:
             classes[prefix + maths.__name__] = schedule_class(maths, host.name)
     for entry in names.table.values():
-        if isinstance(entry, RuleEntry) and entry.source not in _OWN_RULES:
+        if isinstance(entry, RuleEntry) and entry.registered not in _OWN_RULES:
             # A built-in's serialized name belongs to saved files, whoever takes its plain one.
             is_taken = prefix + entry.name in classes
             name = f"{prefix}user.{entry.name}" if is_taken else prefix + entry.name
             classes[name] = entry.own_constructor(host.name)
         elif isinstance(entry, ClassEntry) and _needs_our_name(entry, host, named_by_us):
-            classes[f"{prefix}user.{entry.source.__name__}"] = entry.source
+            classes[f"{prefix}user.{entry.registered.__name__}"] = entry.registered
     return classes
 
 
 def _needs_our_name(entry: Entry, host: KerasHost, named_by_us: Container[str]) -> bool:
-    if entry.own_constructor(host.name) is None or entry.source in host.stock_classes().values():
+    if (
+        entry.own_constructor(host.name) is None
+        or entry.registered in host.stock_classes().values()
+    ):
         return False
-    name = host.library.utils.get_registered_name(entry.source)
-    is_marked = host.library.utils.get_registered_object(name) is entry.source
+    name = host.library.utils.get_registered_name(entry.registered)
+    is_marked = host.library.utils.get_registered_object(name) is entry.registered
     return not is_marked or name in named_by_us
 
 

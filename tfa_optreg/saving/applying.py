@@ -11,23 +11,25 @@ from tfa_optreg.rules.base import delay_of
 from tfa_optreg.saving import inventory
 from tfa_optreg.saving.inventory import ByKey
 from tfa_optreg.saving.plan import LoadPlan, Match
-from tfa_optreg.saving.saved import Key, SavedArray, SavedState
+from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState
 from tfa_optreg.state.listing import Purpose, StateVariable
 from tfa_optreg.step.slots import OWN_COUNT
 from tfa_optreg.step.storage import codec, packing
 from tfa_optreg.steppers.base import Stepper
 
 
-def apply(plan: LoadPlan, saved: SavedState, root: Stepper, set_by_user: Container[Key]) -> None:
+def apply(
+    plan: LoadPlan, saved: SavedState, root: Stepper, set_by_user: Container[ArrayKey]
+) -> None:
     """`set_by_user` has the counts and arguments that must stay as they are."""
     state = inventory.take(root)
     restore_matches(plan.matches, saved, root)
 
     restored = {match.present for match in plan.matches}
     fresh = [(key, listed) for key, listed in state.shared.items() if key not in plan.shared]
-    for index, variable in enumerate(root.state.variables()):
+    for index, owned in enumerate(state.owned):
         if index not in restored:
-            fresh += state.by_owner[root.runtime.key(variable)].items()
+            fresh += owned.items()
     _reset(root, fresh)
 
     for key in plan.shared:
@@ -41,11 +43,11 @@ def apply(plan: LoadPlan, saved: SavedState, root: Stepper, set_by_user: Contain
 
 def restore_matches(matches: Sequence[Match], saved: SavedState, root: Stepper) -> None:
     """Gives each matched variable its slots."""
-    by_owner = inventory.take(root).by_owner
+    owned = inventory.take(root).owned
     variables = root.state.variables()
     for match in matches:
         variable = variables[match.present]
-        state = by_owner[root.runtime.key(variable)]
+        state = owned[match.present]
         arrays = _arrays_for(variable, state, saved, match.saved, root)
         for key, listed in state.items():
             if key in arrays:
@@ -59,10 +61,10 @@ def assign(runtime: Runtime, variable: Variable, saved: SavedArray) -> None:
     dtype = ops.dtype(variable)
     if "int" in dtype and array.dtype.kind == "f":
         array = np.rint(array)  # Lists get averaged, and the mean of equal counts may fall short.
-    runtime.store(variable, array.astype(dtype))
+    runtime.assign(variable, array.astype(dtype))
 
 
-def _reset(root: Stepper, state: Sequence[tuple[Key, StateVariable]]) -> None:
+def _reset(root: Stepper, state: Sequence[tuple[ArrayKey, StateVariable]]) -> None:
     for place, node in enumerate(root.tree()):
         own = [listed for key, listed in state if key.place == place]
         if own:
@@ -71,7 +73,7 @@ def _reset(root: Stepper, state: Sequence[tuple[Key, StateVariable]]) -> None:
 
 def _arrays_for(
     variable: Variable, state: ByKey, saved: SavedState, owner: int, root: Stepper
-) -> dict[Key, SavedArray]:
+) -> dict[ArrayKey, SavedArray]:
     """One saved variable's arrays, packed as the present one's are, and keyed without an owner."""
     arrays = {key.owned_by(None): array for key, array in saved.arrays_of(owner).items()}
     slots = [key for key, listed in state.items() if listed.purpose is Purpose.SLOT]
@@ -81,10 +83,10 @@ def _arrays_for(
             stored = {key.name: array.read() for key, array in arrays.items() if key.place == place}
             unpacked = codec.unpack(packing.from_names(stored), stored)
             repacked = codec.pack(
-                node.state.record_of(variable).layout.packings, unpacked, key=None
+                node.state.record_of(variable).layout.packings, unpacked, random_key=None
             )
             for name, array in repacked.items():
-                arrays[Key(place, "slot", name)] = SavedArray.of(array)
+                arrays[ArrayKey(place, "slot", name)] = SavedArray.of(array)
     return arrays
 
 

@@ -22,7 +22,7 @@ def read_list(
 ) -> Source:
     """`other_order` is given where the optimizer's config came from another package."""
     if manifest.ends_list(arrays):
-        return Source(manifest.read(arrays), as_list=arrays)
+        return Source(manifest.read(arrays), raw_arrays=arrays)
     if other_order is not None and not root.has_stepped:
         arrays = other_order.rearranged(root, arrays)
     return format1_lists.read(root, arrays)

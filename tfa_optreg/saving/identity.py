@@ -12,8 +12,8 @@ import numpy as np
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
+from tfa_optreg.pairing import Lookalikes, Pairs, lookalikes, pair_in_order
 from tfa_optreg.paths import numbered_parts, stem_of
-from tfa_optreg.settings.pairing import Lookalikes, Pairs, lookalikes, pair_in_order
 
 FINGERPRINT_SIZE = 16
 
@@ -35,8 +35,8 @@ class Description(NamedTuple):
     is_idle: bool = False
 
 
-# Some or all variables of the saved or of the present side, by their indices.
-Side: TypeAlias = Mapping[int, Description]
+# Of some or all variables of one side, the saved or the present, by their indices.
+Descriptions: TypeAlias = Mapping[int, Description]
 
 
 def describe(paths: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[Description]:
@@ -67,7 +67,9 @@ class Order(enum.Enum):
     NOTHING = enum.auto()
 
 
-def trusted_order(saved: Side, present: Side, certain: Pairs, in_model: bool) -> Order:
+def trusted_order(
+    saved: Descriptions, present: Descriptions, certain: Pairs, in_model: bool
+) -> Order:
     """An order that no certain pair speaks against. In a model, structure counts before names."""
     indices_agree = _is_rising([certain[index] for index in sorted(certain)])
     paired = {index: present[index] for index in certain}
@@ -80,7 +82,7 @@ def trusted_order(saved: Side, present: Side, certain: Pairs, in_model: bool) ->
     return Order.NAMES if names_agree else Order.NOTHING
 
 
-def pair_by_name(saved: Side, present: Side, order: Order) -> Pairs:
+def pair_by_name(saved: Descriptions, present: Descriptions, order: Order) -> Pairs:
     """Pairs wherever both sides have equally many of one stem and shape, and the order allows."""
     present_groups = _same_stem_and_shape(present, order)
     if order is Order.NOTHING:
@@ -93,12 +95,12 @@ def pair_by_name(saved: Side, present: Side, order: Order) -> Pairs:
     return pairs
 
 
-def _same_stem_and_shape(side: Side, order: Order) -> Lookalikes:
+def _same_stem_and_shape(side: Descriptions, order: Order) -> Lookalikes:
     indices = sorted(side) if order is Order.INDICES else _in_name_order(side)
     return lookalikes((index, (side[index].stem, side[index].shape)) for index in indices)
 
 
-def _in_name_order(side: Side) -> list[int]:
+def _in_name_order(side: Descriptions) -> list[int]:
     return sorted(side, key=lambda index: side[index].name_order)
 
 
@@ -117,9 +119,9 @@ class _Tie(NamedTuple):
 
 
 def pair_by_value(
-    saved: Side,
+    saved: Descriptions,
     saved_prints: np.ndarray,
-    present: Side,
+    present: Descriptions,
     present_prints: Mapping[int, np.ndarray],
     known: Pairs,
     in_model: bool,
@@ -154,9 +156,9 @@ def pair_by_value(
 
 
 def _equal_prints(
-    saved: Side,
+    saved: Descriptions,
     saved_prints: Mapping[int, np.ndarray],
-    present: Side,
+    present: Descriptions,
     present_prints: Mapping[int, np.ndarray],
 ) -> list[_Tie]:
     saved_groups = _same_shape_and_print(saved, saved_prints)
@@ -170,11 +172,13 @@ def _equal_prints(
     return ties
 
 
-def _same_shape_and_print(side: Side, prints: Mapping[int, np.ndarray]) -> Lookalikes:
+def _same_shape_and_print(side: Descriptions, prints: Mapping[int, np.ndarray]) -> Lookalikes:
     return lookalikes((index, (side[index].shape, own.tobytes())) for index, own in prints.items())
 
 
-def _pair_by_layer(saved: Side, present: Side, certain: Pairs, ties: Sequence[_Tie]) -> Pairs:
+def _pair_by_layer(
+    saved: Descriptions, present: Descriptions, certain: Pairs, ties: Sequence[_Tie]
+) -> Pairs:
     """Tells equal variables apart by others of their layers, as zero biases by their kernels."""
     saved_layers = _layers(saved)
     present_layers = _layers(present)
@@ -194,7 +198,7 @@ def _pair_by_layer(saved: Side, present: Side, certain: Pairs, ties: Sequence[_T
     return pairs
 
 
-def _layers(side: Side) -> dict[int, Hashable]:
+def _layers(side: Descriptions) -> dict[int, Hashable]:
     """A key for each variable's layer, if its path names one.
 
     The third of four "dense/bias" gets the same key as the third of four "dense/kernel".

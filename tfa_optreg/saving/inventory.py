@@ -1,7 +1,7 @@
 """Sorts a live tree's state by what a load does with it, and describes that as a `PresentState`."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from tfa_optreg.protocols import Variable
 from tfa_optreg.saving import identity
 from tfa_optreg.saving.identity import Description
 from tfa_optreg.saving.present import PresentArray, PresentState, PresentVariable
-from tfa_optreg.saving.saved import Key, SavedState
+from tfa_optreg.saving.saved import ArrayKey, SavedState
 from tfa_optreg.state.listing import Purpose, StateVariable
 from tfa_optreg.steppers.base import Stepper
 
@@ -21,7 +21,7 @@ from tfa_optreg.steppers.base import Stepper
 Links: TypeAlias = Mapping[int, Variable]
 
 # State variables by their keys, which have no owners.
-ByKey: TypeAlias = dict[Key, StateVariable]
+ByKey: TypeAlias = dict[ArrayKey, StateVariable]
 
 _SCALAR_PURPOSES = (Purpose.COUNT, Purpose.RATE, Purpose.HYPER, Purpose.CHANGE)
 
@@ -32,22 +32,25 @@ class Inventory(NamedTuple):
     Attributes:
         scalars: The counts and the arguments.
         shared: The other state that is common to all variables.
-        by_owner: Each variable's state, by the variable's key.
+        owned: The state of each of `Store.variables`, in their order.
     """
 
     scalars: ByKey
     shared: ByKey
-    by_owner: dict[Hashable, ByKey]
+    owned: list[ByKey]
 
 
 def take(root: Stepper) -> Inventory:
-    found = Inventory({}, {}, {key: {} for key in root.state.indices()})
+    indices = root.state.indices()
+    found = Inventory(scalars={}, shared={}, owned=[{} for _ in indices])
     for place, listed in root.tree_state():
-        if listed.owner is not None:
-            part = found.by_owner.setdefault(root.runtime.key(listed.owner), {})
-        else:
+        if listed.owner is None:
             part = found.scalars if listed.purpose in _SCALAR_PURPOSES else found.shared
-        part[Key.of(place, listed)] = listed
+        elif root.state.has(listed.owner):
+            part = found.owned[indices[root.runtime.key(listed.owner)]]
+        else:
+            continue  # An inner optimizer has also trained variables outside this tree.
+        part[ArrayKey.of(place, listed)] = listed
     return found
 
 
@@ -80,10 +83,10 @@ def present_state(root: Stepper, links: Links, with_fingerprints: bool) -> Prese
         dataclasses.replace(
             looks,
             link=link_by_key.get(key(variable)),
-            arrays=_as_present(inventory.by_owner[key(variable)]),
+            arrays=_as_present(state),
             is_trained=key(variable) in trained,
         )
-        for variable, looks in zip(with_state, looked_at, strict=False)
+        for variable, looks, state in zip(with_state, looked_at, inventory.owned, strict=False)
     ]
     return PresentState(
         kinds_of(root),

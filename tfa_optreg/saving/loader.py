@@ -1,6 +1,14 @@
 """`Loader`: takes a source, waits until the variables are known, then plans and applies the load.
 
-There is one way of waiting. The source is kept, and each build offers it the optimizer's variables.
+Whatever a load waits for, its source is kept in one place, and each build looks there:
+
+    load()    applies the source if the optimizer has or can tell its variables. Else it is kept.
+    build()   applies a kept source, now that there are variables.
+              A checkpoint that links more variables than exist is kept further, and each later
+              build restores only the variables that it adds.
+
+Code that needs the state before any build calls `apply_waiting_load`, which guesses the variables
+and builds with those.
 """
 
 import dataclasses
@@ -9,13 +17,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from tfa_optreg.pairing import Pairs
 from tfa_optreg.protocols import Variable
 from tfa_optreg.saving import applying, formats, inventory, manifest, plan, report
 from tfa_optreg.saving.formats import OtherOrder
 from tfa_optreg.saving.preview import Preview
-from tfa_optreg.saving.saved import Key, SavedArray, SavedState
+from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState
 from tfa_optreg.saving.sources import CopySource, Source
-from tfa_optreg.settings.pairing import Pairs
 from tfa_optreg.steppers import models
 from tfa_optreg.steppers.base import Stepper
 
@@ -37,28 +45,34 @@ class _Waiting:
 
 
 class Loader:
-    """Every build of an optimizer goes through its loader.
+    """A facade builds its stepper only through its loader.
 
-    Attributes:
-        trains_whole_model: Whether the optimizer is known to train just its model's trainable
-            variables, so that a load need not wait for a step to learn them.
-        other_order: That of the next list, if another package will have saved it.
+    So a load can wait for any step or build, without the caller's knowing.
     """
 
     def __init__(self, root: Stepper) -> None:
-        self.trains_whole_model = False
-        self.other_order: OtherOrder | None = None
         self._root = root
         self._waiting: _Waiting | None = None
+        self._trains_whole_model = False
+        self._other_order: OtherOrder | None = None
+
+    def note_model(self, is_all_it_trains: bool) -> None:
+        """If the optimizer trains just its model's trainable variables, no load need wait."""
+        self._trains_whole_model = is_all_it_trains
+
+    def expect_order(self, other_order: OtherOrder) -> None:
+        """Says that another package will have saved the next list."""
+        self._other_order = other_order
 
     # Taking a source
 
-    def load_list(self, arrays: Sequence[SavedArray], with_weights: bool = False) -> None:
-        other_order, self.other_order = self.other_order, None
+    def read_list(self, arrays: Sequence[SavedArray]) -> Source:
+        """Raises if the list's manifest shows damage."""
+        other_order, self._other_order = self._other_order, None
         self._root.build_scalars()
-        self.load(formats.read_list(self._root, arrays, other_order), with_weights)
+        return formats.read_list(self._root, arrays, other_order)
 
-    def load(self, source: Source, with_weights: bool) -> None:
+    def load(self, source: Source, with_weights: bool = False) -> None:
         """`with_weights` says that the model's weights have just come from the same file."""
         root = self._root
         root.build_scalars()
@@ -69,8 +83,8 @@ class Loader:
         if not root.state.is_empty() or not self._needs_variables(source):
             self._deliver(source, with_weights)
             return
-        if source.as_list:  # Its file may be closed, or its list changed, before the wait ends.
-            source = formats.read_list(root, [array.in_memory() for array in source.as_list])
+        if source.raw_arrays:  # Its file may be closed, or its list changed, before the wait ends.
+            source = formats.read_list(root, [array.in_memory() for array in source.raw_arrays])
         self._waiting = _Waiting(source, with_weights, Preview(root, source.saved))
 
     def _needs_variables(self, source: Source) -> bool:
@@ -93,8 +107,7 @@ class Loader:
 
     # Waiting
 
-    def is_waiting(self) -> bool:
-        """Whether a load has not been applied yet."""
+    def has_unapplied_load(self) -> bool:
         return self._waiting is not None and not self._waiting.is_applied
 
     def build(self, variables: Sequence[Variable]) -> None:
@@ -110,26 +123,35 @@ class Loader:
             elif newcomers:
                 self._deliver_to_newcomers(waiting.source, newcomers)
 
-    def settle(self, offered: Sequence[Variable] = ()) -> None:
-        """Builds now if a load is waiting and its variables can be told, because state is needed.
+    def apply_waiting_load(self, offered: Sequence[Variable] = ()) -> None:
+        """Builds now, if a load is waiting and its variables can be guessed.
 
         `offered` are the variables that the caller takes the optimizer to train.
         """
         waiting = self._waiting
-        if waiting is None or waiting.is_applied:
-            return
-        linked = list(waiting.source.links(self._root).values())
-        self.build(self.model_variables() or linked or self._likely_variables(waiting, offered))
+        if waiting is not None and not waiting.is_applied:
+            self.build(self._guess_variables(waiting, offered))
 
-    def settle_checkpoint(self) -> None:
-        """`settle`, but not for a list, whose identifying weights may be still to come."""
-        if self._waiting is not None and not self._waiting.source.as_list:
-            self.settle()
+    def apply_waiting_checkpoint(self) -> None:
+        """For callers that Keras runs at any time. A list waits on, as its weights may follow."""
+        if self._waiting is not None and self._waiting.source.is_checkpoint:
+            self.apply_waiting_load()
 
-    def _likely_variables(self, waiting: _Waiting, offered: Sequence[Variable]) -> list[Variable]:
-        """The saved variables among the model's or the offered, or none if that is not sure yet."""
-        if not waiting.source.is_complete:
+    def _guess_variables(self, waiting: _Waiting, offered: Sequence[Variable]) -> list[Variable]:
+        """By the surest evidence that there is. None, if the wait had better go on."""
+        in_model = self.model_variables()
+        if in_model:
+            return in_model
+        linked = waiting.source.links(self._root)
+        if linked:
+            return list(linked.values())
+        if not waiting.source.is_complete:  # It has nothing to recognize a variable by.
             return list(offered)
+        return self._recognized_variables(waiting, offered)
+
+    def _recognized_variables(
+        self, waiting: _Waiting, offered: Sequence[Variable]
+    ) -> list[Variable]:
         saved = waiting.source.saved
         model = self._root.surroundings.built_model()
         candidates = list(offered if model is None else model.trainable_variables)
@@ -147,7 +169,7 @@ class Loader:
         looked_at = inventory.look_at(variables, self._root.runtime, with_fingerprints=True)
         return plan.recognize(saved, looked_at, self._root.surroundings.model() is not None)
 
-    def _stop_waiting(self) -> set[Key]:
+    def _stop_waiting(self) -> set[ArrayKey]:
         """Gives the counts and arguments that the user has set during the wait."""
         waiting, self._waiting = self._waiting, None
         if waiting is None or waiting.preview is None:
@@ -157,7 +179,7 @@ class Loader:
     def model_variables(self) -> list[Variable]:
         """Those that the optimizer is known to train, before any step has shown them."""
         model = self._root.surroundings.built_model()
-        if model is None or not self.trains_whole_model:
+        if model is None or not self._trains_whole_model:
             return []
         return list(model.trainable_variables)
 
@@ -180,7 +202,7 @@ class Loader:
         applying.apply(load_plan, saved, root, set_by_user=self._stop_waiting())
 
         has_unmade_variables = len(source.links(root)) < len(source.saved.variables)
-        if has_unmade_variables and not source.as_list:
+        if source.is_checkpoint and has_unmade_variables:
             self._waiting = _Waiting(source, with_weights, is_applied=True)
         message = report.warning_for(load_plan, saved, present)
         if message:
@@ -200,7 +222,7 @@ class Loader:
         """A checkpoint or a copy may know of variables that the first step leaves out."""
         root = self._root
         linked = [each for each in source.links(root).values() if not root.state.has(each)]
-        if not source.as_list:
+        if source.is_checkpoint:
             linked = self._trainable_among(linked)
         if not linked or source.saved.is_foreign_to(inventory.kinds_of(root)):
             return
@@ -208,7 +230,7 @@ class Loader:
         model = root.surroundings.model()
         if model is not None:
             models.attach(root, model)
-            if self.trains_whole_model:
+            if self._trains_whole_model:
                 models.retire_frozen(root, model)
 
     def _trainable_among(self, variables: Sequence[Variable]) -> list[Variable]:
@@ -221,10 +243,10 @@ class Loader:
     # The state as a whole
 
     def arrays(self) -> Iterator[np.ndarray]:
-        """The state as `load_list` takes it, one array at a time. A waiting list is given back."""
-        if self._waiting is not None and self._waiting.source.as_list:
-            return (array.read() for array in self._waiting.source.as_list)
-        self.settle()
+        """The state as `read_list` takes it, one array at a time. A waiting list is given back."""
+        if self._waiting is not None and self._waiting.source.raw_arrays:
+            return (array.read() for array in self._waiting.source.raw_arrays)
+        self.apply_waiting_load()
         return map(self._root.runtime.numpy, manifest.write(self._root))
 
     def reset(self) -> None:

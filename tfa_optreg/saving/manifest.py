@@ -13,7 +13,7 @@ from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.saving import identity, inventory
 from tfa_optreg.saving.identity import FINGERPRINT_SIZE, Description
-from tfa_optreg.saving.saved import Key, SavedArray, SavedState, damaged
+from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState, damaged
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.state.listing import Purpose, StateVariable
 from tfa_optreg.steppers.base import Stepper
@@ -23,11 +23,13 @@ from tfa_optreg.steppers.rule import RuleStepper
 FORMAT = 3
 _READABLE_FORMATS = (2, 3)
 
-# As JSON gives it. Each of its "entries" is the four fields of a key, and then a shape.
+# As JSON gives it.
 Manifest: TypeAlias = dict[str, Any]
 
 
-def listed_state(root: Stepper, every_argument: bool = False) -> list[tuple[Key, StateVariable]]:
+def listed_state(
+    root: Stepper, every_argument: bool = False
+) -> list[tuple[ArrayKey, StateVariable]]:
     """The state that a list holds, in its order.
 
     Of the arguments that a host keeps outside `variables`, it has only the rate, unless asked.
@@ -38,9 +40,11 @@ def listed_state(root: Stepper, every_argument: bool = False) -> list[tuple[Key,
         if listed.purpose is Purpose.HYPER and listed.name != RATE and not every_argument:
             continue
         if listed.owner is None:
-            found.append((Key.of(place, listed), listed))
+            found.append((ArrayKey.of(place, listed), listed))
         elif root.state.has(listed.owner):  # An inner optimizer may also have trained others.
-            found.append((Key.of(place, listed, indices[root.runtime.key(listed.owner)]), listed))
+            found.append(
+                (ArrayKey.of(place, listed, indices[root.runtime.key(listed.owner)]), listed)
+            )
     return found
 
 
@@ -95,23 +99,34 @@ def ends_list(arrays: Sequence[SavedArray]) -> bool:
 
 
 def read(arrays: Sequence[SavedArray]) -> SavedState:
-    """Raises if the arrays are not what their manifest says."""
+    """Every route reads a list with a manifest here. Raises if it is not what that says."""
     try:
         manifest = json.loads(arrays[-1].read().tobytes())
-        version = manifest["tfa_optreg_format"]
+        _check_format(manifest["tfa_optreg_format"])
         kinds = manifest["kinds"]
         variables = [
             Description(stem, name_order, tuple(shape), is_idle)
             for stem, name_order, shape, is_idle in manifest["variables"]
         ]
-        shapes = {Key(*key): tuple(shape) for *key, shape in manifest["entries"]}
+        shapes = dict(entries_of(manifest))
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(f"its manifest cannot be read ({error!r})") from None
-    if version not in _READABLE_FORMATS:
-        raise damaged(f"it is in format {version}, which needs a later tfa_optreg")
     _check_shapes(arrays, [*shapes.values(), (len(variables), FINGERPRINT_SIZE), arrays[-1].shape])
     *state, fingerprints, _ = arrays
     return SavedState(dict(zip(shapes, state, strict=True)), kinds, variables, fingerprints.read())
+
+
+def entries_of(manifest: Manifest) -> list[tuple[ArrayKey, tuple[int, ...]]]:
+    """Each array's key and shape. Raises KeyError, TypeError or ValueError if they are garbled."""
+    return [
+        (ArrayKey(place, family, name, owner_index), tuple(shape))
+        for place, family, name, owner_index, shape in manifest["entries"]
+    ]
+
+
+def _check_format(number: int) -> None:
+    if number not in _READABLE_FORMATS:
+        raise damaged(f"it is in format {number}, which needs a later tfa_optreg")
 
 
 def _check_shapes(arrays: Sequence[SavedArray], expected: Sequence[tuple[int, ...]]) -> None:

@@ -5,10 +5,10 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tfa_optreg.pairing import Pairs
 from tfa_optreg.saving import identity
 from tfa_optreg.saving.present import PresentArray, PresentState, PresentVariable
-from tfa_optreg.saving.saved import Key, SavedState
-from tfa_optreg.settings.pairing import Pairs
+from tfa_optreg.saving.saved import ArrayKey, SavedState
 from tfa_optreg.step.slots import TALLIES
 from tfa_optreg.step.storage import packing
 
@@ -44,7 +44,7 @@ class LoadPlan:
 
     fit: Fit
     matches: Sequence[Match] = ()
-    shared: Sequence[Key] = ()
+    shared: Sequence[ArrayKey] = ()
     changed: Sequence[int] = ()
     dropped_variables: int = 0
     dropped_slots: Sequence[str] = ()
@@ -115,9 +115,9 @@ def recognize(saved: SavedState, variables: Sequence[PresentVariable], in_model:
         for index, variable in enumerate(variables)
         if variable.fingerprint is not None and index not in links
     }
-    saved_side = dict(enumerate(saved.variables))
+    all_saved = dict(enumerate(saved.variables))
     return identity.pair_by_value(
-        saved_side, saved.fingerprints, _side(variables), prints, links, in_model
+        all_saved, saved.fingerprints, _descriptions(variables), prints, links, in_model
     )
 
 
@@ -133,12 +133,12 @@ def _identify(saved: SavedState, present: PresentState) -> tuple[Pairs, Pairs]:
     }
     if saved.fingerprints is None or certain != recognized:
         return certain, {}
-    saved_side = dict(enumerate(saved.variables))
-    present_side = _side(present.variables)
-    order = identity.trusted_order(saved_side, present_side, certain, present.knows_model)
+    all_saved = dict(enumerate(saved.variables))
+    all_present = _descriptions(present.variables)
+    order = identity.trusted_order(all_saved, all_present, certain, present.knows_model)
     taken = set(certain.values())
-    rest_of_saved = {index: each for index, each in saved_side.items() if index not in taken}
-    rest_of_present = {index: each for index, each in present_side.items() if index not in certain}
+    rest_of_saved = {index: each for index, each in all_saved.items() if index not in taken}
+    rest_of_present = {index: each for index, each in all_present.items() if index not in certain}
     by_name = identity.pair_by_name(rest_of_saved, rest_of_present, order)
     leaves_nothing_over = len(by_name) == len(rest_of_saved) == len(rest_of_present)
     return certain, by_name if leaves_nothing_over else {}
@@ -148,7 +148,7 @@ def _links(variables: Sequence[PresentVariable]) -> Pairs:
     return {index: each.link for index, each in enumerate(variables) if each.link is not None}
 
 
-def _side(variables: Sequence[PresentVariable]) -> identity.Side:
+def _descriptions(variables: Sequence[PresentVariable]) -> identity.Descriptions:
     return {index: variable.description for index, variable in enumerate(variables)}
 
 
@@ -186,7 +186,7 @@ def _slot_shapes(saved: SavedState, owner: int, place: int) -> dict[str, tuple[i
     return shapes
 
 
-def _fitting_shared_slots(saved: SavedState, present: PresentState) -> list[Key]:
+def _fitting_shared_slots(saved: SavedState, present: PresentState) -> list[ArrayKey]:
     saved_too = [array for array in present.shared if array.key in saved.arrays]
     return [array.key for array in saved_too if saved.arrays[array.key].shape == array.shape]
 
@@ -199,5 +199,5 @@ def _dropped_slots(saved: SavedState, present: PresentState, matches: Sequence[M
     return sorted(dropped - set(TALLIES))
 
 
-def _slot_names(keys: Sequence[Key]) -> set[str]:
+def _slot_names(keys: Sequence[ArrayKey]) -> set[str]:
     return {name for key in keys for name in packing.slots_in(key.name)}

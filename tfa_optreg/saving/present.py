@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfa_optreg.saving.identity import Description
-from tfa_optreg.saving.saved import Key
+from tfa_optreg.saving.saved import ArrayKey
 
 
 class PresentArray(NamedTuple):
@@ -17,7 +17,7 @@ class PresentArray(NamedTuple):
         is_optional: Whether the rest can be restored without it.
     """
 
-    key: Key
+    key: ArrayKey
     shape: tuple[int, ...]
     is_optional: bool = False
 
@@ -46,7 +46,8 @@ class PresentState:
 
     Attributes:
         variables: Those that have state.
-        others: The model's other variables. Saved state that is theirs goes to no one else.
+        others: The model's other variables. They are listed so that their saved slots are not
+            matched by name to a variable that looks like them.
         shared: The slots that are common to all variables.
     """
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tfa_optreg.protocols import Variable
 from tfa_optreg.saving import applying, inventory
-from tfa_optreg.saving.saved import Key, SavedArray, SavedState
+from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState
 from tfa_optreg.steppers.base import Stepper
 
 
@@ -21,7 +21,7 @@ class Preview:
 
     def __init__(self, root: Stepper, saved: SavedState) -> None:
         self._runtime = root.runtime
-        self._shown: dict[Key, _Shown] = {}
+        self._shown: dict[ArrayKey, _Shown] = {}
         for key, listed in inventory.take(root).scalars.items():
             if key in saved.arrays:
                 before = self._runtime.numpy(listed.variable)
@@ -29,7 +29,7 @@ class Preview:
                 shown = self._runtime.numpy(listed.variable)
                 self._shown[key] = _Shown(listed.variable, before, shown)
 
-    def take_back(self) -> set[Key]:
+    def take_back(self) -> set[ArrayKey]:
         """Puts the earlier values back, except where the user has set one since. Gives those."""
         set_by_user = set()
         for key, (variable, before, shown) in self._shown.items():

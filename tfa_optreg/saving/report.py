@@ -28,16 +28,16 @@ def warning_for(plan: LoadPlan, saved: SavedState, present: PresentState) -> str
 
 def _findings(plan: LoadPlan, saved: SavedState, present: PresentState) -> list[str]:
     if plan.fit is Fit.ANOTHER_OPTIMIZER:
-        return [f"it was saved by {' over '.join(saved.kinds or ())}, so all state starts fresh"]
+        saver = " over ".join(saved.kinds or ["another optimizer, or for other variables"])
+        return [f"it was saved by {saver}, so all state starts fresh"]
     findings = []
     if plan.rests_on_names and not present.knows_model:
         findings.append(
             "the weights are not those that it was saved with, so their names and order identify it"
         )
-    fresh = _fresh_paths(plan, present)
-    if fresh and saved.variables:
-        reason = "have changed since" if plan.changed else "have none that fits"
-        findings.append(f"{len(fresh)} variables {reason}, and start fresh: {fresh[:5]}")
+    if saved.variables:
+        for reason, paths in _fresh_paths(plan, present).items():
+            findings.append(f"{len(paths)} variables {reason}, and start fresh: {paths[:5]}")
     if plan.dropped_variables:
         findings.append(
             f"the state of {plan.dropped_variables} variables that are not trained here is dropped"
@@ -47,7 +47,12 @@ def _findings(plan: LoadPlan, saved: SavedState, present: PresentState) -> list[
     return findings
 
 
-def _fresh_paths(plan: LoadPlan, present: PresentState) -> list[str]:
+def _fresh_paths(plan: LoadPlan, present: PresentState) -> dict[str, list[str]]:
+    """The trained variables that get no saved slots, by the reason."""
     restored = {match.present for match in plan.matches}
-    unrestored = [each for index, each in enumerate(present.variables) if index not in restored]
-    return [variable.path for variable in unrestored if variable.is_trained]
+    by_reason: dict[str, list[str]] = {}
+    for index, variable in enumerate(present.variables):
+        if variable.is_trained and index not in restored:
+            reason = "have changed since" if index in plan.changed else "have none that fits"
+            by_reason.setdefault(reason, []).append(variable.path)
+    return by_reason

@@ -15,26 +15,26 @@ from tfa_optreg.state.listing import Purpose, StateVariable
 _FAMILIES = {Purpose.RATE: "argument", Purpose.HYPER: "argument", Purpose.TALLY: "slot"}
 
 
-class Key(NamedTuple):
+class ArrayKey(NamedTuple):
     """Names one array of a tree's state.
 
     Attributes:
         place: Which optimizer of the tree. See `Node.tree`.
         family: "count", "argument", "change", "slot" or "added".
-        owner: The index of the saved variable that it belongs to, or None if it is common to all.
+        owner_index: That of the saved variable that it belongs to, or None if it is common to all.
     """
 
     place: int
     family: str
     name: str
-    owner: int | None = None
+    owner_index: int | None = None
 
     @classmethod
-    def of(cls, place: int, listed: StateVariable, owner: int | None = None) -> "Key":
+    def of(cls, place: int, listed: StateVariable, owner: int | None = None) -> "ArrayKey":
         return cls(place, _FAMILIES.get(listed.purpose, listed.purpose.value), listed.name, owner)
 
-    def owned_by(self, owner: int | None) -> "Key":
-        return self._replace(owner=owner)
+    def owned_by(self, owner: int | None) -> "ArrayKey":
+        return self._replace(owner_index=owner)
 
 
 class SavedArray(NamedTuple):
@@ -57,27 +57,28 @@ class SavedState:
     """The arrays, and whose they are.
 
     Attributes:
-        kinds: That of each optimizer of the tree, or None if the format does not say.
+        kinds: That of each optimizer of the tree, or None if the format does not say. It is
+            empty if only their not being ours is known.
         variables: Those that had state. Keys refer to them by their index here.
         fingerprints: One row for each of those, if the format has them.
         awaits_variables: Whether those that are not found are taken not to exist yet, rather than
             to have been frozen.
     """
 
-    arrays: Mapping[Key, SavedArray]
+    arrays: Mapping[ArrayKey, SavedArray]
     kinds: Sequence[str] | None = None
     variables: Sequence[Description] = ()
     fingerprints: np.ndarray | None = None
     awaits_variables: bool = False
 
-    def arrays_of(self, owner: int | None) -> Mapping[Key, SavedArray]:
+    def arrays_of(self, owner: int | None) -> Mapping[ArrayKey, SavedArray]:
         return self._by_owner.get(owner, {})
 
     @functools.cached_property
-    def _by_owner(self) -> dict[int | None, dict[Key, SavedArray]]:
-        found: dict[int | None, dict[Key, SavedArray]] = {}
+    def _by_owner(self) -> dict[int | None, dict[ArrayKey, SavedArray]]:
+        found: dict[int | None, dict[ArrayKey, SavedArray]] = {}
         for key, array in self.arrays.items():
-            found.setdefault(key.owner, {})[key] = array
+            found.setdefault(key.owner_index, {})[key] = array
         return found
 
     def is_foreign_to(self, kinds: Sequence[str]) -> bool:
@@ -86,7 +87,7 @@ class SavedState:
 
 
 # For a file that is not ours, and that does not say whose it is.
-FOREIGN = SavedState({}, kinds=["another optimizer, or for other variables"])
+FOREIGN = SavedState({}, kinds=[])
 
 
 def damaged(problem: str) -> RuntimeError:

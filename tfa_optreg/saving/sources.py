@@ -14,17 +14,19 @@ class Source:
 
     Attributes:
         saved: All of the state, or only the counts and arguments if it is not complete.
-        as_list: The arrays as they came, if they came as a list. Empty for a checkpoint.
+        raw_arrays: The list that it was read from, if it was one.
+        is_checkpoint: Whether its links are certain, whatever the variables' values are.
         is_complete: False for a format that says too little to be read without the variables.
     """
 
+    is_checkpoint = False
     is_complete = True
 
     def __init__(
-        self, saved: SavedState, as_list: Sequence[SavedArray] = (), links: Links | None = None
+        self, saved: SavedState, raw_arrays: Sequence[SavedArray] = (), links: Links | None = None
     ) -> None:
         self.saved = saved
-        self.as_list = as_list
+        self.raw_arrays = raw_arrays
         self._links = links or {}
 
     def links(self, root: Stepper) -> Links:
@@ -50,6 +52,8 @@ class CheckpointSource(Source):
         numbers: The number in the checkpoint of each saved variable that it holds, by its index.
     """
 
+    is_checkpoint = True
+
     def __init__(
         self, saved: SavedState, checkpoint: Checkpoint, numbers: Mapping[int, int]
     ) -> None:
@@ -73,7 +77,7 @@ class CopySource(Source):
     def __init__(
         self, source: Source, originals: Sequence[Variable], memo: Mapping[int, Variable]
     ) -> None:
-        super().__init__(source.saved, source.as_list)
+        super().__init__(source.saved, source.raw_arrays)
         self._originals = originals
         self._memo = memo
 

@@ -58,7 +58,7 @@ def _check_packed_arrays(manifest: Manifest, arrays: Sequence[np.ndarray]) -> No
 
 def _with_empty_shapes(manifest: Manifest, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Nested lists, as in JSON, do not keep the shape of an array without elements."""
-    shapes = [shape for *_, shape in manifest["entries"]] + [(0, FINGERPRINT_SIZE)]
+    shapes = [shape for _, shape in manifests.entries_of(manifest)] + [(0, FINGERPRINT_SIZE)]
     restored = list(arrays)
     for index, (array, shape) in enumerate(zip(arrays, shapes, strict=False)):
         if 0 in shape and not array.size:
@@ -72,14 +72,14 @@ def _manifest_in(arrays: Sequence[np.ndarray]) -> Manifest | None:
         return None
     try:
         manifest: Manifest = json.loads(np.rint(arrays[-1]).astype("uint8").tobytes())
-        has_whole_entries = all(len(entry) == 5 for entry in manifest["entries"])
-        return manifest if manifest["tfa_optreg_format"] and has_whole_entries else None
+        manifests.entries_of(manifest)  # Arithmetic may have garbled them, and left valid JSON.
+        return manifest if manifest["tfa_optreg_format"] else None
     except (ValueError, KeyError, TypeError):
         return None
 
 
 def _packed_arrays(manifest: Manifest, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    names = [name for _, _, name, _, _ in manifest["entries"]]
+    names = [key.name for key, _ in manifests.entries_of(manifest)]
     return [array for name, array in zip(names, arrays, strict=False) if packing.is_packed(name)]
 
 

@@ -42,7 +42,7 @@ def _saving_problem(name: str, value: Varying) -> str | None:
     return None
 
 
-def idle_selectors(
+def useless_selectors(
     settings: Settings, paths: Sequence[VariablePath], has_all_weights: bool
 ) -> Iterator[str]:
     """A message for each selector that chooses nothing, or nothing that is still free.

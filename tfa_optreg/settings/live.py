@@ -19,7 +19,7 @@ from tfa_optreg.step.varying import CHANGED_TO_ZERO, Adjustable
 
 
 def as_typed(number: Array) -> float:
-    """The shortest digits that give this float32, which are as a rule those that were typed."""
+    """The shortest digits that give this float32, which are usually those that were typed."""
     return float(str(np.float32(number)))
 
 
@@ -49,18 +49,22 @@ class LiveArguments:
     """The settings, and the variables of the arguments that may vary.
 
     Attributes:
-        settings: May be replaced directly if no argument that may vary differs in the new ones.
         optimizer_name: Goes into the names of new variables.
     """
 
     def __init__(self, settings: Settings, host: Host, optimizer_name: str) -> None:
-        self.settings = settings
+        self._settings = settings
         self.optimizer_name = optimizer_name
         self._host = host
         self._runtime = host.runtime
         self._held: dict[str, Variable] = {}
         self._changes: dict[str, Variable] = {}
         self._has_variables = False
+
+    @property
+    def settings(self) -> Settings:
+        """The arguments as they were given. `present` knows of later changes."""
+        return self._settings
 
     def make_variables(self) -> None:
         """Not part of the constructor, because in TensorFlow 1 it ties an optimizer to a graph."""
@@ -118,16 +122,20 @@ class LiveArguments:
 
     # Changing
 
+    def replace_fixed(self, settings: Settings) -> None:
+        """Takes settings in which no argument that may vary is new, so that no variable changes."""
+        self._settings = settings
+
     def reconfigure(self, settings: Settings, name: str) -> None:
         """Takes settings in which one argument is new. No step may have been traced."""
-        self.settings = settings
+        self._settings = settings
         if not self._has_variables:
             return
         self.make_variables()
         if self.is_held(name):
-            self._runtime.store(self._held[name], settings.values()[name])
+            self._runtime.assign(self._held[name], settings.values()[name])
         if name in self._changes and self._runtime.peek(self._changes[name]):
-            self._runtime.store(self._changes[name], 0.0)
+            self._runtime.assign(self._changes[name], 0.0)
 
     def can_adjust(self, name: str, value: Value) -> bool:
         """Whether a step that is already traced can follow this value."""
@@ -140,13 +148,13 @@ class LiveArguments:
         value = 0.0 if value is None else value
         self.make_variables()
         if self.is_held(name):
-            return self._runtime.store(self._held[name], value)
+            return self._runtime.assign(self._held[name], value)
         given = self.settings.values()[name]
         if is_variable(given):
-            return self._runtime.store(given, value)
+            return self._runtime.assign(given, value)
         if isinstance(value, float):
             value = np.float32(value)
         else:
             value = self._runtime.backend().read(value, "float32")
         change = ops.where(value > 0, value, CHANGED_TO_ZERO)
-        return self._runtime.store(self._changes[name], ops.cast(change, "float32"))
+        return self._runtime.assign(self._changes[name], ops.cast(change, "float32"))

@@ -1,7 +1,8 @@
 """Finds what `Rule.for_variable` does to the arguments that may vary.
 
-It runs when a variable is built, but a schedule or a callback changes those arguments at any step.
-So it is shown other values too, and its answers tell a value that it sets from one that it scales.
+It runs once, when a variable is built, but a schedule or a callback changes those arguments at any
+step. So we also call it with three probe values, and fit a line through its answers. The slope is 0
+for a value that it sets, and its factor for one that it scales.
 """
 
 import math

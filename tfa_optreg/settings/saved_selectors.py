@@ -11,10 +11,10 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tfa_optreg.interfaces.runtime import Runtime
+from tfa_optreg.pairing import Lookalikes, Pairs, lookalikes, pair_in_order
 from tfa_optreg.paths import numbered_parts, path_of, split_number, stem_of
 from tfa_optreg.protocols import Config, Value, Variable
 from tfa_optreg.selectors import Selection, Selector, matches
-from tfa_optreg.settings.pairing import Lookalikes, Pairs, lookalikes, pair_in_order
 
 # The keys of a config that are not arguments.
 PATHS = "variable_paths"

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from tfa_optreg import fields, ops
 from tfa_optreg.protocols import Variable
-from tfa_optreg.rules.base import Rule, Slot
+from tfa_optreg.rules.base import Slot
 from tfa_optreg.step import slots as step_slots
 from tfa_optreg.step.formula import Formula
 from tfa_optreg.step.operand import working_dtype
@@ -79,12 +79,6 @@ def layout_of(variable: Variable, formula: Formula, options: Options) -> Layout:
         ambiguous_slots=tuple(slot.name for slot in rule_slots if _is_ambiguous(slot, shape)),
         weight_copies=tuple(name for name in all_arrays if all_arrays[name].initial == "weight"),
     )
-
-
-def shared_slots(rule: Rule, options: Options) -> list[Slot]:
-    """The scalars that are common to all variables, and that a load cannot do without."""
-    counters = [Slot(name, ()) for name in step_slots.option_counters(options)]
-    return rule.shared_slots() + counters
 
 
 def _arrays(

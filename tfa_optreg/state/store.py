@@ -125,11 +125,9 @@ class Store:
     def make_shared(self, rule: Rule, options: Options) -> None:
         """Makes those that are missing. They need a record, to tell their type and device."""
         in_v1_graph = self._runtime.in_v1_graph()
-        # A v1 Saver refuses another type than it saved, and any variable that it did not save.
+        # A v1 Saver refuses another type than it saved.
         counter_dtype = "int32" if in_v1_graph else self._runtime.counter_dtype
-        counters = option_counters(options)
-        if options.skip_nonfinite and (options.max_consecutive_skips or not in_v1_graph):
-            counters.append(SKIPS_IN_A_ROW)
+        counters = option_counters(options, in_v1_graph)
         dtype = self.widest_dtype()
         wanted = {slot.name: PlannedArray((), dtype, slot.initial) for slot in rule.shared_slots()}
         wanted |= dict.fromkeys(counters, PlannedArray((), counter_dtype, 0))

@@ -1,4 +1,4 @@
-"""The option `global_clipnorm`. `Formula.clipped` clips what concerns one variable alone."""
+"""The option `global_clipnorm`. `Formula.prepared_gradient` applies it, and the other limits."""
 
 from collections.abc import Sequence
 

@@ -11,15 +11,28 @@ from tfa_optreg.rules.base import Rule, at_step
 from tfa_optreg.rules.traits import constants, traits_of
 from tfa_optreg.step.storage.packing import Packing
 
-# The scalars of one step, by name. `Step.numbers` lists them. A formula holds none of them, so
-# that its compiled code serves every step, and every optimizer with an equal formula.
+# The scalars of one step, by name. A formula holds none of them, so that its compiled code serves
+# every step, and every optimizer with an equal formula.
+#
+#   each argument's name   its present value, for those that may vary and for a rule's constants
+#   "shared/" and a name   a shared slot's value
+#   "clipvalue", "clipnorm", "seed"   those options
+#   "step"            the number of the optimizer's step, from 1
+#   "done"            how many steps the variable has counted so far. During an update that is one
+#                     less than its step, and for a wrapper's rule it includes the inner step.
+#                     `perform` puts the variable's own count here, if it has one.
+#   "gradient_scale"  what `global_clipnorm` multiplies by, from `order.py`
+#   "rate_factor"     the variable's multiplier, from `Step.job`
+#   "random_key"      from `perform`. None for a variable that has no random stream.
+#
+# `Step.numbers` gives all but the last three. A task that needs no counts gets 0 for them.
 Numbers: TypeAlias = dict[str, Array]
 
 # A rule of any class, which holds one step's numbers as its arguments.
 BoundRule: TypeAlias = Any
 
 # Squares of larger gradients, summed, would overflow, and infinite state ends in NaN.
-_LARGEST_GRADIENT = {"float32": 1e14, "float64": 1e140}
+LARGEST_GRADIENT = {"float32": 1e14, "float64": 1e140}
 
 # The arguments of a rule that `exclude_from_weight_decay` sets to 0.
 _DECAY_ARGUMENTS = ("weight_decay", "adam_weight_decay")
@@ -63,7 +76,7 @@ class Formula:
         wanted = fields.varying(cls) + constants(cls)
         arguments = {name: numbers[name] for name in wanted if name in numbers}
         for name in fields.seeds(cls):
-            arguments[name] = numbers.get("key")
+            arguments[name] = numbers.get("random_key")
         if self.has_multiplier and self.multiplier_scales_rate:
             arguments["learning_rate"] = arguments["learning_rate"] * numbers["rate_factor"]
         if not self.decays:
@@ -83,8 +96,8 @@ class Formula:
         """Whether the option `weight_decay` acts, as it does for a rule without its own."""
         return self.decays and "weight_decay" not in fields.annotations(type(self.rule))
 
-    def decayed_share(self, rule: BoundRule, numbers: Numbers) -> Array:
-        """The share of the weight that the option `weight_decay` takes away."""
+    def decay_fraction(self, rule: BoundRule, numbers: Numbers) -> Array:
+        """The fraction of the weight that the option `weight_decay` takes away."""
         rate = getattr(rule, "learning_rate", 1.0) if self.decay_follows_rate else 1.0
         return rate * numbers["weight_decay"]
 
@@ -92,8 +105,8 @@ class Formula:
         """Whether any of the three options for clipping acts."""
         return self.clips_value or self.clips_norm or "gradient_scale" in numbers
 
-    def clipped(self, gradient: Array, numbers: Numbers) -> Array:
-        """The gradient as the rule gets it."""
+    def prepared_gradient(self, gradient: Array, numbers: Numbers) -> Array:
+        """The gradient as the rule gets it: clipped, and capped where its square may overflow."""
         if self.clips_value:
             gradient = ops.clip(gradient, -numbers["clipvalue"], numbers["clipvalue"])
         if "gradient_scale" in numbers:
@@ -132,6 +145,6 @@ class Formula:
 
 
 def _capped(gradient: Array) -> Array:
-    largest = _LARGEST_GRADIENT[ops.dtype(gradient)]
+    largest = LARGEST_GRADIENT[ops.dtype(gradient)]
     # inf - inf is NaN, so an infinite gradient stays non-finite after clipping.
     return ops.clip(gradient, -largest, largest) + (gradient - gradient)

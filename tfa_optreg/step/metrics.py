@@ -37,7 +37,7 @@ class _Snapshot(NamedTuple):
 @contextlib.contextmanager
 def measured(step: Step, operands: Sequence[Operand], numbers: Numbers) -> Iterator[None]:
     """A scope around the operands' update, which measures it if the step has totals."""
-    if not step.totals or not operands:
+    if not step.metric_totals or not operands:
         yield
         return
     backend = step.backend
@@ -59,9 +59,9 @@ def measured(step: Step, operands: Sequence[Operand], numbers: Numbers) -> Itera
         "weight_norm": ops.sqrt(ops.sum(backend.stack(sizes))),
     }
     for name, value in measures.items():
-        backend.increment(step.totals[name], value)
+        backend.increment(step.metric_totals[name], value)
     rate = shared_slots.effective_rate(step, numbers)
-    backend.assign(step.totals["rate"], backend.read(rate, "float32"))
+    backend.assign(step.metric_totals["rate"], backend.read(rate, "float32"))
 
 
 @entry_point
@@ -74,7 +74,7 @@ def measure_gradients(step: Step, operands: Sequence[Operand]) -> None:
     is_finite = ops.isfinite(norm)
     measures = {"steps": ops.ones_like(norm), "gradient_norm": norm, "clipped": is_clipped}
     for name, value in measures.items():
-        step.backend.increment(step.totals[name], ops.where(is_finite, value, 0.0))
+        step.backend.increment(step.metric_totals[name], ops.where(is_finite, value, 0.0))
 
 
 def _gradient_measures(step: Step, operands: Sequence[Operand]) -> tuple[Array, Array]:

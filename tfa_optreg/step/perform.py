@@ -33,29 +33,29 @@ class DeviceHints(NamedTuple):
 
 def perform(task: Task, formula: Formula, stored: Inputs, hints: DeviceHints) -> Result:
     """The result holds only what changed, in the types in which it is stored."""
-    dtype = ops.dtype(stored.numbers["step"])
+    dtype = ops.dtype(stored.numbers["step"])  # All numbers come in the working type.
     weight = _cast_if_given(stored.weight, dtype)
     gradient = _cast_if_given(stored.gradient, dtype)
     slots = _unpacked_slots(formula, stored.state, dtype, hints)
     shared = _shared_slots(stored.numbers)
     own_count = stored.state.get(OWN_COUNT)
     done = stored.numbers["done"] if own_count is None else ops.cast(own_count, dtype)
-    key = _random_key(stored, hints.word)
-    numbers = stored.numbers | {"done": done, "key": key}
+    random_key = _random_key(stored, hints.word)
+    numbers = stored.numbers | {"done": done, "random_key": random_key}
 
     result = task(formula, Inputs(weight, gradient, shared | slots, numbers))
 
     _check_result(formula, result, weight, slots, shared)
     new_weight = None
     if result.weight is not None and result.weight is not weight:
-        new_weight = _in_stored_type(formula, result.weight, ops.dtype(stored.weight), key)
+        new_weight = _in_stored_type(formula, result.weight, ops.dtype(stored.weight), random_key)
     changed = _changed_slots(slots, result.slots)
     if formula.packings:
         if hints.barrier is not None and new_weight is not None:
             # The weight is computed from the old slots. Unless XLA knows that this is done before
             # the new slots are written, it copies the old ones.
-            new_weight, key = hints.barrier(new_weight, key)
-        changed = codec.pack(formula.packings, changed, bits.hashed(key), unchanged=slots)
+            new_weight, random_key = hints.barrier(new_weight, random_key)
+        changed = codec.pack(formula.packings, changed, bits.hashed(random_key), unchanged=slots)
     if result.is_step and own_count is not None:
         changed[OWN_COUNT] = own_count + 1
     return Result(new_weight, changed, result.sums)
@@ -88,9 +88,9 @@ def _random_key(stored: Inputs, word: str) -> Array:
     return bits.hashed(bits.hashed(stream + bits.hashed(seed)) + steps)
 
 
-def _in_stored_type(formula: Formula, weight: Array, dtype: str, key: Array) -> Array:
-    if formula.rounds_at_random and key is not None:
-        return rounding.rounded_weight(weight, dtype, key)
+def _in_stored_type(formula: Formula, weight: Array, dtype: str, random_key: Array) -> Array:
+    if formula.rounds_at_random and random_key is not None:
+        return rounding.rounded_weight(weight, dtype, random_key)
     return ops.cast(weight, dtype)
 
 

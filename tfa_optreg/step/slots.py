@@ -15,7 +15,7 @@ ACCUMULATED_STEPS = "accumulated_steps"
 SKIPPED_STEPS = "skipped_steps"
 SKIPS_IN_A_ROW = "skips_in_a_row"
 
-# Kept beside a rule's slots, but never passed to the rule.
+# A variable's tallies. They are kept beside its rule's slots, but never passed to the rule.
 TALLIES = (OWN_COUNT, RANDOM_STREAM)
 
 
@@ -30,11 +30,14 @@ def option_slots(options: Options, shape: tuple[int, ...]) -> list[Slot]:
     return slots
 
 
-def option_counters(options: Options) -> list[str]:
+def option_counters(options: Options, in_v1_graph: bool) -> list[str]:
     """The counters that the options add to the whole optimizer."""
     counters = []
     if options.accumulates:
         counters.append(ACCUMULATED_STEPS)
     if options.skip_nonfinite:
         counters.append(SKIPPED_STEPS)
+        # A v1 Saver refuses a graph with a variable that it did not save, so none is spare.
+        if options.max_consecutive_skips or not in_v1_graph:
+            counters.append(SKIPS_IN_A_ROW)
     return counters

@@ -31,7 +31,7 @@ class Step:
         count: The optimizer's count of its steps.
         shared: The rule's shared slots, and the options' counters.
         ema_copies_first: See `KerasAverage`.
-        totals: The variables of `metrics.TOTALS`, or none if the step is not measured.
+        metric_totals: The variables of `metrics.TOTALS`, or none if the step is not measured.
     """
 
     backend: Backend
@@ -43,7 +43,7 @@ class Step:
     count: Variable
     shared: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
     ema_copies_first: bool = True
-    totals: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
+    metric_totals: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
 
     def run(self, task: Task, operands: Sequence[Operand], numbers: Numbers) -> list[Sums]:
         """Performs a task for each operand, stores what changed, and gives parts of its sums."""

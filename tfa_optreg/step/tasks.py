@@ -17,11 +17,7 @@ Sums: TypeAlias = Mapping[str, Array]
 
 
 class Inputs(NamedTuple):
-    """What a task is given, all in the working precision.
-
-    Among the numbers, "step" is the optimizer's step, counted from 1, and "done" is how many steps
-    this variable has taken.
-    """
+    """What a task is given, all in the working precision."""
 
     weight: Array
     gradient: Array
@@ -51,8 +47,8 @@ def update(formula: Formula, inputs: Inputs) -> Result:
     weight, gradient, state, numbers = inputs
     rule = formula.bind(numbers)
     if formula.uses_decay_option and "weight_decay" in numbers:
-        weight = weight - formula.decayed_share(rule, numbers) * weight
-    gradient = formula.clipped(gradient, numbers)
+        weight = weight - formula.decay_fraction(rule, numbers) * weight
+    gradient = formula.prepared_gradient(gradient, numbers)
     weight, slots = rule.update(weight, gradient, state, numbers["done"] + 1)
     if formula.has_multiplier and not formula.multiplier_scales_rate:
         weight = inputs.weight + numbers["rate_factor"] * (weight - inputs.weight)
@@ -76,7 +72,7 @@ def follow(formula: Formula, inputs: Inputs) -> Result:
 def measure(formula: Formula, inputs: Inputs) -> Result:
     """Gives the variable's parts of the sums that the rule's shared slots need."""
     weight, gradient, state, numbers = inputs
-    gradient = formula.clipped(gradient, numbers)
+    gradient = formula.prepared_gradient(gradient, numbers)
     rule = formula.bind(numbers)
     return Result(sums=rule.measure(weight, gradient, state, numbers["done"] + 1))
 
@@ -92,8 +88,8 @@ def zero_if_finite(formula: Formula, inputs: Inputs) -> Result:
 
 def decay(formula: Formula, inputs: Inputs) -> Result:
     """Applies the option `weight_decay` alone."""
-    share = formula.decayed_share(formula.bind(inputs.numbers), inputs.numbers)
-    return Result(inputs.weight - share * inputs.weight)
+    fraction = formula.decay_fraction(formula.bind(inputs.numbers), inputs.numbers)
+    return Result(inputs.weight - fraction * inputs.weight)
 
 
 def constrain(constraint: Callable[[Array], Array], formula: Formula, inputs: Inputs) -> Result:

@@ -37,7 +37,7 @@ def follow(step: Step, count_before: Array) -> None:
     rule = step.rule
     assert isinstance(rule, WrapperRule)
     count = step.backend.scalar(step.count)
-    is_due = _count_for_each_variable(step, count_before, count)
+    is_due = _advance_own_counts(step, count_before, count)
     done = count - rule.delay()
     if defines(rule, "is_due"):
         is_due = is_due & is_any(rule.is_due(step.own_counts(step.operands, done)))
@@ -55,7 +55,7 @@ def follow(step: Step, count_before: Array) -> None:
 def follow_by_method(step: Step, count_before: Array, averager: Averager) -> None:
     """Calls `average_op` for each variable, if the inner optimizer has stepped."""
     count = step.backend.scalar(step.count)
-    has_stepped = _count_for_each_variable(step, count_before, count)
+    has_stepped = _advance_own_counts(step, count_before, count)
 
     def call_method() -> None:
         for operand in step.operands:
@@ -65,7 +65,7 @@ def follow_by_method(step: Step, count_before: Array, averager: Averager) -> Non
     step.backend.when(has_stepped, call_method)
 
 
-def _count_for_each_variable(step: Step, count_before: Array, count: Array) -> Array:
+def _advance_own_counts(step: Step, count_before: Array, count: Array) -> Array:
     """Raises the own counts if there was a step after the rule's delay, and gives whether so."""
     has_stepped = (count > count_before) & (count > delay_of(step.rule))
     own_counts = [

@@ -28,9 +28,10 @@ class Stepper(Node):
     """Its subclasses are in `rule.py`, `wrapper.py` and `groups.py`.
 
     Attributes:
-        has_stepped: Whether a step has run or been traced. Only variables can change one then.
+        has_stepped: Whether a step has run or been traced. After that, an argument can change
+            only through its variable.
         is_inner: Whether another of our optimizers holds this one.
-        totals: The variables in which steps are measured, while they are.
+        metric_totals: The variables in which steps are measured, while they are.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Stepper(Node):
         self.surroundings = Surroundings(host)
         self.has_stepped = False
         self.is_inner = False
-        self.totals: dict[str, Variable] = {}
+        self.metric_totals: dict[str, Variable] = {}
         self.compiled_code: CompiledCode = {}
         self._optimizer: weakref.ref[Optimizer] | None = None  # Weak, because it holds us.
         self._warned: set[str] = set()
@@ -83,7 +84,7 @@ class Stepper(Node):
         """Names that `get` and `set` pass on to an inner optimizer."""
         return frozenset()
 
-    def shares(self, variables: Sequence[Variable]) -> list[tuple[Inner, list[Variable]]]:
+    def split_by_inner(self, variables: Sequence[Variable]) -> list[tuple[Inner, list[Variable]]]:
         """Each inner optimizer that trains any of these variables, with those that it trains."""
         return [(inner, list(variables)) for inner in self.inners if variables]
 
@@ -91,7 +92,7 @@ class Stepper(Node):
         return [selector for found in self.settings.selectors().values() for selector in found]
 
     def _resolve_selectors(self, resolver: Resolver) -> None:
-        self.arguments.settings = self.settings.with_selectors(resolver.resolve)
+        self.arguments.replace_fixed(self.settings.with_selectors(resolver.resolve))
 
     # Its parts
 
@@ -143,6 +144,14 @@ class Stepper(Node):
         selectors = [*self.selectors(), *more_selectors]
         return self.surroundings.paths(variables, selectors, self.rule_defines("for_variable"))
 
+    def rename(self, name: str) -> None:
+        """Also in the paths of its variables."""
+        for listed in self.state_variables():
+            self.host.rename(listed.variable, path_of(listed.variable).replace(self.name, name, 1))
+        self.name = name
+        self.arguments.optimizer_name = name
+        self.state.rename(name)
+
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
@@ -156,31 +165,39 @@ class Stepper(Node):
             stepper._build_own_scalars()
 
     def _build_own_scalars(self) -> None:
-        _ = self.iterations
+        _ = self.iterations  # Asking for the count makes it, in a stock inner optimizer too.
         self.arguments.make_variables()
 
     def build(self, variables: Sequence[Variable]) -> None:
         given = list({self.runtime.key(variable): variable for variable in variables}.values())
         new = [variable for variable in given if not self.state.has(variable)]
-        for variable in new:
-            _check_trainable(variable)
-        if new and self.surroundings.saved_paths.paths:
-            self._resolve_selectors(self.surroundings.take_resolver(self.known_variables(new)))
-        if new and len(new) == len(given) and self.has_stepped and not self.is_inner:
-            self._warn_of_reuse()
+        if new:
+            self._meet(new, are_all_new=len(new) == len(given))
         self.state.unretire(given)
         self._build_own_scalars()
-        for inner, share in self.shares(given):
+        for inner, its_variables in self.split_by_inner(given):
             with self.host.naming(inner.node.name):
-                inner.node.build(share)
-        if not new:
-            return
+                inner.node.build(its_variables)
+        if new:
+            self._make_slots(new)
+            self.put_in_order(given)
+            self._make_paths_unique()
+
+    def _meet(self, new: Sequence[Variable], are_all_new: bool) -> None:
+        """What must be done about new variables before anything is made for them."""
+        for variable in new:
+            _check_trainable(variable)
+        if self.surroundings.saved_paths().paths:
+            self._resolve_selectors(self.surroundings.take_resolver(self.known_variables(new)))
+        seems_reused = are_all_new and self.has_stepped and not self.is_inner
+        if seems_reused:
+            self._warn_of_reuse()
+
+    def _make_slots(self, new: Sequence[Variable]) -> None:
         settings = self.settings
         for variable, path in zip(new, self.paths(new), strict=True):
             self.state.add(variable, path, settings.treatment(path, variable), settings.options)
         self.state.make_shared(settings.rule, settings.options)
-        self.put_in_order(given)
-        self._make_paths_unique()
 
     def put_in_order(self, variables: Sequence[Variable]) -> None:
         """Keras 3 hands over gradients in the order of the latest build, if that had them all."""

@@ -8,7 +8,7 @@ from tfa_optreg.steppers.base import Stepper
 def of_arguments(stepper: Stepper) -> Config:
     """Their present values, with the list of paths that their selections refer to."""
     settings = stepper.settings
-    lists_paths_anew = stepper.selectors() and not stepper.surroundings.saved_paths.paths
+    lists_paths_anew = stepper.selectors() and not stepper.surroundings.saved_paths().paths
     known = stepper.known_variables() if lists_paths_anew else []
     values = {name: stepper.arguments.present(name) for name in settings.values()}
     if settings.undecayed:

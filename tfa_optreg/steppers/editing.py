@@ -9,7 +9,8 @@ from tfa_optreg.protocols import Op, Value
 from tfa_optreg.settings import doubts
 from tfa_optreg.settings.live import AssignableFloat
 from tfa_optreg.settings.settings import RATE, Settings
-from tfa_optreg.state.layout import layout_of, shared_slots
+from tfa_optreg.state.layout import layout_of
+from tfa_optreg.step.slots import option_counters
 from tfa_optreg.steppers.base import Stepper
 
 
@@ -95,7 +96,7 @@ def _needs_other_state(stepper: Stepper, new: Settings) -> bool:
     variables = stepper.state.variables()
     if not variables:
         return False
-    if set(shared_slots(new.rule, new.options)) != set(shared_slots(old.rule, old.options)):
+    if _shared_state(stepper, new) != _shared_state(stepper, old):
         return True
     new_selectors = [selector for found in new.selectors().values() for selector in found]
     for variable, path in zip(variables, stepper.paths(variables, new_selectors), strict=True):
@@ -103,6 +104,11 @@ def _needs_other_state(stepper: Stepper, new: Settings) -> bool:
         if not new_layout.has_arrays_of(stepper.state.record_of(variable).layout):
             return True
     return False
+
+
+def _shared_state(stepper: Stepper, settings: Settings) -> set[object]:
+    counters = option_counters(settings.options, stepper.runtime.in_v1_graph())
+    return {*settings.rule.shared_slots(), *counters}
 
 
 def _other_state_error(name: str, given: Value) -> AttributeError:

@@ -43,16 +43,16 @@ class GroupStepper(OuterStepper):
         request = requests.checked(self, request)
         if not self.has_stepped:
             self._warn_of_empty_groups()
-        if self.settings.options.global_clipnorm or self.totals:
+        if self.settings.options.global_clipnorm or self.metric_totals:
             request = request._replace(gradients=self._measured_and_clipped(request))
         runtime = self.runtime
         inner_counts = [inner.node.iterations for inner in self.inners]
         with fetching.ahead(self, request.gradients):
             total_before = wrapping.total_of(runtime.backend(), inner_counts)
             result = total_before
-            for inner, share in self._split(request):
+            for inner, its_request in self._split(request):
                 with runtime.after(result):
-                    result = self._step_inner(inner, share)
+                    result = self._step_inner(inner, its_request)
             steps = replicas.steps_for(self, [self.state.record_of(request.variables[0])])
             with runtime.after(result):
                 counted = [
@@ -67,7 +67,7 @@ class GroupStepper(OuterStepper):
         key = self.runtime.key
         by_key = dict(zip(map(key, request.variables), request.gradients, strict=True))
         found = []
-        for inner, variables in self.shares(request.variables):
+        for inner, variables in self.split_by_inner(request.variables):
             gradients = [by_key[key(variable)] for variable in variables]
             found.append((inner, request._replace(gradients=gradients, variables=variables)))
         return found
@@ -85,7 +85,7 @@ class GroupStepper(OuterStepper):
         operands = [record.operand(ReplicaView(), gradient) for record, gradient in pairs]
         with backend.checked(operands) as checked:
             moving = without_scales(checked)
-            if self.totals and moving:
+            if self.metric_totals and moving:
                 for step in replicas.steps_for(self, records[:1]):
                     metrics.measure_gradients(step, moving)
             if not options.global_clipnorm:
@@ -98,7 +98,7 @@ class GroupStepper(OuterStepper):
 
     # Groups
 
-    def shares(self, variables: Sequence[Variable]) -> list[tuple[Inner, list[Variable]]]:
+    def split_by_inner(self, variables: Sequence[Variable]) -> list[tuple[Inner, list[Variable]]]:
         newcomers = self._membership.newcomers(variables)
         if newcomers:
             self._membership.admit(newcomers, self.paths(newcomers))
@@ -116,7 +116,7 @@ class GroupStepper(OuterStepper):
 
     def _member_paths(self) -> list[list[str]]:
         """The paths of each group's known variables. A config has those before it has variables."""
-        saved = self.surroundings.saved_paths
+        saved = self.surroundings.saved_paths()
         if saved.paths:
             return [saved.chosen_by(group) for group in self._membership.selectors]
         known = self.known_variables()

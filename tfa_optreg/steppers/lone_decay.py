@@ -13,8 +13,10 @@ from tfa_optreg.step.options import Options
 from tfa_optreg.step.step import Step
 
 
-def decay(runtime: Runtime, variables: Sequence[Variable], share: Varying, count: Variable) -> Op:
-    """Takes a share of each weight away, on every replica. A schedule for it follows `count`."""
+def decay(
+    runtime: Runtime, variables: Sequence[Variable], fraction: Varying, count: Variable
+) -> Op:
+    """Takes a fraction of each weight away, on every replica. A schedule for it follows `count`."""
     formula = Formula(Rule())
     results = []
     for view in runtime.replica_views(variables):
@@ -24,7 +26,7 @@ def decay(runtime: Runtime, variables: Sequence[Variable], share: Varying, count
             engine=choice.choose(backend, runtime.allows_compiling(), compiled_code={}),
             rule=formula.rule,
             options=Options(),
-            arguments={"weight_decay": share},
+            arguments={"weight_decay": fraction},
             operands=[Operand(formula, view.copy_of(v), working_dtype(v)) for v in variables],
             count=view.copy_of(count),
         )

@@ -28,7 +28,7 @@ def _keeps_totals(stepper: Stepper) -> bool:
 
 
 def start(stepper: Stepper) -> None:
-    if stepper.totals:
+    if stepper.metric_totals:
         return
     beside = next(iter(stepper.state.unretired_variables()), None)
     totals = {}
@@ -36,16 +36,16 @@ def start(stepper: Stepper) -> None:
         for name in metrics.TOTALS:
             wanted = NewVariable(stepper.name, f"total_{name}", 0.0, (), "float32")
             totals[name] = stepper.host.new_variable(wanted)
-    stepper.totals = totals
+    stepper.metric_totals = totals
 
 
 def stop(stepper: Stepper) -> None:
-    stepper.totals = {}
+    stepper.metric_totals = {}
 
 
 def read(steppers: Sequence[Stepper]) -> dict[str, float]:
     """The means over the steps since the last reading. Groups count as parts of one vector."""
-    if not steppers or not all(stepper.totals for stepper in steppers):
+    if not steppers or not all(stepper.metric_totals for stepper in steppers):
         raise RuntimeError(
             "Nothing is being measured. Call track_metrics() before the step is traced."
         )
@@ -72,8 +72,8 @@ def read(steppers: Sequence[Stepper]) -> dict[str, float]:
 def _take_totals(stepper: Stepper) -> dict[str, float]:
     """Reads the totals, and sets them back to 0."""
     runtime = stepper.runtime
-    values = {name: float(runtime.numpy(total)) for name, total in stepper.totals.items()}
-    for total in stepper.totals.values():
+    values = {name: float(runtime.numpy(total)) for name, total in stepper.metric_totals.items()}
+    for total in stepper.metric_totals.values():
         runtime.fill(total, 0.0)
     return values
 

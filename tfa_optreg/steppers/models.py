@@ -1,6 +1,5 @@
 """What a tree of steppers is told when a model takes it."""
 
-from tfa_optreg.paths import path_of
 from tfa_optreg.protocols import Model
 from tfa_optreg.steppers.base import Stepper
 
@@ -24,15 +23,5 @@ def follow_jit_compile(root: Stepper, model_refuses_xla: bool) -> None:
         turns_off = model_refuses_xla and is_on
         turns_on_again = not (model_refuses_xla or is_on) and stepper.surroundings.model_refused_xla
         if turns_off or turns_on_again:
-            stepper.arguments.settings = stepper.settings.replaced(jit_compile=turns_on_again)
+            stepper.arguments.replace_fixed(stepper.settings.replaced(jit_compile=turns_on_again))
             stepper.surroundings.model_refused_xla = turns_off
-
-
-def rename(stepper: Stepper, name: str) -> None:
-    """Gives the stepper another name, in the paths of its variables too."""
-    for listed in stepper.state_variables():
-        path = path_of(listed.variable).replace(stepper.name, name, 1)
-        stepper.host.rename(listed.variable, path)
-    stepper.name = name
-    stepper.arguments.optimizer_name = name
-    stepper.state.rename(name)

@@ -81,7 +81,7 @@ class Node(abc.ABC):
 
     @abc.abstractmethod
     def assign_averages(self, variables: Sequence[Variable]) -> Op:
-        """Puts those weights into the variables."""
+        """Puts those weights into the variables. A wrapper that averages gives its op."""
 
     @abc.abstractmethod
     def ema_averages(self) -> list[StateVariable]:

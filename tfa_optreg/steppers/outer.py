@@ -30,7 +30,7 @@ class OuterStepper(Stepper):
 
     def inner_of(self, variable: Variable) -> Inner:
         """The inner optimizer that trains a variable."""
-        ((inner, _),) = self.shares([variable])
+        ((inner, _),) = self.split_by_inner([variable])
         return inner
 
     def weight_decay_of(self, variable: Variable) -> Varying:
@@ -40,12 +40,14 @@ class OuterStepper(Stepper):
         return any(inner.node.has_averages() for inner in self.inners)
 
     def assign_averages(self, variables: Sequence[Variable]) -> Op:
-        for inner, share in self._trained_shares(variables):
-            inner.node.assign_averages(share)
+        for inner, its_variables in self._trained_by_inner(variables):
+            inner.node.assign_averages(its_variables)
 
     def finalize(self, variables: Sequence[Variable]) -> None:
-        for inner, share in self._trained_shares(variables):
-            inner.node.finalize(share)
+        for inner, its_variables in self._trained_by_inner(variables):
+            inner.node.finalize(its_variables)
 
-    def _trained_shares(self, variables: Sequence[Variable]) -> list[tuple[Inner, list[Variable]]]:
-        return self.shares([record.variable for record in self.state.trained(variables)])
+    def _trained_by_inner(
+        self, variables: Sequence[Variable]
+    ) -> list[tuple[Inner, list[Variable]]]:
+        return self.split_by_inner([record.variable for record in self.state.trained(variables)])

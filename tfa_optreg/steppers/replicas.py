@@ -37,7 +37,7 @@ def steps_for(
             count=view.copy_of(count),
             shared=view.copies_of(stepper.state.shared()),
             ema_copies_first=stepper.host.ema_copies_first,
-            totals=view.copies_of(stepper.totals),
+            metric_totals=view.copies_of(stepper.metric_totals),
         )
         steps.append(step)
     return steps

@@ -38,12 +38,14 @@ def _warn_if_meant_to_be_lazy(root: Stepper) -> None:
         )
 
 
-def warn_of_idle_selectors(stepper: Stepper) -> None:
+def warn_of_useless_selectors(stepper: Stepper) -> None:
     """For the first step, when the variables are known."""
     if not stepper.selectors():
         return
     model = stepper.surroundings.model()
     in_model = [] if model is None else list(filter(is_variable, model.weights))
     paths = stepper.paths([*stepper.state.unretired_variables(), *in_model])
-    for message in doubts.idle_selectors(stepper.settings, paths, has_all_weights=bool(in_model)):
+    for message in doubts.useless_selectors(
+        stepper.settings, paths, has_all_weights=bool(in_model)
+    ):
         stepper.warn_once(message, message)

@@ -24,7 +24,7 @@ class RuleStepper(Stepper):
     def apply(self, request: StepRequest) -> Op:
         request = requests.checked(self, request)
         if not self.has_stepped:
-            requests.warn_of_idle_selectors(self)
+            requests.warn_of_useless_selectors(self)
             self._warn_of_lost_steps(request.variables)
         by_key = self._summed_over_replicas(request)
         records = self._taking_part(by_key, request.only_decayed)
@@ -90,8 +90,8 @@ class RuleStepper(Stepper):
     def get(self, name: str) -> Value:
         if name == "skipped_steps":
             return self.state.shared().get(SKIPPED_STEPS, 0)
-        if name not in self.settings.values():
-            return 1.0  # The rate of a rule that has none. Keras's callbacks log every optimizer's.
+        if name == RATE and RATE not in self.settings.values():
+            return 1.0  # The rule has none, but Keras's callbacks log every optimizer's.
         value = editing.read(self, name)
         if name == RATE and is_function(value) and self.host.is_new_style:
             return self.next_rate()  # There, the attribute is a schedule's value, as in Keras.
@@ -120,7 +120,7 @@ class RuleStepper(Stepper):
         self.set("exclude_from_weight_decay", earlier + clean("var_names", patterns, Selectors))
         if variables:
             undecayed = (*self.settings.undecayed, Selection(tuple(variables)))
-            self.arguments.settings = dataclasses.replace(self.settings, undecayed=undecayed)
+            self.arguments.replace_fixed(dataclasses.replace(self.settings, undecayed=undecayed))
             editing.renew_treatments(self)
 
     def weight_decay_of(self, variable: Variable) -> Varying:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.paths import path_of
-from tfa_optreg.protocols import Model, Variable, is_variable
+from tfa_optreg.protocols import Config, Model, Variable, is_variable
 from tfa_optreg.selectors import Selection, Selector, VariablePath
 from tfa_optreg.settings.saved_selectors import Resolver, SavedPaths
 
@@ -14,12 +14,11 @@ class Surroundings:
     """The model, if it is known, and the paths that a config has brought.
 
     Attributes:
-        saved_paths: From a config. They are dropped once its selectors have been resolved.
         model_refused_xla: Whether `jit_compile` is off only because the model was compiled so.
     """
 
     def __init__(self, host: Host) -> None:
-        self.saved_paths = SavedPaths()
+        self._saved_paths = SavedPaths()
         self.model_refused_xla = False
         self._host = host
         self._runtime = host.runtime
@@ -68,10 +67,18 @@ class Surroundings:
 
     # Selectors in configs
 
+    def note_config(self, config: Config) -> None:
+        """Keeps the paths that its selectors refer to, until those are resolved."""
+        self._saved_paths = SavedPaths.from_config(config)
+
+    def saved_paths(self) -> SavedPaths:
+        """Empty unless a config's selectors are still to be resolved."""
+        return self._saved_paths
+
     def paths_for_config(self, known: Sequence[Variable]) -> SavedPaths:
         """The list that a new config's selections refer to."""
-        if self.saved_paths.paths:
-            return self.saved_paths
+        if self._saved_paths.paths:
+            return self._saved_paths
         paths = tuple(map(path_of, known))
         in_model_order = self.built_model() is not None
         if in_model_order and self._host.weights_keep_order:
@@ -80,7 +87,7 @@ class Surroundings:
 
     def take_resolver(self, known: Sequence[Variable]) -> Resolver:
         """Gives up the saved paths, for what gives the config's selectors their meaning."""
-        saved, self.saved_paths = self.saved_paths, SavedPaths()
+        saved, self._saved_paths = self._saved_paths, SavedPaths()
         if saved.in_model_order is None and self._host.weights_keep_order:
             saved = SavedPaths(saved.paths, in_model_order=True)
         model = self.built_model()

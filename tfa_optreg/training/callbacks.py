@@ -130,7 +130,7 @@ def _metrics_class(library: ModuleType) -> type:
                     'OptimizerMetrics needs one of tfa_optreg\'s rules, such as "tfa_optreg>Adam".'
                 )
             # Those that the user has turned on stay on after `fit`.
-            self._started = [stepper for stepper in self._measured if not stepper.totals]
+            self._started = [stepper for stepper in self._measured if not stepper.metric_totals]
             for stepper in self._started:
                 measuring.start(stepper)
             self._trace_step_again()

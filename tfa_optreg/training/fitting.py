@@ -68,7 +68,7 @@ def _around_train_begin(callbacks: CallbackList) -> Iterator[None]:
         if skip_watch is not None:
             _watched_fits[callbacks] = _WatchedFit(skip_watch, host.steps_per_execution(model))
     for optimizer in schedule_free_optimizers:
-        loader_of(optimizer).settle(model.trainable_variables)
+        loader_of(optimizer).apply_waiting_load(model.trainable_variables)
         to_training_point(synced_stepper_of(optimizer))
 
 

@@ -39,7 +39,7 @@ class CheckpointedBySlotName(Checkpointed):
         return bool(vars(self).get("_self_is_native", hosts.in_v1_graph()))
 
     def _slot_names_for_asker(self) -> list[str]:
-        self._internals.loader.settle_checkpoint()
+        self._internals.loader.apply_waiting_checkpoint()
         state = self._internals.stepper.state
         if not self._shows_slots_to_saver():
             return state.slot_names()
@@ -51,7 +51,7 @@ class CheckpointedBySlotName(Checkpointed):
         return [name_class(name) for name in state.stored_array_names()]
 
     def _slot_for_asker(self, variable: Variable, name: str) -> Array:
-        self._internals.loader.settle()
+        self._internals.loader.apply_waiting_load()
         state = self._internals.stepper.state
         if not isinstance(name, _NameForSaver):
             return state.slot(variable, name)

@@ -26,7 +26,7 @@ class Writer(Trackable):
 
     def get_slot_names(self) -> list[str]:
         """A saver calls this first, and then `get_slot` with every object that it saves."""
-        self._internals.loader.settle_checkpoint()
+        self._internals.loader.apply_waiting_checkpoint()
         self._linked.clear()
         self._indices = self._internals.stepper.state.indices()
         return ["link"]
@@ -56,7 +56,7 @@ class Writer(Trackable):
 
     def _tensors(self) -> dict[str, tf.Tensor]:
         loader = self._internals.loader
-        if loader.is_waiting():
+        if loader.has_unapplied_load():
             arrays = loader.arrays()
         else:
             arrays = manifest.write(self._internals.stepper, every_argument=True)

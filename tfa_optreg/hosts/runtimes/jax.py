@@ -14,7 +14,7 @@ from tfa_optreg.step.backends.jax import JaxBackend
 
 class JaxRuntime(Runtime):
     alarms_when_compiled = False
-    is_stateless = True
+    needs_listed_state = True
 
     def backend(self, has_skip_limit: bool = False) -> JaxBackend:
         # Keras's own loops are watched from outside. A user's loop can be stopped only from inside.

@@ -84,7 +84,7 @@ class TensorFlowRuntime(Runtime):
 
     # Writing and making variables
 
-    def store(self, variable: tf.Variable, value: Array) -> Op:
+    def assign(self, variable: tf.Variable, value: Array) -> Op:
         if not _is_plain_value(value):
             return variable.assign(tf.cast(value, variable.dtype))
         if not self.in_v1_graph():

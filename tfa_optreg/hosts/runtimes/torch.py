@@ -29,8 +29,8 @@ def untraced(function: Function) -> Function:
 
 class TorchRuntime(Runtime):
     def backend(self, has_skip_limit: bool = False) -> TorchBackend:
-        is_stateless = private.find(keras, private.IN_STATELESS_SCOPE)()
-        return TorchBackend(keras.ops.convert_to_tensor, is_stateless, _readout.get())
+        in_stateless_scope = private.find(keras, private.IN_STATELESS_SCOPE)()
+        return TorchBackend(keras.ops.convert_to_tensor, in_stateless_scope, _readout.get())
 
     def numpy(self, value: Array) -> np.ndarray:
         value = tensor_of(value)

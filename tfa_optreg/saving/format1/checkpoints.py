@@ -10,7 +10,7 @@ from tfa_optreg.paths import path_of
 from tfa_optreg.saving.format1 import children, positions
 from tfa_optreg.saving.identity import Description
 from tfa_optreg.saving.inventory import Links
-from tfa_optreg.saving.saved import FOREIGN, Key, SavedArray, SavedState
+from tfa_optreg.saving.saved import FOREIGN, ArrayKey, SavedArray, SavedState
 from tfa_optreg.saving.sources import Checkpoint, CheckpointSource, Source
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.state.record import Record
@@ -45,11 +45,13 @@ def read(root: Stepper, saved_root: SavedObject, checkpoint: Checkpoint) -> Sour
         return Source(FOREIGN)
     numbers = sorted({slot.owner_number for each in objects for slot in each.slots})
     index_of_number = {number: index for index, number in enumerate(numbers)}
-    arrays: dict[Key, SavedArray] = {}
+    arrays: dict[ArrayKey, SavedArray] = {}
     for place, saved_object in enumerate(objects):
         arrays |= _scalars(nodes, place, saved_object)
         for slot in saved_object.slots:
-            arrays[Key(place, "slot", slot.name, index_of_number[slot.owner_number])] = slot.array
+            arrays[ArrayKey(place, "slot", slot.name, index_of_number[slot.owner_number])] = (
+                slot.array
+            )
 
     saved = SavedState(arrays, variables=[_UNDESCRIBED] * len(numbers))
     by_slot_name = _BySlotName(saved, checkpoint, dict(enumerate(numbers)))
@@ -71,9 +73,11 @@ def _is_stock_in_our_place(node: Node, saved_object: SavedObject) -> bool:
     return isinstance(node, Stepper) and not _STOCK_CHILDREN.isdisjoint(saved_object.children())
 
 
-def _scalars(nodes: Sequence[Node], place: int, saved_object: SavedObject) -> dict[Key, SavedArray]:
+def _scalars(
+    nodes: Sequence[Node], place: int, saved_object: SavedObject
+) -> dict[ArrayKey, SavedArray]:
     """An optimizer's counts, arguments and shared slots."""
-    found: dict[Key, SavedArray] = {}
+    found: dict[ArrayKey, SavedArray] = {}
     for name, child in saved_object.children().items():
         if child.value is None:
             continue
@@ -82,19 +86,19 @@ def _scalars(nodes: Sequence[Node], place: int, saved_object: SavedObject) -> di
         elif name == "iter":
             # Addons' wrappers hold their inner optimizer's count. Ours held one that never moved.
             counting = next(n for n in range(place, len(nodes)) if nodes[n].has_own_count)
-            found[Key(counting, "count", "iterations")] = child.value
+            found[ArrayKey(counting, "count", "iterations")] = child.value
     return found
 
 
-def _possible_keys(place: int, child_name: str) -> list[Key]:
+def _possible_keys(place: int, child_name: str) -> list[ArrayKey]:
     if child_name in ("iter", "iterations", "_iterations"):
-        return [Key(place, "count", "iterations")]
+        return [ArrayKey(place, "count", "iterations")]
     if child_name in ("_rate_variable", "_learning_rate"):
-        return [Key(place, "argument", RATE)]
+        return [ArrayKey(place, "argument", RATE)]
     return [
-        Key(place, "argument", child_name),
-        Key(place, "argument", child_name.replace("beta_", "beta")),
-        Key(place, "slot", child_name),
+        ArrayKey(place, "argument", child_name),
+        ArrayKey(place, "argument", child_name.replace("beta_", "beta")),
+        ArrayKey(place, "slot", child_name),
     ]
 
 
@@ -119,21 +123,21 @@ class _BySlotName(CheckpointSource):
 
     def _leaves_no_link(self, record: Record) -> bool:
         """Whether a variable may have been saved, though no saved slot points to it."""
-        has_only_own_count = len(record.slots) <= 1
-        if has_only_own_count or not self.saved.variables:
+        has_no_slots = not record.layout.rule_arrays
+        if has_no_slots or not self.saved.variables:
             return True
         prefix = f"{path_of(record.variable)}/"  # A shard's slots are children, named by its path.
         return any(key.name.startswith(prefix) for key in self.saved.arrays)
 
-    def _slots_as_needed(self, root: Stepper, links: Links) -> dict[Key, SavedArray]:
+    def _slots_as_needed(self, root: Stepper, links: Links) -> dict[ArrayKey, SavedArray]:
         """The linked variables' slots, under the keys and in the shapes that they have here."""
         index_by_key = {root.runtime.key(variable): index for index, variable in links.items()}
         found = {}
         for place, listed in root.tree_state():
             if listed.owner is None or root.runtime.key(listed.owner) not in index_by_key:
                 continue
-            key = Key.of(place, listed, index_by_key[root.runtime.key(listed.owner)])
-            as_shard = Key(place, "slot", children.shard_slot_name(listed.owner, listed.name))
+            key = ArrayKey.of(place, listed, index_by_key[root.runtime.key(listed.owner)])
+            as_shard = ArrayKey(place, "slot", children.shard_slot_name(listed.owner, listed.name))
             array = self.saved.arrays.get(key) or self.saved.arrays.get(as_shard)
             if array is not None:
                 found[key] = array if ops.shape(listed.variable) else as_scalar(array)
@@ -153,6 +157,7 @@ class _ByAge(Source):
         by_slot_name: Has the scalars, and the slots of any legacy optimizer inside.
     """
 
+    is_checkpoint = True
     is_complete = False
 
     def __init__(self, objects: Sequence[SavedObject], by_slot_name: Source) -> None:
@@ -176,12 +181,12 @@ class _ByAge(Source):
                 arrays[position.key] = array
         return positions.for_present_variables(root, arrays)
 
-    def _with_present_owners(self, root: Stepper) -> dict[Key, SavedArray]:
+    def _with_present_owners(self, root: Stepper) -> dict[ArrayKey, SavedArray]:
         owners = positions.Owners(root)
         links = self._by_slot_name.links(root)
         arrays = {}
         for key, array in self.saved.arrays.items():
-            if key.owner is not None and key.owner in links:
-                key = key.owned_by(owners.index_of(links[key.owner]))
+            if key.owner_index is not None and key.owner_index in links:
+                key = key.owned_by(owners.index_of(links[key.owner_index]))
             arrays[key] = array
         return arrays

@@ -54,7 +54,7 @@ def list_by_age(stepper: Stepper) -> list[Variable]:
 def of_old_style(
     stepper: Stepper, of_shards: Container[int], unloadable: Container[int]
 ) -> Children:
-    """Those of a legacy or v1 optimizer. Its slots are as a rule no children, but found by name.
+    """Those of a legacy or v1 optimizer. Its slots are mostly no children, but found by name.
 
     Args:
         stepper: The optimizer's.

@@ -11,7 +11,7 @@ from tfa_optreg.saving import manifest, weight_lists
 from tfa_optreg.saving.format1 import positions
 from tfa_optreg.saving.format1.positions import Position
 from tfa_optreg.saving.identity import FINGERPRINT_SIZE
-from tfa_optreg.saving.saved import FOREIGN, Key, SavedArray, SavedState, damaged
+from tfa_optreg.saving.saved import FOREIGN, ArrayKey, SavedArray, SavedState, damaged
 from tfa_optreg.saving.sources import Source
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.state.listing import Purpose
@@ -31,14 +31,14 @@ def read(root: Stepper, arrays: Sequence[SavedArray]) -> Source:
     has_no_fingerprints = len(arrays) > 2 and arrays[-2].shape == (0, FINGERPRINT_SIZE)
     if has_zero_count or has_no_fingerprints:  # It was saved before the first step.
         return Source(saved)
-    return _ByPosition(saved, as_list=arrays)
+    return _ByPosition(saved, raw_arrays=arrays)
 
 
 class _ByPosition(Source):
     is_complete = False
 
     def completed(self, root: Stepper) -> Source:
-        shapes = [array.shape for array in self.as_list]
+        shapes = [array.shape for array in self.raw_arrays]
         with_manifest = _as_get_weights_lists(root)
         fingerprints_shape = (len(root.state.variables()), FINGERPRINT_SIZE)
         if shapes[:-1] == [*_shapes(with_manifest), fingerprints_shape] and len(shapes[-1]) == 1:
@@ -57,12 +57,12 @@ class _ByPosition(Source):
         return Source(FOREIGN)
 
     def _laid_out(self, root: Stepper, order: Sequence[Position]) -> Source:
-        arrays = {each.key: array for each, array in zip(order, self.as_list, strict=False)}
-        return positions.for_present_variables(root, arrays, self.as_list)
+        arrays = {each.key: array for each, array in zip(order, self.raw_arrays, strict=False)}
+        return positions.for_present_variables(root, arrays, self.raw_arrays)
 
     def _refuse_packed_arithmetic(self, order: Sequence[Position]) -> None:
         """What destroyed the manifest has spoiled packed arrays too, unless it zeroed them."""
-        for position, array in zip(order, self.as_list, strict=False):
+        for position, array in zip(order, self.raw_arrays, strict=False):
             if packing.is_packed(position.key.name) and array.read().any():
                 raise weight_lists.computed_with_packed_slots()
 
@@ -85,7 +85,7 @@ def _refuse_near_miss(
 def _leading_scalars(root: Stepper) -> list[Position]:
     """The counts and rates that a list of this tree starts with."""
     return [
-        Position(Key.of(place, listed), ())
+        Position(ArrayKey.of(place, listed), ())
         for place, listed in root.tree_state()
         if listed.purpose in (Purpose.COUNT, Purpose.RATE)
     ]
@@ -97,14 +97,16 @@ def _possible_leading_scalars(root: Stepper) -> list[list[Position]]:
     counts = [position for position in here if position.key.family == "count"]
     with_all_rates = []
     for count in counts:
-        with_all_rates += [count, Position(Key(count.key.place, "argument", RATE), ())]
+        with_all_rates += [count, Position(ArrayKey(count.key.place, "argument", RATE), ())]
     return [here, with_all_rates, counts]
 
 
 def _as_variables_lists(root: Stepper) -> list[Position]:
     owners = positions.Owners(root)
     return [
-        Position(Key.of(place, listed, owners.index_of(listed.owner)), ops.shape(listed.variable))
+        Position(
+            ArrayKey.of(place, listed, owners.index_of(listed.owner)), ops.shape(listed.variable)
+        )
         for place, listed in root.tree_state()
         if listed.purpose is not Purpose.HYPER
     ]

@@ -8,7 +8,7 @@ from tfa_optreg.protocols import Variable
 from tfa_optreg.rules.base import Slot
 from tfa_optreg.rules.muon import Muon
 from tfa_optreg.saving import inventory
-from tfa_optreg.saving.saved import Key, SavedArray, SavedState
+from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState
 from tfa_optreg.saving.sources import Source
 from tfa_optreg.selectors import matches
 from tfa_optreg.settings.settings import RATE
@@ -23,7 +23,7 @@ NO_SAVED_VARIABLE = -1
 
 
 class Position(NamedTuple):
-    key: Key
+    key: ArrayKey
     shape: tuple[int, ...]
 
 
@@ -61,20 +61,20 @@ def slots_by_age(root: Stepper, place: int, node: Node) -> list[Position]:
     age_of_owner = {owners.index_of(owner): age for age, (_, owner) in made}
     rule_slots, added_slots = _slots_then(root, place, node)
     positions = [*rule_slots, *added_slots, *_shared_slots(root, place, node)]
-    return sorted(positions, key=lambda position: age_of_owner[position.key.owner])
+    return sorted(positions, key=lambda position: age_of_owner[position.key.owner_index])
 
 
 def _present_slots(root: Stepper, place: int, node: Node) -> list[Position]:
     owners = Owners(root)
     slots = [listed for listed in node.state_variables() if listed.purpose is Purpose.SLOT]
     return [
-        Position(Key.of(place, slot, owners.index_of(slot.owner)), ops.shape(slot.variable))
+        Position(ArrayKey.of(place, slot, owners.index_of(slot.owner)), ops.shape(slot.variable))
         for slot in slots
     ]
 
 
 def _shared_slots(root: Stepper, place: int, node: Stepper) -> list[Position]:
-    return [each for each in _present_slots(root, place, node) if each.key.owner is None]
+    return [each for each in _present_slots(root, place, node) if each.key.owner_index is None]
 
 
 def _slots_then(root: Stepper, place: int, node: Stepper) -> tuple[list[Position], list[Position]]:
@@ -84,7 +84,7 @@ def _slots_then(root: Stepper, place: int, node: Stepper) -> tuple[list[Position
     def positions(record: Record, slots: Sequence[Slot]) -> list[Position]:
         owner = owners.index_of(record.variable)
         shape = ops.shape(record.variable)
-        return [Position(Key(place, "slot", s.name, owner), s.shape_for(shape)) for s in slots]
+        return [Position(ArrayKey(place, "slot", s.name, owner), s.shape_for(shape)) for s in slots]
 
     of_rule, of_options = [], []
     for record in node.state.records():
@@ -106,15 +106,15 @@ def _rule_slots_then(node: Stepper, record: Record) -> list[Slot]:
 
 
 def for_present_variables(
-    root: Stepper, arrays: Mapping[Key, SavedArray], as_list: Sequence[SavedArray] = ()
+    root: Stepper, arrays: Mapping[ArrayKey, SavedArray], raw_arrays: Sequence[SavedArray] = ()
 ) -> Source:
     """A source whose saved variables are the present ones."""
     variables = root.state.variables()
     saved = SavedState(without_zero_rates(arrays), variables=inventory.describe(variables))
-    return Source(saved, as_list, links=dict(enumerate(variables)))
+    return Source(saved, raw_arrays, links=dict(enumerate(variables)))
 
 
-def without_zero_rates(arrays: Mapping[Key, SavedArray]) -> dict[Key, SavedArray]:
+def without_zero_rates(arrays: Mapping[ArrayKey, SavedArray]) -> dict[ArrayKey, SavedArray]:
     """A rate that was a callable or a variable was saved as 0. The config has its value."""
     kept = {}
     for key, array in arrays.items():

@@ -106,7 +106,7 @@ class Backend:
         weight = self.read(variable, ops.dtype(slot))
         self.assign(slot, ops.where(condition, weight, self.read(slot)))
 
-    def store(self, operand: Operand, result: Result, inputs: Inputs) -> None:
+    def write_result(self, operand: Operand, result: Result, inputs: Inputs) -> None:
         """Assigns what a task has made of these inputs."""
         for name, value in result.slots.items():
             self.assign(operand.slots[name], value)

@@ -20,16 +20,16 @@ class TorchBackend(Backend):
     """With a readout, `scalar` gives NumPy's numbers, so that branching waits for no device.
 
     Attributes:
-        is_stateless: Whether assignments must go through Keras, which keeps the values elsewhere.
+        in_stateless_scope: If so, assignments must go through Keras, which keeps them elsewhere.
     """
 
     name = "torch"
 
     def __init__(
-        self, convert: Callable[..., Array], is_stateless: bool, readout: Readout | None
+        self, convert: Callable[..., Array], in_stateless_scope: bool, readout: Readout | None
     ) -> None:
         super().__init__(convert)
-        self.is_stateless = is_stateless
+        self.in_stateless_scope = in_stateless_scope
         self._readout = readout
 
     # Reading
@@ -82,7 +82,7 @@ class TorchBackend(Backend):
     # Assigning
 
     def assign(self, variable: Variable, value: Array) -> None:
-        if self.is_stateless:
+        if self.in_stateless_scope:
             variable.assign(self.read(value))
         elif _is_number(value):
             tensor_of(variable).detach().fill_(_as_python(value))
@@ -105,7 +105,7 @@ class TorchBackend(Backend):
         if condition:
             self.assign(slot, self.read(variable, ops.dtype(slot)))
 
-    def store(self, operand: Operand, result: Result, inputs: Inputs) -> None:
+    def write_result(self, operand: Operand, result: Result, inputs: Inputs) -> None:
         """A result may be another variable's own memory, as when weights and averages swap."""
         given = [inputs.weight, *inputs.state.values()]
         addresses = {value.data_ptr() for value in given if isinstance(value, torch.Tensor)}
@@ -115,16 +115,16 @@ class TorchBackend(Backend):
             return value.clone() if is_input else value
 
         slots = {name: in_own_memory(value) for name, value in result.slots.items()}
-        super().store(operand, Result(in_own_memory(result.weight), slots), inputs)
+        super().write_result(operand, Result(in_own_memory(result.weight), slots), inputs)
 
     def add_to(self, total: Variable, gradient: Gradient) -> None:
-        if self.is_stateless:
+        if self.in_stateless_scope:
             super().add_to(total, gradient)
         else:
             tensor_of(total).add_(gradient)
 
     def mark_rows(self, rows: Variable, gradient: Gradient) -> None:
-        if self.is_stateless:
+        if self.in_stateless_scope:
             super().mark_rows(rows, gradient)
         else:
             tensor_of(rows).detach().fill_(1)
@@ -142,7 +142,7 @@ class TorchBackend(Backend):
 
     def prepared(self, task: Task, operand: Operand) -> Operand:
         """Puts tensors in place of Keras's variables, which are slow to hand them out each time."""
-        if self.is_stateless:
+        if self.in_stateless_scope:
             return operand
         slots = {name: tensor_of(slot) for name, slot in operand.slots.items()}
         return operand._replace(variable=tensor_of(operand.variable), slots=slots)

@@ -34,7 +34,13 @@ class Job:
 
 
 class Engine(abc.ABC):
-    """Every engine gives the results of the plain one, up to rounding."""
+    """Every engine gives the results of the plain one, up to rounding.
+
+    An engine that calls `perform` gets the maths, the packing and the own count from there. One
+    that does not must add one to each operand's `OWN_COUNT` after an update. Either must leave the
+    weight alone unless `operand.reads_weight`, and on JAX must assign through the backend, which
+    knows whether the step is skipped.
+    """
 
     @abc.abstractmethod
     def accepts(self, job: Job, operand: Operand) -> bool:

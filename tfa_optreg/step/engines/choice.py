@@ -37,7 +37,7 @@ def choose(backend: Backend, compiles: bool, compiled_code: CompiledCode) -> Eng
 
         backend = cast("TorchBackend", backend)
         return FirstThatAccepts([TorchFusedEngine(backend), PlainEngine()])
-    return PlainEngine()
+    return FirstThatAccepts([PlainEngine()])
 
 
 class FirstThatAccepts(Engine):
@@ -50,12 +50,12 @@ class FirstThatAccepts(Engine):
         return any(engine.accepts(job, operand) for engine in self._engines)
 
     def run(self, job: Job, operands: Sequence[Operand]) -> list[Sums]:
-        shares: dict[Engine, list[Operand]] = {engine: [] for engine in self._engines}
+        operands_of: dict[Engine, list[Operand]] = {engine: [] for engine in self._engines}
         for operand in operands:
             chosen = next(engine for engine in self._engines if engine.accepts(job, operand))
-            shares[chosen].append(operand)
+            operands_of[chosen].append(operand)
         sums = []
-        for engine, share in shares.items():
-            if share:
-                sums += engine.run(job, share)
+        for engine, own in operands_of.items():
+            if own:
+                sums += engine.run(job, own)
         return sums

@@ -22,7 +22,7 @@ class FusedKernels(NamedTuple):
 
     Attributes:
         arguments: Those of the rule's arguments that they know. Any other must have its default.
-        tensorflow: The name of the function in `tensorflow_fused.py`, if there is one.
+        tensorflow: The name among the `KERNELS` of `tensorflow_fused.py`, if it has one.
         torch: The same for `torch_fused.py`.
         takes_rows: Whether TensorFlow's also takes a lazy step.
         applies: Whether they compute the rule with the values that its arguments have.

@@ -38,5 +38,5 @@ def run_one(job: Job, operand: Operand) -> Sums:
         state[name] = backend.scalar(slot) if name in branching_slots else backend.read(slot)
     inputs = Inputs(weight, backend.values_of(operand.gradient), state, job.arrays)
     result = perform(job.task, operand.formula, inputs, backend.hints(operand))
-    backend.store(operand, result, inputs)
+    backend.write_result(operand, result, inputs)
     return result.sums

@@ -6,7 +6,7 @@ Such a function takes a bound rule, operands with clipped gradients, and each op
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -93,7 +93,7 @@ class TensorFlowFusedEngine(Engine):
         done = [operand.slots.get(OWN_COUNT, job.arrays["done"]) for operand in operands]
         steps = tf.cast(backend.stack(done), job.dtype) + 1
         clipped = [self._clipped(job, operand) for operand in operands]
-        kernel = globals()[fused_table.TABLE[type(rule)].tensorflow or ""]
+        kernel = KERNELS[fused_table.TABLE[type(rule)].tensorflow]
         may_have_overflowed = kernel(rule, clipped, steps)
 
         one = tf.constant(1, tf.int64)
@@ -106,7 +106,9 @@ class TensorFlowFusedEngine(Engine):
             backend.when(may_have_overflowed, lambda: self._otherwise.run(mending, whole))
 
     def _clipped(self, job: Job, operand: Operand) -> Operand:
-        values = operand.formula.clipped(self._backend.values_of(operand.gradient), job.arrays)
+        values = operand.formula.prepared_gradient(
+            self._backend.values_of(operand.gradient), job.arrays
+        )
         if sparse.is_sparse(operand.gradient):
             return operand.with_gradient(tf.IndexedSlices(values, operand.gradient.indices))
         return operand.with_gradient(values)
@@ -253,3 +255,16 @@ def novograd(rule: BoundRule, operands: Operands, steps: tf.Tensor) -> None:
     rates = rule.learning_rate * share / (tf.sqrt(v) + rule.epsilon)
     for operand, rate in zip(operands, tf.unstack(rates), strict=True):
         _with_momentum(operand, "m", rate, rule.beta_1)
+
+
+# By their names in `fused_table.py`.
+KERNELS: dict[str | None, Callable[[BoundRule, Operands, tf.Tensor], tf.Tensor | None]] = {
+    "adadelta": adadelta,
+    "adagrad": adagrad,
+    "adam": adam,
+    "adamax": adamax,
+    "novograd": novograd,
+    "proximal_adagrad": proximal_adagrad,
+    "rmsprop": rmsprop,
+    "sgd": sgd,
+}

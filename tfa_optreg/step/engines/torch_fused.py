@@ -4,16 +4,17 @@ Such a function takes a rule that holds Python's floats, and variables that are 
 """
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
+from tfa_optreg import ops
 from tfa_optreg.rules.pieces import ratio_or_one
 from tfa_optreg.step.backends.torch import TorchBackend
 from tfa_optreg.step.engines import fused_table
 from tfa_optreg.step.engines.base import Engine, Job
-from tfa_optreg.step.formula import BoundRule
+from tfa_optreg.step.formula import LARGEST_GRADIENT, BoundRule
 from tfa_optreg.step.operand import Operand
 from tfa_optreg.step.slots import OWN_COUNT
 from tfa_optreg.step.tasks import Sums
@@ -35,7 +36,7 @@ class TorchFusedEngine(Engine):
 
     def accepts(self, job: Job, operand: Operand) -> bool:
         kernels = fused_table.kernels_for(job, operand)
-        if kernels is None or kernels.torch is None or self._backend.is_stateless:
+        if kernels is None or kernels.torch is None or self._backend.in_stateless_scope:
             return False
         # A kernel pairs elements by their place in memory, and an orthogonal initializer often
         # lays a weight out by columns.
@@ -59,22 +60,21 @@ def _update(job: Job, step: int, operands: Sequence[Operand]) -> None:
     # The scale of `global_clipnorm` is left on the device, because reading it would wait.
     floats = {name: float(value) for name, value in job.numbers.items() if name != "gradient_scale"}
     rule = formula.bind(floats)
-    kernel_name = fused_table.TABLE[type(rule)].torch or ""
+    kernel_name = fused_table.TABLE[type(rule)].torch
     tensors = _tensors_of(job, operands)
     if formula.decays and kernel_name != "lamb":  # LAMB's decay is part of its direction.
-        share = (
-            formula.decayed_share(rule, floats) if formula.uses_decay_option else rule.weight_decay
-        )
-        if share:
-            torch._foreach_mul_(tensors.weights, 1 - float(share))
-    globals()[kernel_name](rule, step, tensors)
+        uses_option = formula.uses_decay_option
+        fraction = formula.decay_fraction(rule, floats) if uses_option else rule.weight_decay
+        if fraction:
+            torch._foreach_mul_(tensors.weights, 1 - float(fraction))
+    KERNELS[kernel_name](rule, step, tensors)
 
 
 def _tensors_of(job: Job, operands: Sequence[Operand]) -> Tensors:
     formula = operands[0].formula
     gradients = [operand.gradient for operand in operands]
     if formula.clips(job.numbers):
-        gradients = [formula.clipped(gradient, job.arrays) for gradient in gradients]
+        gradients = [formula.prepared_gradient(gradient, job.arrays) for gradient in gradients]
     variables: list[torch.Tensor] = [operand.variable for operand in operands]
     names = [name for name in operands[0].slots if name != OWN_COUNT]
     return Tensors(
@@ -97,8 +97,9 @@ def lamb(rule: BoundRule, step: int, tensors: Tensors) -> None:
     """
     for index, weight in enumerate(tensors.weights):
         gradient = tensors.gradients[index]
+        largest = LARGEST_GRADIENT[ops.dtype(gradient)]
         # 0 * inf is NaN, so an infinite gradient stays non-finite after the cap, as in the rule.
-        capped = gradient.clamp(-1e14, 1e14).add_(gradient, alpha=0)
+        capped = gradient.clamp(-largest, largest).add_(gradient, alpha=0)
         direction = weight * float(rule.weight_decay)
         slots = {name: [all_slots[index]] for name, all_slots in tensors.slots.items()}
         _call_adam(rule, step, Tensors([direction], [capped], slots), -1.0, rule.epsilon)
@@ -125,3 +126,7 @@ def _call_adam(rule: BoundRule, step: int, tensors: Tensors, rate: float, epsilo
         amsgrad="vhat" in tensors.slots,
         maximize=False,
     )
+
+
+# By their names in `fused_table.py`.
+KERNELS: dict[str | None, Callable[[BoundRule, int, Tensors], None]] = {"adam": adam, "lamb": lamb}

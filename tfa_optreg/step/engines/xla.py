@@ -54,22 +54,38 @@ class XlaEngine(Engine):
     def accepts(self, job: Job, operand: Operand) -> bool:
         if is_sparse(operand.gradient):
             return False
+        if self._has_bfloat16_products_on_cpu(operand) and _cpu_has_bfloat16():
+            return False  # XLA multiplies in float32, where plain operations use the instructions.
+        if self._can_compile(operand):
+            return True
+        self._warn_if_slow_uncompiled(operand)
+        return False
+
+    def _can_compile(self, operand: Operand) -> bool:
+        if not self._is_allowed or not operand.formula.rule.compiles():
+            return False
+        return self._backend.devices.xla_works(device_of(operand.variable))
+
+    def _has_bfloat16_products_on_cpu(self, operand: Operand) -> bool:
         rule = operand.formula.rule
-        if not rule.compiles() and self._backend.inside_xla:
-            _warn_of_outer_xla(type(rule).__name__)
-        device = device_of(operand.variable)
-        can_compile = (
-            self._is_allowed and rule.compiles() and self._backend.devices.xla_works(device)
-        )
-        has_bfloat16_products = traits_of(rule).multiplies_in_bfloat16(rule)
-        if has_bfloat16_products and "CPU" in device and not self._backend.inside_xla:
-            # XLA multiplies in float32. Plain operations use oneDNN, which is faster with
-            # bfloat16 instructions, and can be far slower without them.
-            if _cpu_has_bfloat16():
-                return False
-            if not can_compile:
-                _warn_of_slow_products()
-        return can_compile
+        if self._backend.inside_xla or not traits_of(rule).multiplies_in_bfloat16(rule):
+            return False
+        return "CPU" in device_of(operand.variable)
+
+    def _warn_if_slow_uncompiled(self, operand: Operand) -> None:
+        rule = operand.formula.rule
+        if self._backend.inside_xla and not rule.compiles():
+            warnings.warn(
+                f"{type(rule).__name__} is very slow to compile or to run inside XLA. "
+                "Compile the model, or the tf.function, with jit_compile=False.",
+                stacklevel=2,
+            )
+        if self._has_bfloat16_products_on_cpu(operand):
+            warnings.warn(
+                "This CPU seems to have no bfloat16 instructions, and without XLA such matrix "
+                "products can take 1,000 times as long as float32 ones. Leave out ns_dtype.",
+                stacklevel=2,
+            )
 
     def run(self, job: Job, operands: Sequence[Operand]) -> list[Sums]:
         alike = collections.defaultdict(list)
@@ -185,19 +201,3 @@ def _read(handle: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
 def _cpu_has_bfloat16() -> bool:
     description = Path("/proc/cpuinfo")
     return description.exists() and "bf16" in description.read_text()
-
-
-def _warn_of_outer_xla(rule_name: str) -> None:
-    warnings.warn(
-        f"{rule_name} is very slow to compile or to run inside XLA. "
-        "Compile the model, or the tf.function, with jit_compile=False.",
-        stacklevel=2,
-    )
-
-
-def _warn_of_slow_products() -> None:
-    warnings.warn(
-        "This CPU seems to have no bfloat16 instructions, and without XLA such matrix products "
-        "can take 1,000 times as long as float32 ones. Leave out ns_dtype.",
-        stacklevel=2,
-    )

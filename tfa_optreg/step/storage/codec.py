@@ -39,20 +39,20 @@ def unpack_bfloat16(array: Array, word: str) -> Array:
 
 
 def pack(
-    packings: Sequence[Packing], slots: State, key: Array, unchanged: State | None = None
+    packings: Sequence[Packing], slots: State, random_key: Array, unchanged: State | None = None
 ) -> State:
     """The arrays that hold these slots. Slots that are in no packing pass through.
 
     Args:
         packings: How the slots are stored.
         slots: Those to store.
-        key: Seeds the rounding. With None, it goes to the nearest value.
+        random_key: Seeds the rounding. With None, it goes to the nearest value.
         unchanged: Has the other half of any pair of which `slots` has only one.
     """
     arrays = dict(slots)
     available = (unchanged or {}) | slots
-    noise = Noise(key)
-    word = "int32" if key is None else ops.dtype(key)
+    noise = Noise(random_key)
+    word = "int32" if random_key is None else ops.dtype(random_key)
     for packing in packings:
         if slots.keys().isdisjoint(packing.slot_names):
             continue
@@ -90,5 +90,5 @@ def initial_numbers(packing: Packing, slots: Sequence[Slot]) -> dict[str, float]
         for slot in slots
         if slot.name in packing.slot_names
     }
-    arrays = pack([packing], one_block, key=None)
+    arrays = pack([packing], one_block, random_key=None)
     return {name: array.flat[0].item() for name, array in arrays.items()}

@@ -15,30 +15,32 @@ class Noise:
     """What to add to the 16 bits that rounding drops.
 
     Args:
-        key: Seeds the noise. With None there is none, and rounding goes to the nearest value.
+        random_key: Seeds the noise. With None, rounding goes to the nearest value.
     """
 
-    def __init__(self, key: Array) -> None:
-        self._key = key
+    def __init__(self, random_key: Array) -> None:
+        self._random_key = random_key
         self._spare: Array = None
 
     def draw(self, like: Array) -> Array:
         """16 bits for each element. One hash has 32, and so serves two calls."""
-        if self._key is None:
+        if self._random_key is None:
             return 2**15
         if self._spare is not None:
             noise, self._spare = self._spare, None
             return noise
-        random = bits.random(like, self._key)
-        self._key = self._key + 1
+        random = bits.random(like, self._random_key)
+        self._random_key = self._random_key + 1
         self._spare = bits.shift_right_unsigned(random, 16)
         return random & 0xFFFF
 
 
-def rounded_weight(weight: Array, dtype: str, key: Array) -> Array:
+def rounded_weight(weight: Array, dtype: str, random_key: Array) -> Array:
     """A float32 weight as float16 or bfloat16."""
-    noise = Noise(key ^ 0x5BD1E995).draw(weight)  # Another key than the slots are rounded by.
-    weight_bits = bits.of_float(weight, ops.dtype(key))
+    noise = Noise(random_key ^ 0x5BD1E995).draw(
+        weight
+    )  # Another key than the slots are rounded by.
+    weight_bits = bits.of_float(weight, ops.dtype(random_key))
     if dtype == "bfloat16":
         rounded = bits.to_float((weight_bits + noise) & TOP_HALF)
     else:

@@ -1,4 +1,4 @@
-"""`Kind`: what making a class needs to know, beyond the rule and the host."""
+"""`Template`: what making a class needs to know, beyond the rule and the host."""
 
 import abc
 from inspect import Parameter
@@ -11,7 +11,7 @@ from tfa_optreg.rules.base import Rule
 from tfa_optreg.steppers.base import Stepper
 
 
-class Kind(abc.ABC):
+class Template(abc.ABC):
     def __init__(self, rule: type[Rule], host: Host) -> None:
         self.rule = rule
         self.host = host

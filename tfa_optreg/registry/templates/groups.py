@@ -7,20 +7,19 @@ from typing import Any
 from tfa_optreg.addons.methods import MultiOptimizerMethods
 from tfa_optreg.hosts.internals import Ours
 from tfa_optreg.protocols import Config
-from tfa_optreg.registry.kinds.base import Kind, members_of
-from tfa_optreg.registry.kinds.inner import inner_from
 from tfa_optreg.registry.signatures import positional
+from tfa_optreg.registry.templates.base import Template, members_of
+from tfa_optreg.registry.templates.inner import inner_from
 from tfa_optreg.saving.format1 import groups as format1_groups
 from tfa_optreg.selectors import Selector, as_selector
 from tfa_optreg.settings import saved_selectors
-from tfa_optreg.settings.saved_selectors import SavedPaths
 from tfa_optreg.settings.settings import Settings
 from tfa_optreg.steppers.groups import GroupStepper
 from tfa_optreg.steppers.membership import Membership
 from tfa_optreg.steppers.node import Inner
 
 
-class GroupsKind(Kind):
+class GroupsTemplate(Template):
     def first_parameters(self) -> list[Parameter]:
         return [positional("optimizers_and_layers", None), positional("optimizer_specs", None)]
 
@@ -37,7 +36,7 @@ class GroupsKind(Kind):
         _check_together(inners)
         settings = Settings.of(self.rule, given)
         stepper = GroupStepper(settings, self.host, given["name"], inners, membership)
-        stepper.surroundings.saved_paths = SavedPaths.from_config(given)
+        stepper.surroundings.note_config(given)
         return stepper
 
     def _membership(self, specs: Sequence[Config]) -> Membership:

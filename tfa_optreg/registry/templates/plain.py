@@ -10,14 +10,13 @@ from tfa_optreg.hosts.internals import Ours, host_of, is_users_subclass
 from tfa_optreg.hosts.serialization import CustomObjects
 from tfa_optreg.protocols import Config
 from tfa_optreg.registry import by_name
-from tfa_optreg.registry.kinds.base import Kind
+from tfa_optreg.registry.templates.base import Template
 from tfa_optreg.settings import doubts, saved_selectors
-from tfa_optreg.settings.saved_selectors import SavedPaths
 from tfa_optreg.settings.settings import Settings
 from tfa_optreg.steppers.rule import RuleStepper
 
 
-class PlainKind(Kind):
+class PlainTemplate(Template):
     def options(self) -> tuple[str, ...]:
         return self.host.options
 
@@ -34,7 +33,7 @@ class PlainKind(Kind):
         for name in settings.values():
             doubts.warn_about(settings, name, self.host.saves_configs)
         stepper = RuleStepper(settings, self.host, given["name"])
-        stepper.surroundings.saved_paths = SavedPaths.from_config(given)
+        stepper.surroundings.note_config(given)
         return stepper
 
 

@@ -7,9 +7,9 @@ from tfa_optreg.addons.methods import AveragingMethods, MovingAverageMethods
 from tfa_optreg.checks import Rate, clean
 from tfa_optreg.hosts.internals import Ours
 from tfa_optreg.protocols import Config
-from tfa_optreg.registry.kinds.base import Kind, members_of
-from tfa_optreg.registry.kinds.inner import inner_from
 from tfa_optreg.registry.signatures import positional
+from tfa_optreg.registry.templates.base import Template, members_of
+from tfa_optreg.registry.templates.inner import inner_from
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper, MovingAverage
 from tfa_optreg.rules.base import defines
 from tfa_optreg.settings.settings import Settings
@@ -19,7 +19,7 @@ from tfa_optreg.steppers.wrapper import WrapperStepper
 _INNER_ARGUMENTS = ("learning_rate", "clipnorm", "clipvalue", "global_clipnorm")
 
 
-class WrapperKind(Kind):
+class WrapperTemplate(Template):
     def first_parameters(self) -> list[Parameter]:
         return [positional("optimizer", getattr(self.rule, "default_inner", Parameter.empty))]
 

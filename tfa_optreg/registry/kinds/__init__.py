@@ -1,1 +1,0 @@
-"""The three kinds of class that we make: for a rule, for a wrapper, and for groups."""

@@ -218,3 +218,24 @@ def test_an_estimator_points_keras2_users_to_legacy(make_it, tmp_path):
         (ValueError, RuntimeError), match=r"tfa_optreg\.optimizers\.legacy\.NovoGrad"
     ):
         estimator(make_it(), tmp_path).train(examples, steps=1)
+
+
+def test_two_optimizers_take_turns_on_one_reference_variable():
+    with tf.Graph().as_default(), v1.Session() as session:
+        weight = v1.get_variable("w", initializer=0.0, use_resource=False)
+        first, second = (space("v1").SGD(rate) for rate in (1.0, 10.0))
+        steps = [
+            each.apply_gradients([(tf.constant(1.0), weight)]) for each in (first, second, first)
+        ]
+        session.run(v1.global_variables_initializer())
+        for train in steps:
+            session.run(train)
+        assert session.run(weight) == -12.0
+
+
+def test_a_skip_limit_that_a_built_graph_could_not_count_towards_is_refused():
+    with tf.Graph().as_default():
+        optimizer = space("legacy").SGD(skip_nonfinite=True)
+        optimizer._create_all_weights([v1.get_variable("w", initializer=0.0, use_resource=True)])
+        with pytest.raises(AttributeError, match="needs other state"):
+            optimizer.max_consecutive_skips = 3

@@ -201,3 +201,17 @@ def test_small_state_on_a_mesh_trains_as_without_one():
         WORLD_SIZE="1",
         GLOO_SOCKET_IFNAME="lo",
     )
+
+
+def test_lamb_s_kernel_caps_a_float64_gradient_only_where_the_rule_does():
+    def first_momentum(cautious):
+        optimizer, weights = (
+            make("LAMB", "keras3", cautious=cautious),
+            variables("keras3", [np.ones(2)]),
+        )
+        optimizer.apply([torch.tensor([1e20, 1e15], dtype=torch.float64)], weights)
+        return values([optimizer.get_slot(weights[0], "m")])
+
+    assert_close(
+        first_momentum(cautious=False), first_momentum(cautious=True)
+    )  # By the plain rule.

@@ -30,7 +30,7 @@ class Exhibit(NamedTuple):
     shape: tuple
     ids: int = 0
     copies: int = 1  # How many inputs the layer takes.
-    raw_arrays: bool = False
+    as_list: bool = False
 
     def batch(self, random):
         shape = (3, *self.shape)
@@ -40,7 +40,7 @@ class Exhibit(NamedTuple):
 
     def arguments(self, x):
         inputs = [x] * self.copies
-        return [inputs] if self.raw_arrays else inputs
+        return [inputs] if self.as_list else inputs
 
 
 VECTOR, SEQUENCE = (4,), (3, 4)
@@ -92,10 +92,10 @@ def stock(keras):
         "Embedding": Exhibit(lambda: layers.Embedding(12, 4), (3,), ids=12),
         "ReversibleEmbedding": Exhibit(lambda: layers.ReversibleEmbedding(12, 4), (3,), ids=12),
         "Attention": Exhibit(
-            lambda: layers.Attention(use_scale=True), SEQUENCE, copies=2, raw_arrays=True
+            lambda: layers.Attention(use_scale=True), SEQUENCE, copies=2, as_list=True
         ),
         "AdditiveAttention": Exhibit(
-            lambda: layers.AdditiveAttention(), SEQUENCE, copies=2, raw_arrays=True
+            lambda: layers.AdditiveAttention(), SEQUENCE, copies=2, as_list=True
         ),
         "MultiHeadAttention": Exhibit(lambda: layers.MultiHeadAttention(2, 4), SEQUENCE, copies=2),
         "GroupQueryAttention": Exhibit(

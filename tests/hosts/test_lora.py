@@ -116,3 +116,14 @@ def test_a_quantized_kernel_has_it_drawn_anew(tmp_path):
     stock.load_weights(path)
     assert learns(target)
     assert_same(outputs(target), outputs(stock))
+
+
+def test_a_damaged_file_gives_no_factor_back(tmp_path):
+    _, path = saved(tmp_path)
+    with h5py.File(path, "a") as file:
+        del file["optimizer/vars/2"]
+        file["optimizer/vars/2"] = np.zeros(3)
+    target = net(tfa.optimizers.Adam(0.1), seed=1)
+    with pytest.raises(Exception, match="damaged"):
+        target.load_weights(path)
+    assert not any(values([layer.lora_kernel_b])[0].any() for layer in target.layers)

@@ -12,6 +12,7 @@ import pytest
 import tfa_optreg as tfa
 from tests import support
 from tests.support import HOSTS, KERAS_HOSTS, ROOT, space
+from tfa_optreg import cli
 from tfa_optreg.hosts import private
 
 PACKAGE = Path(tfa.__file__).parent
@@ -144,3 +145,31 @@ def test_all_that_users_call_documents_its_arguments():
         if missing or not doc:
             lacking[each.__qualname__] = missing
     assert lacking == {}
+
+
+def test_help_and_show_keep_all_of_a_user_s_docstring_and_invent_nothing():
+    @tfa.register_optimizer
+    @dataclasses.dataclass(frozen=True)
+    class Documented(tfa.Rule):
+        """Mine.
+
+        Args:
+            momentum (float): My text,
+                and: more.
+            blend: My blend.
+
+        Example:
+            Documented(0.1)
+        """
+
+        momentum: tfa.Fraction = 0.9
+        blend: float = 0.1
+        epsilon: float = 0.5
+
+        def update(self, weight, gradient, state, step):
+            return weight, {}
+
+    shown = space(HOSTS[0]).Documented.__doc__
+    for text in (shown, cli.page("documented")):
+        assert all(part in text for part in ("My text, and: more.", "My blend.", "Documented(0.1)"))
+    assert "    clipnorm: " in shown and "    epsilon: " not in shown

@@ -8,12 +8,13 @@ import contextlib
 import os
 import sys
 import tempfile
+import textwrap
 from collections.abc import Iterator
 
 from absl import app, flags
 
 from tfa_optreg import hosts
-from tfa_optreg.registry import calling, import_usr_dir, names
+from tfa_optreg.registry import calling, docstrings, import_usr_dir, names
 from tfa_optreg.registry.entries import Entry, FactoryEntry, stock_class
 
 _USAGE = "Usage: python -m tfa_optreg (list [PATTERN] | show NAME) [--usr_dir DIR]"
@@ -53,11 +54,14 @@ def page(name: str) -> str:
 def _argument_lines(entry: Entry, host: str) -> list[str]:
     constructor = entry.own_constructor(host) or entry.constructor(host)
     assert constructor is not None
+    descriptions = docstrings.arguments_of(entry.registered) if entry.is_rule else {}
     lines = []
     for parameter in calling.parameters_of(constructor):
         default = entry.defaults.get(parameter.name, parameter.default)
         shown_default = "" if default is parameter.empty else f" = {default!r}"
         lines.append(f"  {parameter.name}{shown_default}")
+        description = descriptions.get(parameter.name, "")
+        lines += textwrap.wrap(description, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return lines
 
 

@@ -18,6 +18,8 @@ class AveragingMethods(Ours):
     ) -> Op:
         """Override this to assign a variable's new average after each step.
 
+        Your method takes the place of the class's own averaging, which `super()` does not offer.
+
         Args:
             var: The variable.
             average_var: Its average.

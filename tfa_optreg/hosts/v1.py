@@ -61,6 +61,7 @@ class V1Host(Host):
 
     def rename(self, variable: Variable, path: str) -> None:
         """A graph makes names unique itself."""
+        return None
 
 
 HOST = V1Host()

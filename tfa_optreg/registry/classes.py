@@ -18,7 +18,7 @@ from tfa_optreg.rules.averages import AveragedOptimizerWrapper
 from tfa_optreg.rules.base import Rule, WrapperRule
 from tfa_optreg.rules.groups import MultiOptimizer
 from tfa_optreg.rules.pieces import Decoupled
-from tfa_optreg.rules.traits import traits_of
+from tfa_optreg.rules.traits import is_built_in, traits_of
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.step.options import Options
 from tfa_optreg.training import fitting
@@ -86,15 +86,12 @@ def _attributes(rule: type[Rule], host: Host) -> dict[str, property]:
 
 
 def _docstring(template: Template, signature: inspect.Signature) -> str:
-    descriptions = (
-        docstrings.COMMON_ARGUMENTS
-        | docstrings.arguments_of(Options)
-        | template.option_descriptions()
-        | docstrings.arguments_of(template.rule)
-    )
-    return docstrings.compose(
-        docstrings.prose_of(template.rule), signature.parameters, descriptions
-    )
+    rule = template.rule
+    usual = docstrings.COMMON_ARGUMENTS | docstrings.arguments_of(Options)
+    if not is_built_in(rule):  # A user's field may mean anything, whatever it is called.
+        usual = {name: text for name, text in usual.items() if name not in fields.annotations(rule)}
+    descriptions = usual | template.option_descriptions() | docstrings.arguments_of(rule)
+    return docstrings.compose(docstrings.prose_of(rule), signature.parameters, descriptions)
 
 
 def _doubt_lone_decay(class_name: str, args: Sequence[Any], keywords: Collection[str]) -> None:

@@ -77,5 +77,9 @@ def constants(cls: type) -> tuple[str, ...]:
 
     Only our own rules can. A user's may use such a number in an `if`.
     """
-    is_ours = cls.__module__.startswith(f"{__package__}.")
-    return fields.fixed_numbers(cls) if is_ours else ()
+    return fields.fixed_numbers(cls) if is_built_in(cls) else ()
+
+
+def is_built_in(cls: type) -> bool:
+    """False for a user's rule, even if it is a subclass of one of ours."""
+    return cls.__module__.startswith(f"{__package__}.")

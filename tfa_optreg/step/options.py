@@ -10,11 +10,11 @@ from tfa_optreg.selectors import FactorBySelector, Selectors
 
 @dataclass(frozen=True)
 class Options(fields.Checked):
-    """Keyword arguments of every optimizer.
+    """Keyword arguments of every optimizer. A rule's own argument of the same name replaces one.
 
     Args:
-        weight_decay: For a rule without its own, `w -= learning_rate * weight_decay * w` before
-            the step.
+        weight_decay: Does `w -= learning_rate * weight_decay * w` before the step. A rule without a
+            rate takes that as 1.
         exclude_from_weight_decay: Patterns, layers, models or variables that are not decayed.
         lr_multipliers: `{pattern, layer or model: factor or schedule}`. The first match scales a
             variable's rate.

@@ -35,7 +35,8 @@ def _checkpoint_class(library: ModuleType) -> type:
         """A `ModelCheckpoint` that saves the averaged weights.
 
         Args:
-            update_weights: True leaves the averages in the model, and False the trained weights.
+            update_weights: Whether the averages stay in the model after each save. If not, the
+                trained weights come back.
             filepath: This and all further arguments are `ModelCheckpoint`'s.
         """
 

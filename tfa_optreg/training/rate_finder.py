@@ -102,6 +102,9 @@ def find_learning_rate(
         steps: How many updates lead from the one to the other, in equal ratios.
         verbose: 0 hides the progress bar.
         **fit_arguments: Passed to `fit`, such as `batch_size`.
+
+    Returns:
+        A `RangeTest`, with the `suggestion`, the `rates` and `losses`, and `plot()`.
     """
     host = hosts.of_model(model)
     steps = clean("steps", steps, Period)

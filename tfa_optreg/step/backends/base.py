@@ -93,6 +93,7 @@ class Backend:
 
     def known_finite(self, gradients: Sequence[Gradient]) -> Array:
         """Whether all these gradients are finite, or None if that was not fetched ahead."""
+        return None
 
     # Assigning
 
@@ -178,6 +179,7 @@ class Backend:
 
     def moving_rows(self, operand: Operand) -> Array:
         """The weight's rows that an update on rows will move, or None for any other update."""
+        return None
 
     def values_of(self, gradient: Gradient) -> Array:
         """The numbers in a gradient, whether it is dense or sparse."""

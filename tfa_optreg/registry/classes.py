@@ -23,6 +23,8 @@ from tfa_optreg.settings.settings import RATE
 from tfa_optreg.step.options import Options
 from tfa_optreg.training import fitting
 
+_USUAL_DESCRIPTIONS = docstrings.COMMON_ARGUMENTS | docstrings.arguments_of(Options)
+
 _made: dict[tuple[type[Rule], str], type[Ours]] = {}
 
 
@@ -87,7 +89,7 @@ def _attributes(rule: type[Rule], host: Host) -> dict[str, property]:
 
 def _docstring(template: Template, signature: inspect.Signature) -> str:
     rule = template.rule
-    usual = docstrings.COMMON_ARGUMENTS | docstrings.arguments_of(Options)
+    usual = _USUAL_DESCRIPTIONS
     if not is_built_in(rule):  # A user's field may mean anything, whatever it is called.
         usual = {name: text for name, text in usual.items() if name not in fields.annotations(rule)}
     descriptions = usual | template.option_descriptions() | docstrings.arguments_of(rule)

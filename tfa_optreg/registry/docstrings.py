@@ -1,5 +1,6 @@
 """The docstring of a class that we make. It describes each argument, which is written only once."""
 
+import functools
 import inspect
 import re
 import textwrap
@@ -50,9 +51,10 @@ def _docstring_of(cls: type) -> str:
 
 def compose(prose: str, parameters: Iterable[str], descriptions: Mapping[str, str]) -> str:
     """The prose, and an `Args:` section for those of the parameters that have a description."""
-    lines = []
-    for name in parameters:
-        if name in descriptions:
-            entry = f"{name}: {descriptions[name]}"
-            lines += textwrap.wrap(entry, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+    lines = [_entry(name, descriptions[name]) for name in parameters if name in descriptions]
     return "\n".join([prose, "", "Args:", *lines]).lstrip()
+
+
+@functools.cache  # Most entries are in every class, and importing the package makes 40 classes.
+def _entry(name: str, text: str) -> str:
+    return textwrap.fill(f"{name}: {text}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8)

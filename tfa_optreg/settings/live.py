@@ -89,8 +89,8 @@ class LiveArguments:
         return {name: self._changes[name] for name in names}
 
     def is_held(self, name: str) -> bool:
-        is_number = isinstance(self.settings.values().get(name), float)
-        return is_number and name in self._host.held_arguments(self.settings.varying())
+        may_be_held = name in self._host.held_arguments(self.settings.varying())
+        return may_be_held and isinstance(self.settings.values()[name], float)
 
     def _adjustable_names(self) -> list[str]:
         values = self.settings.values()

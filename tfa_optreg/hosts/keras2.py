@@ -76,8 +76,9 @@ class Keras2Host(Keras2LibraryHost, NewStyleHost):
 
     def apply(self, optimizer: ApiOptimizer, request: StepRequest) -> Op:
         pairs = zip(request.gradients, request.variables, strict=True)
+        further = decay_arguments(request.only_decayed)
         return optimizer.apply_gradients(
-            pairs, skip_gradients_aggregation=not request.aggregates, **decay_arguments(request)
+            pairs, skip_gradients_aggregation=not request.aggregates, **further
         )
 
     def gradients(self, optimizer: ApiOptimizer, minimization: Minimization) -> GradientPairs:

@@ -73,7 +73,7 @@ class Keras3Host(NewStyleHost):
 
     def apply(self, optimizer: ApiOptimizer, request: StepRequest) -> Op:
         gradients, variables = list(request.gradients), list(request.variables)
-        return optimizer.apply(gradients, variables, **decay_arguments(request))
+        return optimizer.apply(gradients, variables, **decay_arguments(request.only_decayed))
 
     def gradients(self, optimizer: ApiOptimizer, minimization: Minimization) -> GradientPairs:
         from tfa_optreg.hosts.runtimes.tensorflow_tape import gradients_of
@@ -226,8 +226,8 @@ class Keras3Facade(NewStyleFacade, *_mixins, Base):  # type: ignore[misc, valid-
             name: Has no effect here. Addons' method took it.
             decay_var_list: If not empty, just these are decayed in this step, even if excluded.
         """
-        request = request_for(list(grads_and_vars), only_decayed=decay_var_list)
-        self.apply(request.gradients, request.variables, **decay_arguments(request))
+        request = request_for(list(grads_and_vars))
+        self.apply(request.gradients, request.variables, **decay_arguments(decay_var_list))
         return self.iterations
 
     @unconverted

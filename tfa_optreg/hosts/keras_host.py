@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tfa_optreg.hosts import private
-from tfa_optreg.interfaces.host import Host, StepRequest
+from tfa_optreg.interfaces.host import Host
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Config, Gradient, Layer, Model, Variable, is_variable
 from tfa_optreg.state.listing import StateVariable
@@ -48,9 +48,9 @@ def classes_in(namespace: ModuleType, base: type) -> dict[str, type]:
     return {name: cls for name, cls in classes.items() if issubclass(cls, base) and cls is not base}
 
 
-def decay_arguments(request: StepRequest) -> Config:
+def decay_arguments(only_decayed: Sequence[Variable] | None) -> Config:
     """Given only when it is used, because stock optimizers and users' subclasses lack it."""
-    return {"decay_var_list": request.only_decayed} if request.only_decayed else {}
+    return {"decay_var_list": only_decayed} if only_decayed else {}
 
 
 class KerasHost(Host):

@@ -54,8 +54,9 @@ class LegacyHost(Keras2LibraryHost):
 
     def apply(self, optimizer: ApiOptimizer, request: StepRequest) -> Op:
         pairs = zip(request.gradients, request.variables, strict=True)
+        further = decay_arguments(request.only_decayed)
         return optimizer.apply_gradients(
-            pairs, experimental_aggregate_gradients=request.aggregates, **decay_arguments(request)
+            pairs, experimental_aggregate_gradients=request.aggregates, **further
         )
 
     def gradients(self, optimizer: ApiOptimizer, minimization: Minimization) -> GradientPairs:
@@ -224,8 +225,7 @@ class LegacyFacade(Facade, CheckpointedBySlotName, Base):  # type: ignore[misc, 
             decay_var_list: If not empty, just these are decayed in this step, even if excluded.
         """
         pairs = HOST.gradients(self, Minimization(loss, var_list, grad_loss, tape))
-        further: Config = {"decay_var_list": decay_var_list} if decay_var_list else {}
-        return self.apply_gradients(pairs, name=name, **further)
+        return self.apply_gradients(pairs, name=name, **decay_arguments(decay_var_list))
 
     def _create_all_weights(self, var_list: Iterable[Variable]) -> None:
         with tf.init_scope():

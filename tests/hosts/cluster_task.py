@@ -119,9 +119,8 @@ def custom_loop(strategy, make_optimizer, coordinator):
 
 
 def apply(optimizer, pairs):
-    optimizer.apply_gradients(
-        pairs
-    )  # A legacy optimizer returns an op, which a tf.function may not return.
+    # A legacy optimizer returns an op, which a tf.function may not return.
+    optimizer.apply_gradients(pairs)
 
 
 def small_state(strategy):

@@ -237,9 +237,8 @@ def test_every_rule_has_a_record_of_its_format_and_keeps_to_it(name):
         record_layouts.layout(name),
     )
     config = recorded.pop("config")
-    assert (
-        config.keys() - {"loss_scale_factor"} <= present.pop("config").keys()
-    )  # That one is Keras 3's alone.
+    # Only Keras 3 has loss_scale_factor.
+    assert config.keys() - {"loss_scale_factor"} <= present.pop("config").keys()
     if name == "SOAP":  # Its record is of format 2, which packed the momentum too.
         whole = [array for array in recorded["float32"] if not array.startswith("v ")]
         recorded |= {

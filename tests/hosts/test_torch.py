@@ -212,6 +212,5 @@ def test_lamb_s_kernel_caps_a_float64_gradient_only_where_the_rule_does():
         optimizer.apply([torch.tensor([1e20, 1e15], dtype=torch.float64)], weights)
         return values([optimizer.get_slot(weights[0], "m")])
 
-    assert_close(
-        first_momentum(cautious=False), first_momentum(cautious=True)
-    )  # By the plain rule.
+    # The kernel declines a cautious step, so the plain rule takes that one.
+    assert_close(first_momentum(cautious=False), first_momentum(cautious=True))

@@ -150,9 +150,8 @@ def main():
     cases = []
     for sparse, group in ((False, DENSE), (True, SPARSE)):
         for name, arguments in group:
-            frozen = ["conv/kernel"] * (
-                arguments.get("ord") == "nuclear"
-            )  # Addons crashes above rank 2.
+            # Addons crashes above rank 2.
+            frozen = ["conv/kernel"] * (arguments.get("ord") == "nuclear")
             case = {"class": name, "arguments": arguments, "sparse": sparse, "frozen": frozen}
             cases.append((case, list(trajectory(make(name, arguments), sparse, frozen))))
     problem.save("addons", f"tensorflow-addons {tfa.__version__}", cases)

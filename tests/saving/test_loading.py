@@ -175,10 +175,8 @@ def test_keras_s_loss_scale_around_ours_loads_its_own_state_after_freezing(is_bu
 def test_an_h5_file_says_whose_state_it_holds(host, tmp_path):
     source = net(host, space(host).Adam(0.5), frozen=[0])
     train(source)
-    source.layers[0].trainable, source.layers[1].trainable = (
-        True,
-        False,
-    )  # The state now fits the wrong layer.
+    # The state now fits the wrong layer.
+    source.layers[0].trainable, source.layers[1].trainable = True, False
     source.save(tmp_path / "m.h5")
     with warned("start fresh"):
         target = library(host).models.load_model(tmp_path / "m.h5")

@@ -137,9 +137,8 @@ class InterruptionError(Exception):
 
 @pytest.mark.slow
 def test_backup_and_restore(tmp_path):
-    x, y = np.concatenate(
-        BATCHES[:3], axis=1
-    )  # The backup is made three batches into a cycle of four.
+    # The backup is made three batches into a cycle of four.
+    x, y = np.concatenate(BATCHES[:3], axis=1)
 
     def interrupt(epoch, _):
         if epoch == 1:

@@ -37,9 +37,8 @@ class Noise:
 
 def rounded_weight(weight: Array, dtype: str, random_key: Array) -> Array:
     """A float32 weight as float16 or bfloat16."""
-    noise = Noise(random_key ^ 0x5BD1E995).draw(
-        weight
-    )  # Another key than the slots are rounded by.
+    # Another key than the slots are rounded by.
+    noise = Noise(random_key ^ 0x5BD1E995).draw(weight)
     weight_bits = bits.of_float(weight, ops.dtype(random_key))
     if dtype == "bfloat16":
         rounded = bits.to_float((weight_bits + noise) & TOP_HALF)

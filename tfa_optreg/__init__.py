@@ -3,9 +3,10 @@
 After this import, `model.compile(optimizer="Novograd")` works.
 """
 
-from tfa_optreg import callbacks, ops, optimizers, registry, schedules
+from tfa_optreg import callbacks, ops, optimizers, registry, rules, schedules
 from tfa_optreg.addons import modules as _modules
 from tfa_optreg.addons.modules import stand_in_for_addons
+from tfa_optreg.anatomy import Anatomy
 from tfa_optreg.checks import Fraction, Rate, Seed
 from tfa_optreg.ops import Array
 from tfa_optreg.registry import (
@@ -20,19 +21,24 @@ from tfa_optreg.registry import (
 from tfa_optreg.registry import plugins as _plugins
 from tfa_optreg.registry import publish as _publish
 from tfa_optreg.rules.base import Rule, Slot, State
+from tfa_optreg.rules.matrices import OnMatrices
+from tfa_optreg.training.anatomies import anatomy_of
 from tfa_optreg.training.multipliers import layerwise_decay
 from tfa_optreg.training.rate_finder import find_learning_rate
 
 __version__ = "0.3.0"
 
 __all__ = [
+    "Anatomy",
     "Array",
     "Fraction",
+    "OnMatrices",
     "Rate",
     "Rule",
     "Seed",
     "Slot",
     "State",
+    "anatomy_of",
     "callbacks",
     "create_optimizer",
     "find_learning_rate",
@@ -45,6 +51,7 @@ __all__ = [
     "optimizers",
     "register_optimizer",
     "registry",
+    "rules",
     "schedules",
     "stand_in_for_addons",
     "temporary_registrations",

@@ -1,7 +1,8 @@
-"""Lists and describes the registered optimizers.
+"""Lists and describes the registered optimizers, and says what a config file means.
 
 python -m tfa_optreg list [PATTERN] [--usr_dir DIR]
 python -m tfa_optreg show NAME [--usr_dir DIR]
+python -m tfa_optreg show FILE.json|FILE.yaml [--usr_dir DIR]
 """
 
 import contextlib
@@ -15,9 +16,11 @@ from absl import app, flags
 
 from tfa_optreg import hosts
 from tfa_optreg.registry import calling, docstrings, import_usr_dir, names
+from tfa_optreg.registry.configs import files, outline
+from tfa_optreg.registry.create import create_optimizer, tf_keras_host
 from tfa_optreg.registry.entries import Entry, FactoryEntry, stock_class
 
-_USAGE = "Usage: python -m tfa_optreg (list [PATTERN] | show NAME) [--usr_dir DIR]"
+_USAGE = "Usage: python -m tfa_optreg (list [PATTERN] | show NAME | show FILE) [--usr_dir DIR]"
 
 
 def table(pattern: str) -> str:
@@ -49,6 +52,13 @@ def page(name: str) -> str:
     if working:
         lines += ["", f"Arguments ({working[0]}):", *_argument_lines(entry, working[0])]
     return "\n".join(lines)
+
+
+def meaning(path: str) -> str:
+    """The classes that a config file gives, each with its arguments."""
+    optimizer = create_optimizer(path)
+    keras = hosts.keras(tf_keras_host())
+    return "\n".join(outline.lines(keras.library.utils.serialize_keras_object(optimizer)))
 
 
 def _argument_lines(entry: Entry, host: str) -> list[str]:
@@ -97,7 +107,8 @@ def _answer(arguments: list[str], folders: list[str]) -> str:
     for folder in folders:
         import_usr_dir(folder)
     if is_show:
-        return page(operands[0])
+        (operand,) = operands
+        return meaning(operand) if files.is_path(operand) else page(operand)
     return table(operands[0] if operands else "*")
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args, get_type_hints
 
 from tfa_optreg.checks import Annotation, Check, InRange, Rate, Seed, SmallPositive, clean
 from tfa_optreg.protocols import Value
-from tfa_optreg.selectors import Selecting
+from tfa_optreg.selectors import Selecting, SelectorDict
 
 Answer = TypeVar("Answer")
 
@@ -71,6 +71,12 @@ def selecting(cls: type) -> tuple[str, ...]:
         for name, annotation in annotations(cls).items()
         if any(isinstance(part, Selecting) for part in get_args(annotation))
     )
+
+
+@cached
+def by_selector(cls: type) -> tuple[str, ...]:
+    """Those among them that give a value for each selector."""
+    return _having(cls, lambda check: isinstance(check, SelectorDict))
 
 
 @cached

@@ -256,6 +256,17 @@ def transpose(x: Array, axes: Sequence[int] = (1, 0)) -> Array:
     return _call("transpose", x, tuple(axes), torch="permute")
 
 
+def matrix_transpose(x: Array) -> Array:
+    """`x` with its last two axes swapped, which transposes a matrix or each in a stack."""
+    *stacked, rows, columns = range(len(x.shape))
+    return transpose(x, (*stacked, columns, rows))
+
+
+def concatenate(arrays: Sequence[Array], axis: int) -> Array:
+    """The `arrays` joined along `axis`."""
+    return _call("concatenate", list(arrays), axis, tensorflow="concat")
+
+
 def argsort(x: Array) -> Array:
     """The order that sorts the vector `x` upwards."""
     return _call("argsort", x)
@@ -286,9 +297,9 @@ def qr(x: Array) -> tuple[Array, Array]:
 
 
 def svd(x: Array) -> tuple[Array, Array, Array]:
-    """`u, s, vt` with `x = (u * s) @ vt`, largest singular value first."""
+    """`u, s, vt` with `x = (u * s) @ vt`, largest singular value first. `x` may be a stack."""
     library = _library_of(x)
     if library.__name__ == _libraries.TENSORFLOW:
         s, u, v = library.linalg.svd(x)
-        return u, s, transpose(v)
+        return u, s, matrix_transpose(v)
     return tuple(library.linalg.svd(x, full_matrices=False))

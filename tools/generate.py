@@ -20,6 +20,7 @@ from tfa_optreg.rules import AROUND_OTHERS, BUILT_IN
 from tfa_optreg.rules.cyclical import Cyclical
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.settings.settings import Settings
+from tfa_optreg.settings.treatments import rule_for, treatment_of
 from tfa_optreg.state.layout import layout_of
 from tfa_optreg.step.options import Options
 
@@ -198,7 +199,7 @@ def rule_sections():
 
 def bytes_for_each_weight(rule, state_dtype, weight):
     settings = Settings(rule(), Options(state_dtype=state_dtype))
-    layout = layout_of(weight, settings.formula("dense/kernel", weight), settings.options)
+    layout = layout_of(weight, treatment_of(weight, "dense/kernel", settings))
     arrays = layout.rule_arrays.values()
     total = sum(math.prod(array.shape) * np.dtype(array.dtype).itemsize for array in arrays)
     return f"{round(total / weight.size, 2):g}"
@@ -206,7 +207,7 @@ def bytes_for_each_weight(rule, state_dtype, weight):
 
 def slots_with_more_bits(rule, weight):
     found = []
-    for slot in Settings(rule(), Options()).rule_for("dense/kernel", weight.shape).slots():
+    for slot in rule_for(rule(), "dense/kernel", weight.shape).slots():
         least = "float32" if slot.initial == "weight" or slot.shape else slot.precision
         if slot.shape_for(weight.shape) == weight.shape and least != "int8":
             found.append(f"`{slot.name}` ({least})")

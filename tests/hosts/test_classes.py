@@ -157,10 +157,10 @@ def test_a_tampered_config_is_refused_and_runs_nothing(host, tmp_path, monkeypat
         ({"colour": 1}, "no argument 'colour'"),
         ({"beta_1": "__import__('trap')"}, "beta_1 must be"),
         ({"beta_2": 7}, "beta_2 must be"),
-        ({"learning_rate": trap}, "no known optimizer or schedule"),
+        ({"learning_rate": trap}, "at optimizer.config.learning_rate.*no known schedule"),
         (
             {"learning_rate": {"class_name": "__lambda__", "config": {"value": ["", None, None]}}},
-            "no known optimizer",
+            "no known schedule",
         ),
     ):
         with pytest.raises((TypeError, ValueError), match=message):

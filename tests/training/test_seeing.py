@@ -1,6 +1,7 @@
 """Summaries, metrics, alarms, selections and the range test."""
 
 import csv
+import re
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def test_the_summary_sees_through_wrappers_and_groups(host):
         )
 
     model = small_model(host, optimizer)
-    model.optimizer.summary(lines.append)
+    model.optimizer.summary(lines.append, expand=True)
     rows = {
         line.split()[0].removeprefix("small/"): line.split(")  ", 1)[-1].split()
         for line in lines[0].splitlines()
@@ -62,6 +63,27 @@ def test_the_summary_sees_through_wrappers_and_groups(host):
         rows["embedding/embeddings"]
     )
     assert "5 variables, 69 weights" in lines[0]
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_the_summary_has_a_header_folded_rows_and_the_useless_selectors(host):
+    keras, ours, lines = library(host), space(host), []
+    model = keras.Sequential([keras.Input((2,)), *(keras.layers.Dense(2) for _ in range(12))])
+    model.layers[0].trainable = False
+    overrides = {"@head": {"learning_rate": 0.25}, keras.layers.Conv2D: {"beta_1": 0}}
+    inner = ours.Adam(0.5, clipnorm=2, overrides=overrides, exclude_from_weight_decay="@norms")
+    model.compile(ours.MultiOptimizer([(ours.SGD(ours.WarmUp(0.1, 5)), "haed")], default=inner))
+    inner.learning_rate = 1.0
+    model.optimizer.summary(lines.append)
+    header, _, table, end = re.split(r"\n-+\n|\n(?=Variable)", lines[0])
+    assert "Learning rate of Adam: 1\nSchedule of Adam: none\n" in header
+    assert "Schedule of SGD: WarmUp(" in header and "warmup_steps=5" in header
+    assert header.endswith("Clipping: clipnorm=2 in Adam\nFrozen: 6 weights in 2 variables")
+    rows = [re.split("  +", row) for row in table.splitlines()]
+    assert [row[1] for row in rows] == ["matrix", "bias", "matrix, head", "bias, head"]
+    assert rows[0][0].endswith("kernel and 9 more") and rows[2][-2] == "learning_rate=0.5"
+    for selector in ("'haed'", "Conv2D", "'@norms'"):
+        assert selector in end
 
 
 @pytest.mark.parametrize("host", HOSTS)

@@ -84,6 +84,12 @@ def shared_options(keras, layers):
             "exclude_from_weight_decay": [FIRST_PARTS, *layers[:1]],
         },
         "lr_multipliers": {"lr_multipliers": {FIRST_PARTS: 2.0, **dict.fromkeys(layers[-1:], 0.3)}},
+        "overrides": {
+            "overrides": [
+                (FIRST_PARTS, {"clipvalue": 0.1, "weight_decay": 0.3}),
+                ("@matrices", {"lr_multiplier": 0.5, "clipnorm": 0.4}),
+            ]
+        },
         "clipvalue": {"clipvalue": 0.2},
         "clipnorm": {"clipnorm": 0.5},
         "global_clipnorm": {"global_clipnorm": 0.7},

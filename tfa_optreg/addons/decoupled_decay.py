@@ -14,7 +14,16 @@ from tfa_optreg.hosts.serialization import CustomObjects
 from tfa_optreg.ops import Array
 from tfa_optreg.paths import path_of
 from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable, Varying
-from tfa_optreg.selectors import Selectors, matches
+from tfa_optreg.selectors import (
+    HEAD,
+    Selection,
+    Selector,
+    Selectors,
+    flattened,
+    in_words,
+    is_chosen,
+)
+from tfa_optreg.settings.saved_selectors import pattern_for
 from tfa_optreg.steppers import lone_decay
 
 # The `decay_var_list` of the call in progress, which a stock optimizer cannot pass along.
@@ -30,7 +39,8 @@ class DecoupledWeightDecayExtension:
 
     Args:
         weight_decay: A number, a schedule or a callable. It is not multiplied by the rate.
-        exclude_from_weight_decay: Patterns, searched in each variable's path.
+        exclude_from_weight_decay: Selectors. A class of Keras's own does not know its model, so
+            it takes patterns, layers, variables, and the roles that names can tell.
         *args: The optimizer class's own.
         **kwargs: The optimizer class's own.
     """
@@ -51,12 +61,13 @@ class DecoupledWeightDecayExtension:
             super().__init__(*args, **kwargs)
             return
         weight_decay = clean("weight_decay", weight_decay, Rate)
-        patterns = clean("exclude_from_weight_decay", exclude_from_weight_decay, Selectors)
+        selectors = clean("exclude_from_weight_decay", exclude_from_weight_decay, Selectors)
+        _refuse_what_needs_model(selectors)
         host = _host_of(type(self))
         if host.is_new_style:
             hooks.require_weight_decay_hook(host)
         super().__init__(*args, **kwargs)
-        self._undecayed = frozenset(patterns)
+        self._undecayed = frozenset(flattened(selectors))
         if not host.is_new_style and isinstance(weight_decay, float):
             hooks.set_legacy_hyperparameter(self, "weight_decay", weight_decay)
         else:
@@ -124,7 +135,7 @@ class DecoupledWeightDecayExtension:
         if not isinstance(self, Ours):
             host = _host_of(type(self))
             config["weight_decay"] = serialization.encode(host, "weight_decay", self.weight_decay)
-            config["exclude_from_weight_decay"] = sorted(self._undecayed)
+            config["exclude_from_weight_decay"] = _as_strings(self._undecayed)
         return config
 
     @classmethod
@@ -151,6 +162,26 @@ def _refuse_own_decay(optimizer: Ours) -> None:
         raise TypeError(f"{rule.__name__} has a weight_decay of its own.")
 
 
+def _refuse_what_needs_model(selectors: Iterable[Selector]) -> None:
+    for selector in flattened(selectors):
+        if selector == HEAD or not isinstance(selector, str | Selection):
+            raise ValueError(
+                "An optimizer of Keras's own does not know its model, so it cannot exclude "
+                f"{in_words(selector)}. Give the layers, or extend one of our classes."
+            )
+
+
+def _as_strings(selectors: Iterable[Selector]) -> list[str]:
+    """For a config. A selection becomes a pattern for each of its variables."""
+    found = []
+    for selector in selectors:
+        if isinstance(selector, Selection):
+            found += [pattern_for(path_of(variable)) for variable in selector.variables()]
+        else:
+            found.append(str(selector))
+    return sorted(found)
+
+
 @unconverted
 def _decay(optimizer: ApiOptimizer, variables: Iterable[Variable]) -> Op:
     """Decays those of a stock optimizer's variables that are not excluded."""
@@ -165,7 +196,7 @@ def _decay(optimizer: ApiOptimizer, variables: Iterable[Variable]) -> Op:
 
 
 def _is_excluded(optimizer: ApiOptimizer, variable: Variable) -> bool:
-    return not stock.decays(optimizer, variable) or matches(optimizer._undecayed, path_of(variable))
+    return not stock.decays(optimizer, variable) or is_chosen(optimizer._undecayed, variable)
 
 
 hooks.override_weight_decay(DecoupledWeightDecayExtension, _decay)

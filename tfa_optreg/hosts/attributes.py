@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tfa_optreg.hosts.internals import Ours, stepper_of, synced_stepper_of
 from tfa_optreg.protocols import Value, Variable, is_variable
-from tfa_optreg.selectors import Selection, Selector
+from tfa_optreg.selectors import LayerClass, Predicate, Selection, Selector
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.steppers.base import Stepper
 
@@ -22,6 +22,8 @@ def for_argument(name: str) -> property:
         value = synced_stepper_of(optimizer).get(name)
         if name == "lr_multipliers":
             return {_as_given(selector): factor for selector, factor in value}
+        if name == "overrides":
+            return [(_as_given(selector), dict(arguments)) for selector, arguments in value]
         return value
 
     def write(optimizer: Ours, value: Value) -> None:
@@ -33,7 +35,11 @@ def for_argument(name: str) -> property:
 
 
 def _as_given(selector: Selector) -> object:
-    """A selection of one layer as that layer, which can be a key of a dict."""
+    """A layer, a class or a function as itself. Whatever this gives can be a key of a dict."""
+    if isinstance(selector, Predicate):
+        return selector.function
+    if isinstance(selector, LayerClass):
+        return selector.cls or selector
     if not isinstance(selector, Selection) or len(selector.holders) != 1:
         return selector
     (holder,) = selector.holders

@@ -127,7 +127,7 @@ class _Blanking:
         if is_function(value) and (self.keeps_objects or takes_step(value)):
             return value
         stepper = stepper_of(optimizer)
-        is_users_own = any(value is given for given in stepper.settings.values().values())
+        is_users_own = any(value is given for given in stepper.settings.every_value())
         if is_users_own and self.keeps_objects:
             return value
         return serialization.encode(stepper.host, name, value)

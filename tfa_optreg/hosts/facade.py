@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from typing_extensions import Self
 
 from tfa_optreg.hosts import copies, serialization
 from tfa_optreg.hosts.internals import Ours, arguments_for, synced_stepper_of
@@ -119,7 +118,7 @@ class Facade(Ours):
         ):  # There, a step sees no variable that is not listed here.
             steppers = root.steppers()
             variables += [total for stepper in steppers for total in stepper.metric_totals.values()]
-            values = [value for stepper in steppers for value in stepper.settings.values().values()]
+            values = [value for stepper in steppers for value in stepper.settings.every_value()]
             variables += {id(value): value for value in values if is_variable(value)}.values()
         return variables
 
@@ -169,11 +168,12 @@ class Facade(Ours):
 
     # Seeing what it does
 
-    def summary(self, print_fn: Callable[[str], object] = print) -> None:
-        """Prints each variable's path, rule, multiplier, decay and size of state.
+    def summary(self, print_fn: Callable[[str], object] = print, expand: bool = False) -> None:
+        """Prints the rate, the clipping, what is done with each variable, and useless selectors.
 
         Args:
-            print_fn: Is called once, with the whole table.
+            print_fn: Is called once, with the whole text.
+            expand: Gives each variable its own row. Otherwise those treated alike share one.
         """
         stepper = synced_stepper_of(self)
         loader = self._internals.loader
@@ -184,7 +184,7 @@ class Facade(Ours):
                 "The variables are not known yet. "
                 "Compile a built model with this optimizer, or build it."
             )
-        print_fn(summary.table(stepper))
+        print_fn(summary.text(stepper, expand))
 
     def track_metrics(self, is_on: bool = True) -> None:
         """Measures every step that is traced from now on. See `read_metrics`.
@@ -212,16 +212,6 @@ class Facade(Ours):
         """The arguments, as `from_config` takes them."""
         arguments = arguments_for(type(self), self._internals.stepper)
         return serialization.encode_all(self._host, arguments)
-
-    @classmethod
-    def from_config(cls, config: Config, custom_objects: dict[str, Any] | None = None) -> Self:
-        """A new optimizer, without state.
-
-        Args:
-            config: What `get_config` gave.
-            custom_objects: Your own schedule or optimizer classes that it names, by those names.
-        """
-        return cls(**serialization.decode_all(cls._host, config, custom_objects))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Ours:
         self._internals.loader.apply_waiting_checkpoint()

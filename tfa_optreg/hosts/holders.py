@@ -79,14 +79,11 @@ def attach_as_compiled(host: KerasHost, model: Model, refuses_xla: bool) -> None
         stepper = stepper_of(optimizer)
         trains_whole_model = optimizer is outermost and not has_own_train_step
         loader_of(optimizer).note_model(is_all_it_trains=trains_whole_model)
-        models.attach(stepper, model)
+        models.attach(stepper, model, may_have_changed=True)
         models.retire_frozen(stepper, model)
         models.follow_jit_compile(stepper, refuses_xla)
-        if (
-            trains_whole_model
-            and stepper.runtime.needs_listed_state
-            and not stepper.state.is_empty()
-        ):
+        was_built = not stepper.state.is_empty()
+        if trains_whole_model and was_built and stepper.runtime.needs_listed_state:
             optimizer.build(model.trainable_variables)  # Inside a step, no state could be made.
         _make_names_unique(optimizer, taken_names)
     lora.revive(host, model)

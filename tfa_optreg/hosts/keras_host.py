@@ -6,10 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from tfa_optreg.anatomy import Anatomy
 from tfa_optreg.hosts import private
+from tfa_optreg.hosts.reading.model import read_anatomy
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Config, Gradient, Layer, Model, Variable, is_variable
+from tfa_optreg.protocols import Config, Gradient, Layer, Model, Variable
 from tfa_optreg.state.listing import StateVariable
 
 # An optimizer of one API, with the methods and private attributes that only that API has.
@@ -118,13 +120,8 @@ class KerasHost(Host):
         private.require(self.library, model, "_flatten_layers")
         return list(model._flatten_layers())
 
-    def layer_classes(self, model: Model) -> dict[Hashable, type]:
-        classes: dict[Hashable, type] = {}
-        for layer in self.layers(model):
-            if layer.built:
-                keys = [self.runtime.key(weight) for weight in filter(is_variable, layer.weights)]
-                classes |= dict.fromkeys(keys, type(layer))  # Inner layers come later, and win.
-        return classes
+    def anatomy_of(self, model: Model) -> dict[Hashable, Anatomy]:
+        return read_anatomy(self, model)
 
     def automatic_names(self, model: Model) -> set[str]:
         return {type(layer).__name__.replace("_", "").lower() for layer in self.layers(model)}

@@ -111,6 +111,8 @@ OPTIONAL: dict[str, str] = {
     "_sharded_container": "slots of sharded variables in a v1 graph's checkpoint",
     "_graph_key": "refusing an optimizer of another graph",
     "_trackable": "restoring through a legacy LossScaleOptimizer",
+    "_nodes_by_depth": "reading a Functional model's blocks without tracing it",
+    "_functional": "the same for a Sequential model of Keras 3",
     "_optimizer": "the optimizer inside a legacy LossScaleOptimizer",
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -67,20 +68,38 @@ def _present_value(name: str, function: Varying) -> Value:
 
 def decode_all(host: Host, config: Config, custom_objects: CustomObjects = None) -> Config:
     """A config as a constructor's arguments."""
-    if not isinstance(config, dict):
-        raise TypeError(f"A config must be a dict. Received: {config!r}")
-    if config.get(WITHOUT_XLA):
-        config = {name: value for name, value in config.items() if name != WITHOUT_XLA}
-        config["jit_compile"] = False
+    config = with_jit_compile(config)
     return {name: decode(host, name, value, custom_objects) for name, value in config.items()}
+
+
+def with_jit_compile(config: Mapping[str, Value]) -> Config:
+    """The config with that argument in place of `WITHOUT_XLA`."""
+    if not isinstance(config, Mapping):
+        raise TypeError(f"A config must be a dict. Received: {config!r}")
+    if not config.get(WITHOUT_XLA):
+        return dict(config)
+    others = {name: value for name, value in config.items() if name != WITHOUT_XLA}
+    return others | {"jit_compile": False}
+
+
+def knowing(host: Host, custom_objects: CustomObjects) -> contextlib.AbstractContextManager[object]:
+    """A scope in which configs may name these classes."""
+    # In Keras 3 an empty scope would replace the one in which `load_model` has its custom objects.
+    if not custom_objects:
+        return contextlib.nullcontext()
+    scope: contextlib.AbstractContextManager[object]
+    scope = hosts.keras(host.name).library.utils.custom_object_scope(custom_objects)
+    return scope
 
 
 def decode(host: Host, name: str, value: Value, custom_objects: CustomObjects = None) -> Value:
     """One argument, with the schedules and optimizers that it describes made."""
     if name == "optimizer_specs" and isinstance(value, list):
         return [decode_all(host, spec, custom_objects) for spec in value]
-    if name == "lr_multipliers" and isinstance(value, list):
+    if name in ("lr_multipliers", "overrides") and isinstance(value, list):
         return [decode(host, name, part, custom_objects) for part in value]
+    if name == "overrides" and isinstance(value, dict):
+        return decode_all(host, value, custom_objects)
     if not isinstance(value, dict) or "class_name" not in value:
         return value
     keras_host = hosts.keras(host.name)
@@ -91,9 +110,7 @@ def decode(host: Host, name: str, value: Value, custom_objects: CustomObjects = 
     else:
         namespace = library.optimizers.schedules
         bases = (namespace.LearningRateSchedule,)
-    # In Keras 3 a new scope would replace the one in which `load_model` has its custom objects.
-    scope = library.utils.custom_object_scope(custom_objects) if custom_objects else None
-    with scope or contextlib.nullcontext():
+    with knowing(host, custom_objects):
         cls = _class_of(value, library, namespace, bases)
         return cls.from_config(dict(value.get("config", {})))
 

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from tfa_optreg.hosts import private
 from tfa_optreg.hosts.keras_host import ApiOptimizer, KerasHost
-from tfa_optreg.protocols import Variable, Varying
+from tfa_optreg.protocols import Config, Variable, Varying
 from tfa_optreg.state.listing import Purpose, StateVariable
+from tfa_optreg.step.options import CLIPPING
 from tfa_optreg.steppers.node import Node
 
 _EMA_LIST = "_model_variables_moving_average"
@@ -60,6 +61,14 @@ class StockNode(Node):
     def rate_decay(self) -> float:
         legacy_decay = getattr(self._optimizer, "_initial_decay", 0)
         return float(legacy_decay or getattr(self._optimizer, "decay", 0))
+
+    def rate_schedule_arguments(self) -> Config:
+        warmup_steps = getattr(self._optimizer, "warmup_steps", 0)
+        arguments = {"decay": self.rate_decay(), "warmup_steps": warmup_steps}
+        return {name: value for name, value in arguments.items() if value}
+
+    def clipping_limits(self) -> Config:
+        return {name: getattr(self._optimizer, name, None) for name in CLIPPING}
 
     def weight_decay_of(self, variable: Variable) -> Varying:
         if not decays(self._optimizer, variable):

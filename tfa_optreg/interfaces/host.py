@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from tfa_optreg.anatomy import Anatomy
 from tfa_optreg.interfaces.runtime import Runtime
 from tfa_optreg.protocols import Gradient, Model, Op, Optimizer, Variable
 from tfa_optreg.step.backends.base import Scope
@@ -127,8 +128,8 @@ class Host(abc.ABC):
         """A model's variables, in an order that depends on its structure alone."""
         return list(model.weights)
 
-    def layer_classes(self, model: Model) -> dict[Hashable, type]:
-        """The class of the layer that holds each of a model's variables, by the variable's key."""
+    def anatomy_of(self, model: Model) -> dict[Hashable, Anatomy]:
+        """What each of a model's variables is, by the variable's key."""
         return {}
 
     def automatic_names(self, model: Model) -> set[str]:

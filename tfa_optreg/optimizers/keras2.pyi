@@ -17,6 +17,7 @@ _Varying: TypeAlias = float | Callable[..., Any] | Any
 
 class _Options(TypedDict, total=False):
     lr_multipliers: Mapping[Any, Any] | None
+    overrides: float | None
     lazy_update: bool
     clipvalue: float | None
     clipnorm: float | None
@@ -108,6 +109,7 @@ class Adadelta(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -139,6 +141,7 @@ class Adafactor(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -167,6 +170,7 @@ class Adagrad(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -242,6 +246,7 @@ class Adamax(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -279,6 +284,7 @@ class AveragedOptimizerWrapper(_Base):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
     def average_op(self, var: Any, average_var: Any, local_apply_state: Any) -> Any: ...
     def assign_average_vars(self, var_list: Any) -> Any: ...
@@ -305,6 +311,7 @@ class ConditionalGradient(_Base):
         name: str = "ConditionalGradient",
         *,
         input_axes: Mapping[Any, Any] | None = None,
+        output_splits: float | None = None,
         weight_decay: _Varying | None = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -354,6 +361,7 @@ class Ftrl(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -437,6 +445,7 @@ class Lion(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -459,6 +468,7 @@ class Lookahead(_Base):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -489,6 +499,7 @@ class MovingAverage(AveragedOptimizerWrapper):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
     def shadow_copy(self, model_weights: Any) -> Any: ...
     def swap_weights(self) -> Any: ...
@@ -502,6 +513,7 @@ class MultiOptimizer(_Base):
         *,
         default: Any = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
 
 class Muon(_Base):
@@ -523,6 +535,7 @@ class Muon(_Base):
         name: str = "Muon",
         *,
         input_axes: Mapping[Any, Any] | None = None,
+        output_splits: float | None = None,
         ns_dtype: Any = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -547,6 +560,7 @@ class Nadam(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -640,6 +654,7 @@ class RMSprop(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -688,6 +703,7 @@ class RowwiseAdagrad(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -716,6 +732,7 @@ class SGD(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -783,6 +800,7 @@ class SWA(AveragedOptimizerWrapper):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
 
 class ScheduleFreeAdamW(_Base):

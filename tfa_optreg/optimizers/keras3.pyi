@@ -17,6 +17,7 @@ _Varying: TypeAlias = float | Callable[..., Any] | Any
 
 class _Options(TypedDict, total=False):
     lr_multipliers: Mapping[Any, Any] | None
+    overrides: float | None
     lazy_update: bool
     clipvalue: float | None
     clipnorm: float | None
@@ -110,6 +111,7 @@ class Adadelta(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -142,6 +144,7 @@ class Adafactor(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -171,6 +174,7 @@ class Adagrad(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -247,6 +251,7 @@ class Adamax(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -284,6 +289,7 @@ class AveragedOptimizerWrapper(_Base):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
     def average_op(self, var: Any, average_var: Any, local_apply_state: Any) -> Any: ...
     def assign_average_vars(self, var_list: Any) -> Any: ...
@@ -310,6 +316,7 @@ class ConditionalGradient(_Base):
         name: str = "ConditionalGradient",
         *,
         input_axes: Mapping[Any, Any] | None = None,
+        output_splits: float | None = None,
         weight_decay: _Varying | None = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -360,6 +367,7 @@ class Ftrl(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -442,6 +450,7 @@ class Lion(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -464,6 +473,7 @@ class Lookahead(_Base):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -494,6 +504,7 @@ class MovingAverage(AveragedOptimizerWrapper):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
     def shadow_copy(self, model_weights: Any) -> Any: ...
     def swap_weights(self) -> Any: ...
@@ -507,6 +518,7 @@ class MultiOptimizer(_Base):
         *,
         default: Any = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
 
 class Muon(_Base):
@@ -528,6 +540,7 @@ class Muon(_Base):
         name: str = "Muon",
         *,
         input_axes: Mapping[Any, Any] | None = None,
+        output_splits: float | None = None,
         ns_dtype: Any = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -553,6 +566,7 @@ class Nadam(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -647,6 +661,7 @@ class RMSprop(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -696,6 +711,7 @@ class RowwiseAdagrad(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -725,6 +741,7 @@ class SGD(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -792,6 +809,7 @@ class SWA(AveragedOptimizerWrapper):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
 
 class ScheduleFreeAdamW(_Base):

@@ -17,6 +17,7 @@ _Varying: TypeAlias = float | Callable[..., Any] | Any
 
 class _Options(TypedDict, total=False):
     lr_multipliers: Mapping[Any, Any] | None
+    overrides: float | None
     lazy_update: bool
     clipvalue: float | None
     clipnorm: float | None
@@ -102,6 +103,7 @@ class Adadelta(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -131,6 +133,7 @@ class Adafactor(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -157,6 +160,7 @@ class Adagrad(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -230,6 +234,7 @@ class Adamax(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -269,6 +274,7 @@ class AveragedOptimizerWrapper(_Base):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
     def average_op(self, var: Any, average_var: Any, local_apply_state: Any) -> Any: ...
     def assign_average_vars(self, var_list: Any) -> Any: ...
@@ -295,6 +301,7 @@ class ConditionalGradient(_Base):
         name: str = "ConditionalGradient",
         *,
         input_axes: Mapping[Any, Any] | None = None,
+        output_splits: float | None = None,
         weight_decay: _Varying | None = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -340,6 +347,7 @@ class Ftrl(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -421,6 +429,7 @@ class Lion(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -445,6 +454,7 @@ class Lookahead(_Base):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -475,6 +485,7 @@ class MovingAverage(AveragedOptimizerWrapper):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
     def shadow_copy(self, model_weights: Any) -> Any: ...
     def swap_weights(self) -> Any: ...
@@ -488,6 +499,7 @@ class MultiOptimizer(_Base):
         *,
         default: Any = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
 
 class Muon(_Base):
@@ -509,6 +521,7 @@ class Muon(_Base):
         name: str = "Muon",
         *,
         input_axes: Mapping[Any, Any] | None = None,
+        output_splits: float | None = None,
         ns_dtype: Any = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -529,6 +542,7 @@ class Nadam(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -620,6 +634,7 @@ class RMSprop(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -666,6 +681,7 @@ class RowwiseAdagrad(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -692,6 +708,7 @@ class SGD(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -761,6 +778,7 @@ class SWA(AveragedOptimizerWrapper):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
+        overrides: float | None = None,
     ) -> None: ...
 
 class ScheduleFreeAdamW(_Base):

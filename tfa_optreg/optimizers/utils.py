@@ -43,4 +43,4 @@ def is_variable_matched_by_regexes(variable: Variable, regexes: Iterable[str] | 
         regexes: One regular expression, several, or None.
     """
     patterns = _checks.clean("regexes", regexes, _selectors.Selectors)
-    return _selectors.matches(patterns, _paths.path_of(variable))
+    return _selectors.is_chosen(patterns, variable)

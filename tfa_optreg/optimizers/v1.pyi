@@ -9,6 +9,7 @@ _Varying: TypeAlias = float | Callable[..., Any] | Any
 
 class _Options(TypedDict, total=False):
     lr_multipliers: Mapping[Any, Any] | None
+    overrides: float | None
     lazy_update: bool
     clipvalue: float | None
     clipnorm: float | None
@@ -92,6 +93,7 @@ class Adadelta(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -119,6 +121,7 @@ class Adafactor(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -143,6 +146,7 @@ class Adagrad(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -214,6 +218,7 @@ class Adamax(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -263,6 +268,7 @@ class ConditionalGradient(_Base):
         name: str = "ConditionalGradient",
         *,
         input_axes: Mapping[Any, Any] | None = None,
+        output_splits: float | None = None,
         weight_decay: _Varying | None = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -286,6 +292,7 @@ class Ftrl(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -360,6 +367,7 @@ class Lion(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -403,6 +411,7 @@ class Muon(_Base):
         name: str = "Muon",
         *,
         input_axes: Mapping[Any, Any] | None = None,
+        output_splits: float | None = None,
         ns_dtype: Any = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -423,6 +432,7 @@ class Nadam(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -501,6 +511,7 @@ class RMSprop(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -545,6 +556,7 @@ class RowwiseAdagrad(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -569,6 +581,7 @@ class SGD(_Base):
         *,
         exclude_from_weight_decay: Any = None,
         lr_multipliers: Mapping[Any, Any] | None = None,
+        overrides: float | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,

@@ -1,5 +1,6 @@
 """Calling what makes an optimizer, whether that is a class or a user's factory."""
 
+import contextlib
 import contextvars
 import inspect
 import re
@@ -37,13 +38,31 @@ def construct(constructor: Constructor, hparams: Value, arguments: Config) -> Ap
     rate = rate_parameter(constructor)
     if rate is not None and rate.default is Parameter.empty:
         arguments = {RATE: FALLBACK_RATE, **arguments}
-    try:
+    with naming_unknown_arguments(constructor, arguments):
         return constructor(**arguments)
+
+
+def construct_best_fit(classes: Sequence[Constructor], arguments: Config) -> ApiOptimizer:
+    """Calls the first of the classes that know the most of these arguments."""
+    cls = max(classes, key=lambda each: len(arguments.keys() & set(parameter_names(each))))
+    with naming_unknown_arguments(cls, arguments):
+        return cls(**arguments)
+
+
+@contextlib.contextmanager
+def naming_unknown_arguments(constructor: Constructor, arguments: Config) -> Iterator[None]:
+    """A scope for a call, whose error about an unknown argument then names the nearest one."""
+    try:
+        yield
     except (TypeError, ValueError) as error:
         # Only now, because a class may take more from `**kwargs` than its signature shows.
-        blamed = [name for name in arguments if name in re.findall(r"\w+", str(error))]
+        blamed = named_by(error, arguments)
         refuse_unknown_arguments(constructor.__name__, blamed, parameter_names(constructor))
         raise
+
+
+def named_by(error: Exception, arguments: Config) -> list[str]:
+    return [name for name in arguments if name in re.findall(r"\w+", str(error))]
 
 
 def is_factory(thing: Value) -> bool:

@@ -10,6 +10,7 @@ from tfa_optreg.hosts import attributes, internals
 from tfa_optreg.hosts.internals import Blueprint, Ours
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.registry import docstrings, signatures
+from tfa_optreg.registry.configs.method import from_config
 from tfa_optreg.registry.templates.base import Template
 from tfa_optreg.registry.templates.groups import GroupsTemplate
 from tfa_optreg.registry.templates.plain import PlainTemplate
@@ -56,6 +57,7 @@ def _new_class(rule: type[Rule], host: Host) -> type[Ours]:
         "__init__": __init__,
         "__doc__": _docstring(template, signature),
         "__module__": module_name(host.name),
+        "from_config": classmethod(from_config),
         **_attributes(rule, host),
         **template.members(),
     }

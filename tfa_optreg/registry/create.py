@@ -6,11 +6,12 @@ from typing import Any
 
 from tfa_optreg import fields, hosts
 from tfa_optreg.checks import Rate, clean
-from tfa_optreg.hosts import serialization
 from tfa_optreg.hosts.keras_host import ApiOptimizer
 from tfa_optreg.protocols import Config, Value, Varying
-from tfa_optreg.registry import by_name, calling
+from tfa_optreg.registry import by_name, calling, names
 from tfa_optreg.registry.classes import optimizer_class
+from tfa_optreg.registry.configs import files, lookup
+from tfa_optreg.registry.configs.reader import Reader
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.settings.settings import RATE
 
@@ -34,8 +35,9 @@ def create_optimizer(
     """Makes an optimizer.
 
     Args:
-        identifier: A name, a class, a rule, a callable or a Keras config. An optimizer is returned
-            as it is.
+        identifier: A name, a class, a rule, a callable, a config such as
+            `{"name": "adam", "beta_2": 0.95}`, or the path of a JSON or YAML file with a config. An
+            optimizer is returned as it is.
         learning_rate: Defaults to the optimizer's own default, or else to 0.05.
         host: "keras3", "keras2", "legacy" or "v1". Defaults to tf.keras's kind, or to legacy
             inside a v1 graph.
@@ -49,10 +51,21 @@ def create_optimizer(
         arguments[RATE] = clean(RATE, learning_rate, Rate)
     required = None if host is None else hosts.clean_name(host)
     host = required or calling.asking_host.get() or tf_keras_host()
+    if files.is_path(identifier):
+        identifier = files.read(identifier)
+    if isinstance(identifier, str) and _is_name_of_wrapper(identifier, host):
+        identifier = {"name": identifier}
     if isinstance(identifier, str):
         return by_name.make(identifier, host, hparams, arguments)
     optimizer = _from_object(identifier, host, hparams, arguments)
     return calling.of_host(optimizer, [host] if required else [host, *hosts.NAMES])
+
+
+def _is_name_of_wrapper(name: str, host: str) -> bool:
+    """Wrappers and groups are not in the registry, because a rate alone does not make one."""
+    if host == "v1" or names.is_known(name):
+        return False
+    return bool(lookup.outside_registry(name, hosts.keras(host)))
 
 
 def _from_object(identifier: Any, host: str, hparams: Value, arguments: Config) -> object:
@@ -62,7 +75,7 @@ def _from_object(identifier: Any, host: str, hparams: Value, arguments: Config) 
     if isinstance(identifier, type) and issubclass(identifier, Rule):
         identifier = optimizer_class(identifier, host)
     if isinstance(identifier, Mapping):
-        return _from_config(identifier, host, arguments)
+        return Reader(host).optimizer(identifier, arguments, hparams)
     if isinstance(identifier, type) and hosts.of_class(identifier):
         return calling.construct(identifier, hparams, arguments)
     if calling.is_factory(identifier) and not calling.needs_no_arguments(identifier):
@@ -72,22 +85,6 @@ def _from_object(identifier: Any, host: str, hparams: Value, arguments: Config) 
     if arguments and hosts.of_class(type(identifier)):
         raise TypeError(f"An optimizer that is already made cannot take {', '.join(arguments)}.")
     return identifier
-
-
-def _from_config(saved: Mapping[str, Value], host: str, arguments: Config) -> ApiOptimizer:
-    if "class_name" not in saved:
-        raise ValueError(
-            f"A config needs the keys 'class_name' and 'config'. Received: {list(saved)}"
-        )
-    config = dict(saved.get("config", {}))
-    config.pop("is_legacy_optimizer", None)  # Keras 2's mark, which no constructor takes.
-    name = saved.get("registered_name") or saved["class_name"]
-    if ">" in name:
-        cls = hosts.keras(host).library.utils.get_registered_object(name)
-        if cls is not None:
-            return cls.from_config(config | arguments)
-    decoded = serialization.decode_all(hosts.load(host), config)
-    return by_name.make(saved["class_name"], host, arguments=decoded | arguments)
 
 
 def get_optimizer_instance(opt: Any, learning_rate: Varying = None) -> ApiOptimizer:

@@ -2,21 +2,16 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
 from tfa_optreg import hosts
 from tfa_optreg.protocols import Value
+from tfa_optreg.spelling import fold
 
 # What to call for an optimizer: a class or a function.
 Constructor: TypeAlias = Callable[..., Any]
-
-
-def fold(name: str) -> str:
-    """The form in which names are compared."""
-    return re.sub(r"[_-]", "", name.strip().lower())
 
 
 def stock_class(name: str, host: str) -> type | None:

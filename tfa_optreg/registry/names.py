@@ -5,9 +5,9 @@ import fnmatch
 from typing import NamedTuple
 
 from tfa_optreg import hosts
-from tfa_optreg.registry.entries import Entry, fold
-from tfa_optreg.registry.messages import suggestion
+from tfa_optreg.registry.entries import Entry
 from tfa_optreg.registry.table import Table
+from tfa_optreg.spelling import fold, suggestion
 
 # Before a name, this insists on our class where the host has one of its own.
 PREFIX = "tfa_optreg>"
@@ -22,16 +22,25 @@ class Found(NamedTuple):
 
 def find(name: str, host: str | None = None) -> Found:
     """Raises, with the names that work on `host`, if this one is not known."""
-    has_prefix = fold(name).startswith(fold(PREFIX))
-    entry = table.get(name.partition(">")[2] if has_prefix else name)
-    if entry is not None:
-        return Found(entry, has_prefix)
+    found = _look_up(name)
+    if found is not None:
+        return found
     known = [known for each in table.values() for known in names_of(each)]
     nearest = suggestion(name.strip(), known)
     supported = ", ".join(list_optimizers(host=host))
     raise ValueError(
         f"Unsupported optimizer name: {name}.{nearest} Supported names are: {supported}"
     )
+
+
+def is_known(name: str) -> bool:
+    return _look_up(name) is not None
+
+
+def _look_up(name: str) -> Found | None:
+    has_prefix = fold(name).startswith(fold(PREFIX))
+    entry = table.get(name.partition(">")[2] if has_prefix else name)
+    return None if entry is None else Found(entry, has_prefix)
 
 
 def names_of(entry: Entry) -> list[str]:

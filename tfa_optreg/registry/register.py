@@ -8,9 +8,10 @@ from typing import Any, TypeVar, overload
 
 from tfa_optreg import hosts
 from tfa_optreg.registry import calling, names
-from tfa_optreg.registry.entries import ClassEntry, Entry, FactoryEntry, fold, stock_class
+from tfa_optreg.registry.entries import ClassEntry, Entry, FactoryEntry, stock_class
 from tfa_optreg.registry.rule_entry import RuleEntry
 from tfa_optreg.rules.base import Rule
+from tfa_optreg.spelling import fold
 
 Registered = TypeVar("Registered")
 

@@ -5,6 +5,7 @@ from tfa_optreg.checks import Count, NonNegative, Period, Rate, Share
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import Slot, State, WrapperRule
 from tfa_optreg.rules.pieces import running_mean
+from tfa_optreg.rules.traits import traits
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class MovingAverage(AveragedOptimizerWrapper):
         return weight, {"average": running_mean(state["average"], weight, decay)}
 
 
+@traits(shared_arguments=("start_averaging", "average_period"))
 @dataclass(frozen=True)
 class SWA(AveragedOptimizerWrapper):
     """Keeps the plain mean of regular snapshots of the weights that another optimizer trains.

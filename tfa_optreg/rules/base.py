@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
+from typing_extensions import Self
+
 from tfa_optreg import fields
 from tfa_optreg.checks import clean
 from tfa_optreg.ops import Array
@@ -122,12 +124,12 @@ class Rule(fields.Checked):
         """The rule that one variable follows, where variables differ. See `knowing`.
 
         Args:
-            path: The variable's path, such as "dense/kernel".
+            path: The variable's path, such as "dense/kernel". `path.anatomy` says what it is.
             shape: Its shape.
         """
         return self
 
-    def knowing(self, **facts: Hashable) -> "Rule":
+    def knowing(self, **facts: Hashable) -> Self:
         """A copy with further attributes, for `for_variable` to return.
 
         Args:

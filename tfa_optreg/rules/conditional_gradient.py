@@ -1,10 +1,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from typing_extensions import Self
+
 from tfa_optreg import ops
 from tfa_optreg.checks import Epsilon, Rate
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.base import Rule, Slot, State
+from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
 from tfa_optreg.rules.traits import traits
 
@@ -32,10 +34,8 @@ class ConditionalGradient(OnMatrices):
 
     lazy_by_default = True
 
-    def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
-        if self.ord == "nuclear":
-            return self.knowing(inputs=self.find_inputs(path, shape))
-        return self
+    def for_variable(self, path: str, shape: tuple[int, ...]) -> Self:
+        return super().for_variable(path, shape) if self.ord == "nuclear" else self
 
     def slots(self) -> list[Slot]:
         return [Slot("conditional_gradient", ())]  # Unused, but Addons' files have it.
@@ -49,10 +49,14 @@ class ConditionalGradient(OnMatrices):
         if self.ord == "fro":
             s = gradient * (1 / (ops.norm(gradient) + self.epsilon))
         else:
-            u, values, vt = ops.svd(self.as_matrix(gradient))
-            # A zero gradient has no direction, whatever vectors the decomposition returns.
-            left = u[:, :1] * ops.sign(values[:1])
-            s = self.from_matrix(left @ vt[:1], gradient)
+            s = self.on_each_matrix(_top_singular_pair, gradient)
         kept = self.learning_rate * weight
         move = (1 - self.learning_rate) * self.lambda_ * s
         return kept - move, {}
+
+
+def _top_singular_pair(matrix: Array) -> Array:
+    u, values, vt = ops.svd(matrix)
+    # A zero gradient has no direction, whatever vectors the decomposition returns.
+    left = u[..., :1] * ops.sign(values[..., None, :1])
+    return left @ vt[..., :1, :]

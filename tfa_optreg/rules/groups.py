@@ -12,8 +12,8 @@ class MultiOptimizer(Rule):
     Howard and Ruder, 2018, https://arxiv.org/abs/1801.06146
 
     Args:
-        optimizers_and_layers: Pairs of an optimizer and its group: a layer, a model, a variable, a
-            pattern or a list of these.
+        optimizers_and_layers: Pairs of an optimizer and its group: any selector, such as a
+            layer, a pattern or "@embeddings".
         optimizer_specs: The groups in Addons' form, as dicts from `create_optimizer_spec`. Give
             either this or `optimizers_and_layers`.
         default: The optimizer for variables in no group. Without it, such a variable is an error.

@@ -4,8 +4,10 @@ from tfa_optreg import ops
 from tfa_optreg.checks import Period, Share
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import Slot, State, WrapperRule
+from tfa_optreg.rules.traits import traits
 
 
+@traits(shared_arguments=("sync_period",))
 @dataclass(frozen=True)
 class Lookahead(WrapperRule):
     """Lets another optimizer run ahead, then steps part of the way to where it got.

@@ -1,98 +1,130 @@
-"""The matrix of inputs by outputs that a layer's kernel really is."""
+"""The matrices of inputs by outputs that a layer's kernel really is."""
 
+import itertools
 import math
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Annotated, ClassVar, NamedTuple, TypeAlias
+
+from typing_extensions import Self
 
 from tfa_optreg import ops
+from tfa_optreg.anatomy import Axes, with_inputs
+from tfa_optreg.checks import Check, Period, clean
 from tfa_optreg.ops import Array
+from tfa_optreg.protocols import Value
 from tfa_optreg.rules.base import Rule
-from tfa_optreg.selectors import AxesBySelector, matches
+from tfa_optreg.selectors import AxesBySelector, SelectorDict, anatomy_at, first_match
 
-_NAME_OF_VECTOR = re.compile(r"(^|_)(bias|gamma|beta|scale)(_\d+)?$")
+_HEADS = "heads"
+
+# A number of equal parts, the size of each part, or `_HEADS`.
+Split: TypeAlias = int | tuple[int, ...] | str
+
+
+class _AnySplit(Check):
+    def clean(self, name: str, value: Value) -> Split:
+        if isinstance(value, list | tuple):
+            return tuple(clean(name, size, Period) for size in value)
+        if not isinstance(value, str):
+            return int(clean(name, value, Period))
+        if value.strip().lower() != _HEADS:
+            raise ValueError(
+                f'{name} must be a number of parts, their sizes or "{_HEADS}". Received: {value!r}'
+            )
+        return _HEADS
+
+
+SplitBySelector: TypeAlias = Annotated[Value, SelectorDict(Annotated[Value, _AnySplit()], "split")]
+
+
+class _Matrices(NamedTuple):
+    """How one variable is cut up.
+
+    Attributes:
+        axes: None for a vector.
+        widths: The outputs of each part, if every matrix is cut further into unequal ones.
+    """
+
+    axes: Axes | None = None
+    widths: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class OnMatrices(Rule):
-    """A rule that takes `input_axes`.
+    """The base of a rule that sees each kernel as its matrix of inputs by outputs, or as several.
 
-    Attributes:
-        inputs: The input axes of the variable at hand, or None if it counts as a vector, as a bias
-            does however many axes it has.
+    Its `update` calls `on_each_matrix`, and may ask `is_matrix`.
 
     Args:
-        input_axes: A dict from pattern to a kernel's input axes, for layers other than dense,
-            convolution, depthwise and attention layers, whose axes are known.
+        input_axes: `{selector: axes}`, for a kernel of your own layer whose inputs are not all of
+            its axes but the last.
+        output_splits: `{selector: split}` cuts a fused kernel's outputs into separate matrices. A
+            split is a number of equal parts, a list of their sizes, or "heads".
     """
 
     input_axes: AxesBySelector = field(default=None, kw_only=True)
+    output_splits: SplitBySelector = field(default=None, kw_only=True)
 
-    inputs: ClassVar[tuple[int, ...] | None] = None
+    _found: ClassVar[_Matrices | None] = None  # `for_variable` sets it.
 
-    def find_inputs(self, path: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-        """The axes of a variable that are its layer's inputs, or None if it counts as a vector."""
-        *folders, name = path.lower().split("/")
-        layer = folders[-1] if folders else ""
-        rank = len(shape)
-        if rank < 2 or _NAME_OF_VECTOR.search(name):
-            return None
+    def for_variable(self, path: str, shape: tuple[int, ...]) -> Self:
+        """The rule that knows one variable's matrices.
 
-        for selector, axes in self.input_axes:
-            if matches([selector], path):
-                return _checked_axes(axes, rank, path)
+        Args:
+            path: The variable's path, with its `anatomy`.
+            shape: Its shape.
+        """
+        axes = anatomy_at(path, shape).axes
+        given_inputs = first_match(self.input_axes, path)
+        if given_inputs is not None and _may_be_matrix(path, shape):
+            axes = with_inputs(_checked_axes(given_inputs, len(shape), path), len(shape))
+        split = first_match(self.output_splits, path)
+        if axes is None or split is None or not _has_kernels_outputs(path, shape):
+            return self.knowing(_found=_Matrices(axes))
+        return self.knowing(_found=_split(axes, split, shape, path))
 
-        if rank > 2:
-            layer_classes = _layer_class_names(path)
-            is_in_depthwise_layer = re.search("depthwise|dwconv", layer_classes or layer)
-            if "depthwise" in name or (name == "kernel" and is_in_depthwise_layer):
-                return tuple(range(rank - 2))
-            # Keras's attention layers give these names to their projections.
-            is_convolution = "conv" in layer_classes
-            if layer in ("query", "key", "value") and not is_convolution:
-                return (0,)
-            if layer == "attention_output" and not is_convolution:
-                return (0, 1)
-        return tuple(range(rank - 1))
+    @property
+    def _matrices(self) -> _Matrices:
+        if self._found is None:
+            raise ValueError(
+                f"{type(self).__name__}.for_variable must end in super().for_variable(path, shape)"
+                ", or call `knowing` on that. dataclasses.replace would drop what it has found."
+            )
+        return self._found
 
-    def _order(self, x: Array) -> list[int]:
-        """The axes of `x`, with the inputs first."""
-        inputs = self.inputs or ()
-        axes = range(len(x.shape))
-        input_axes = [axis for axis in axes if axis in inputs]
-        output_axes = [axis for axis in axes if axis not in inputs]
-        return input_axes + output_axes
+    @property
+    def is_matrix(self) -> bool:
+        """False if the variable at hand counts as a vector, as a bias does whatever its axes."""
+        return self._matrices.axes is not None
 
-    def as_matrix(self, x: Array) -> Array:
-        """`x` as a matrix of inputs by outputs. A vector becomes one row."""
-        if self.inputs is None:
-            return ops.reshape(x, (1, -1))
-        sizes = ops.shape(x)
-        input_sizes = [sizes[axis] for axis in self.inputs]
-        output_sizes = [size for axis, size in enumerate(sizes) if axis not in self.inputs]
-        # In a lazy step the number of rows is None, so the side that has it is left as -1.
-        if None in output_sizes:
-            shape = (math.prod(input_sizes), -1)
+    def on_each_matrix(self, function: Callable[[Array], Array], x: Array) -> Array:
+        """`x` with each of its matrices replaced. A vector counts as one row.
+
+        Args:
+            function: Takes a matrix of inputs by outputs, or a stack of such along a first axis,
+                and gives the same shape.
+            x: An array of the weight's shape.
+        """
+        axes, widths = self._matrices
+        if axes is None:
+            return _reshaped(function(ops.reshape(x, (1, -1))), ops.shape(x))
+        matrices = _as_matrices(x, axes)
+        if widths:
+            bounds = itertools.pairwise([0, *itertools.accumulate(widths)])
+            parts = [function(matrices[..., start:end]) for start, end in bounds]
+            matrices = ops.concatenate(parts, axis=-1)
         else:
-            shape = (-1, math.prod(output_sizes))
-        return ops.reshape(ops.transpose(x, self._order(x)), shape)
-
-    def from_matrix(self, matrix: Array, like: Array) -> Array:
-        """Undoes `as_matrix`, giving the shape of `like`."""
-        order = self._order(like)
-        sizes = ops.shape(like)
-        x = ops.reshape(matrix, [sizes[axis] or -1 for axis in order])
-        if order == sorted(order):
-            return x
-        inverse_order = [order.index(axis) for axis in range(len(order))]
-        return ops.transpose(x, inverse_order)
+            matrices = function(matrices)
+        return _from_matrices(matrices, axes, like=x)
 
 
-def _layer_class_names(path: str) -> str:
-    """The names of the layer's class and its bases, joined in lower case, or "" if not known."""
-    layer_class = getattr(path, "layer", None)
-    classes = getattr(layer_class, "__mro__", ())
-    return "".join(cls.__name__ for cls in classes).lower()
+# Finding the matrices
+
+
+def _may_be_matrix(path: str, shape: tuple[int, ...]) -> bool:
+    """A selector for a layer's kernel usually chooses its bias too."""
+    return len(shape) > 1 and anatomy_at(path, shape).role not in ("bias", "norm")
 
 
 def _checked_axes(axes: tuple[int, ...], rank: int, path: str) -> tuple[int, ...]:
@@ -105,3 +137,80 @@ def _checked_axes(axes: tuple[int, ...], rank: int, path: str) -> tuple[int, ...
             f"input_axes must be some, not all, of {path}'s {rank} axes. Received: {axes}"
         )
     return tuple(sorted(distinct))
+
+
+def _split(axes: Axes, split: Split, shape: tuple[int, ...], path: str) -> _Matrices:
+    """Raises unless the split fits the variable."""
+    output_sizes = [shape[axis] for axis in axes.outputs]
+    outputs = math.prod(output_sizes) // axes.groups
+    if isinstance(split, str):
+        if not _may_have_heads(path, shape):
+            raise ValueError(
+                f"{path} has no axis for its heads. Give their number in output_splits."
+            )
+        split = math.prod(output_sizes[:-1])
+    if isinstance(split, int) and outputs % split == 0:
+        return _Matrices(axes._replace(groups=axes.groups * split))
+    if isinstance(split, tuple) and sum(split) == outputs:
+        return _Matrices(axes, widths=split)
+    raise ValueError(f"output_splits cannot cut {path}'s {outputs} outputs by {split}.")
+
+
+def _may_have_heads(path: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) > 2 and "Conv" not in _layer_classes(path, shape)
+
+
+def _has_kernels_outputs(path: str, shape: tuple[int, ...]) -> bool:
+    """Of LoRA's factors only the second has, and in an EinsumDense only those of the last axis."""
+    if anatomy_at(path, shape).role != "adapter":
+        return True
+    return path.endswith("_b") and "EinsumDense" not in _layer_classes(path, shape)
+
+
+def _layer_classes(path: str, shape: tuple[int, ...]) -> str:
+    """The names of the class of the variable's layer and of its bases, if those are known."""
+    innermost = anatomy_at(path, shape).layers[-1:]
+    return " ".join(base.__name__ for cls in innermost for base in cls.__mro__)
+
+
+# Rearranging an array
+
+
+def _as_matrices(x: Array, axes: Axes) -> Array:
+    """One matrix, or a stack if there are several."""
+    shape = ops.shape(x)
+    count, inputs, outputs = (
+        _size(shape, part) for part in (axes.batch, axes.inputs, axes.outputs)
+    )
+    x = ops.transpose(x, axes.batch + axes.inputs + axes.outputs)
+    if axes.groups == 1:
+        return _reshaped(x, (inputs, outputs) if count == 1 else (count, inputs, outputs))
+    width = None if outputs is None else outputs // axes.groups
+    by_group = ops.transpose(_reshaped(x, (count, inputs, axes.groups, width)), (0, 2, 1, 3))
+    stacked = None if count is None else count * axes.groups
+    return _reshaped(by_group, (stacked, inputs, width))
+
+
+def _from_matrices(matrices: Array, axes: Axes, like: Array) -> Array:
+    """Undoes `_as_matrices`."""
+    shape = ops.shape(like)
+    if axes.groups > 1:
+        _, inputs, width = ops.shape(matrices)
+        by_group = _reshaped(matrices, (_size(shape, axes.batch), axes.groups, inputs, width))
+        matrices = ops.transpose(by_group, (0, 2, 1, 3))
+    order = axes.batch + axes.inputs + axes.outputs
+    x = _reshaped(matrices, tuple(shape[axis] for axis in order))
+    if list(order) == sorted(order):
+        return x
+    return ops.transpose(x, [order.index(axis) for axis in range(len(order))])
+
+
+def _size(shape: tuple[int | None, ...], axes: tuple[int, ...]) -> int | None:
+    """None if these axes include the rows of a lazy step."""
+    sizes = [shape[axis] for axis in axes]
+    known = [size for size in sizes if size is not None]
+    return math.prod(known) if known == sizes else None
+
+
+def _reshaped(x: Array, shape: tuple[int | None, ...]) -> Array:
+    return ops.reshape(x, [-1 if size is None else size for size in shape])

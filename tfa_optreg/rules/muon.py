@@ -1,19 +1,25 @@
 from dataclasses import dataclass, field
 from typing import Annotated, TypeAlias
 
+from typing_extensions import Self
+
 from tfa_optreg import ops
 from tfa_optreg.checks import Dtype, Epsilon, Fraction, Positive, Rate, Repeats
 from tfa_optreg.ops import Array
-from tfa_optreg.rules.base import Rule, Slot, State
+from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
 from tfa_optreg.rules.pieces import moment_slots, moments, running_mean, unbiased
 from tfa_optreg.rules.traits import traits
-from tfa_optreg.selectors import Selectors, matches
+from tfa_optreg.selectors import Selectors, anatomy_at, matches
 
 ProductDtype: TypeAlias = Annotated[str, Dtype(("float32", "bfloat16"))]
 
 
-@traits(multiplies_in_bfloat16=lambda rule: rule.ns_dtype == "bfloat16" and not rule.uses_adam)
+@traits(
+    multiplies_in_bfloat16=lambda rule: rule.ns_dtype == "bfloat16" and not rule.uses_adam,
+    decay_argument=lambda rule: "adam_weight_decay" if rule.uses_adam else "weight_decay",
+    part_in_use=lambda rule: "Adam" if rule.uses_adam else None,
+)
 @dataclass(frozen=True)
 class Muon(OnMatrices):
     """Momentum that is made orthogonal for each matrix, with Adam for everything else.
@@ -22,8 +28,8 @@ class Muon(OnMatrices):
         x = m / |m|;  `ns_steps` times:  x = a * x + (b * x x' + c * (x x')^2) x
         w = w - learning_rate * (sqrt(max(1, outputs / inputs)) * x + weight_decay * w)
 
-    Each kernel is seen as its matrix of inputs by outputs. Biases, norms and embeddings take Adam's
-    step.
+    Each kernel is seen as its matrix of inputs by outputs, and each expert or group as one of its
+    own. Biases, norms and embeddings take Adam's step.
 
     Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
 
@@ -36,9 +42,9 @@ class Muon(OnMatrices):
         adam_beta_1: The decay of the momentum in Adam's step.
         adam_beta_2: The decay of the second moment in Adam's step.
         adam_weight_decay: The weight decay in Adam's step, multiplied by the rate.
-        exclude_layers: Further variables that take Adam's step.
-        exclude_embeddings: If True, a variable takes Adam's step if its name or its layer's name
-            contains "embedding".
+        exclude_layers: Selectors of further variables that take Adam's step, such as "@head".
+        exclude_embeddings: If True, embeddings take Adam's step, and so does a variable whose name
+            or whose layer's name contains "embedding".
         ns_dtype: The type that the iteration runs in, "float32" or "bfloat16". None keeps x's.
     """
 
@@ -60,17 +66,12 @@ class Muon(OnMatrices):
     supports_lazy = False
     uses_adam = False  # `for_variable` sets it for each variable.
 
-    def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
-        # Only the variable's and its layer's names count, not the model's.
-        own_names = path.lower().split("/")[-2:]
-        is_embedding = any("embedding" in name for name in own_names)
-        inputs = self.find_inputs(path, shape)
-        uses_adam = (
-            inputs is None
-            or (is_embedding and self.exclude_embeddings)
-            or matches(self.exclude_layers, path)
-        )
-        return self.knowing(inputs=inputs, uses_adam=uses_adam)
+    def for_variable(self, path: str, shape: tuple[int, ...]) -> Self:
+        is_excluded = matches(self.exclude_layers, path)
+        if is_excluded or (self.exclude_embeddings and _is_embedding(path, shape)):
+            return self.knowing(uses_adam=True)
+        rule = super().for_variable(path, shape)
+        return rule.knowing(uses_adam=not rule.is_matrix)
 
     def slots(self) -> list[Slot]:
         return moment_slots() if self.uses_adam else [Slot("m", kind="momentum")]
@@ -84,19 +85,28 @@ class Muon(OnMatrices):
         return running_mean(m_hat, gradient_hat, decay)
 
     def orthogonal(self, x: Array) -> Array:
-        """The matrix `x` with its singular values brought near 1."""
-        rows, columns = ops.shape(x)
+        """The matrix `x`, or each in a stack, with its singular values brought near 1."""
+        rows, columns = ops.shape(x)[-2:]
         if rows > columns:
             # The transpose has the smaller Gram matrix.
-            return ops.transpose(self.orthogonal(ops.transpose(x)))
+            return ops.matrix_transpose(self.orthogonal(ops.matrix_transpose(x)))
         a, b, c = self.ns_coeffs
         dtype = ops.dtype(x)
-        x = x / (ops.norm(x) + self.epsilon)
+        x = x / (ops.norm(x, (-2, -1), keepdims=True) + self.epsilon)
         x = ops.cast(x, self.ns_dtype or dtype)
         for _ in range(self.ns_steps):
-            gram = x @ ops.transpose(x)
+            gram = x @ ops.matrix_transpose(x)
             x = a * x + (b * gram + c * gram @ gram) @ x
         return ops.cast(x, dtype)
+
+    def direction(self, matrix: Array) -> Array:
+        """The step for the momentum of a matrix, or of each in a stack, before the rate."""
+        inputs, outputs = ops.shape(matrix)[-2:]
+        if self.consistent_rms is None:
+            scale = max(1, outputs / inputs) ** 0.5
+        else:
+            scale = self.consistent_rms * max(inputs, outputs) ** 0.5
+        return scale * self.orthogonal(matrix)
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
@@ -110,12 +120,15 @@ class Muon(OnMatrices):
             return weight - move, {"m": m, "v": v}
 
         m = running_mean(state["m"], gradient, self.momentum)
-        matrix = self.as_matrix(self.corrected(m, gradient, self.momentum, step))
-        inputs, outputs = ops.shape(matrix)
-        if self.consistent_rms is None:
-            scale = max(1, outputs / inputs) ** 0.5
-        else:
-            scale = self.consistent_rms * max(inputs, outputs) ** 0.5
-        u = scale * self.from_matrix(self.orthogonal(matrix), weight)
+        m_hat = self.corrected(m, gradient, self.momentum, step)
+        u = self.on_each_matrix(self.direction, m_hat)
         move = self.learning_rate * (u + self.weight_decay * weight)
         return weight - move, {"m": m}
+
+
+def _is_embedding(path: str, shape: tuple[int, ...]) -> bool:
+    """A Dense named "embedding_1" counts too, because saved models have Adam's slots for it."""
+    # Those of the layer and the variable, not the model's.
+    own_names = path.lower().split("/")[-2:]
+    is_named_so = any("embedding" in name for name in own_names)
+    return is_named_so or anatomy_at(path, shape).role == "embedding"

@@ -6,8 +6,10 @@ from tfa_optreg.checks import Epsilon, Fraction, InRange, Positive, Rate
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import divide_or_zero, moment_slots, moments
+from tfa_optreg.rules.traits import traits
 
 
+@traits(shared_arguments=("beta_3", "d0", "d_coef", "growth_rate"))
 @dataclass(frozen=True)
 class Prodigy(Rule):
     """Adam that finds its own step size d from the distance travelled. Leave the rate at 1.

@@ -10,7 +10,7 @@ from tfa_optreg.rules.pieces import divide_or_zero, is_zero, running_mean, unbia
 from tfa_optreg.rules.traits import traits
 
 
-@traits(rate_schedule_arguments=("warmup_steps",))
+@traits(rate_schedule_arguments=("warmup_steps",), shared_arguments=("r", "weight_lr_power"))
 @dataclass(frozen=True)
 class ScheduleFree(Rule):
     """Steps a point z, averages it into x, and takes gradients at y, between the two.

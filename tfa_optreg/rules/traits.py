@@ -23,12 +23,15 @@ class Traits:
         survives_overflow: An infinite square leads to no NaN, so its gradients need no cap.
         rate_schedule_arguments: Those by which it warms up or decays its own rate. 0 turns one off.
         branching_slots: The scalar slots that `update` branches on with `ops.cond`.
+        shared_arguments: Those that concern all variables together, and so cannot be overridden.
         options_without_effect: Those that warn when they are given.
         attribute_aliases: Pairs of a further attribute and the argument that it stands for.
         former_argument_names: Pairs of an old name, which still works, and the present one.
         legacy_slot_names: Pairs of a slot's name in tf-keras's legacy class, and its name here.
         doubt: Given the rule and an argument's name, a warning if the value is likely a mistake.
         multiplies_in_bfloat16: Given a variable's rule, whether it has such matrix products.
+        decay_argument: Given a variable's rule, the name of the argument that decays it.
+        part_in_use: Given a variable's rule, the name of another algorithm that it follows.
     """
 
     has_keras_signature: bool = False
@@ -36,12 +39,15 @@ class Traits:
     survives_overflow: bool = False
     rate_schedule_arguments: tuple[str, ...] = ()
     branching_slots: tuple[str, ...] = ()
+    shared_arguments: tuple[str, ...] = ()
     options_without_effect: tuple[str, ...] = ()
     attribute_aliases: NamePairs = ()
     former_argument_names: NamePairs = ()
     legacy_slot_names: NamePairs = ()
     doubt: Callable[[Any, str], str | None] = lambda rule, name: None
     multiplies_in_bfloat16: Callable[[Any], bool] = lambda rule: False
+    decay_argument: Callable[[Any], str] = lambda rule: "weight_decay"
+    part_in_use: Callable[[Any], str | None] = lambda rule: None
 
 
 _declared: dict[type, dict[str, Any]] = {}

@@ -3,28 +3,65 @@
 import warnings
 from collections.abc import Iterator, Sequence
 
-from tfa_optreg.protocols import Varying, is_function, takes_step
+from tfa_optreg import ops
+from tfa_optreg.protocols import Value, Varying, is_function, takes_step
+from tfa_optreg.rules.base import Rule
 from tfa_optreg.rules.traits import traits_of
-from tfa_optreg.selectors import Selector, VariablePath, matches
-from tfa_optreg.settings.settings import Settings
+from tfa_optreg.selectors import (
+    HEAD,
+    Selection,
+    Selector,
+    VariablePath,
+    flattened,
+    in_words,
+    is_pattern,
+    matches,
+)
+from tfa_optreg.settings import overrides
+from tfa_optreg.settings.overrides import MULTIPLIER, Override
+from tfa_optreg.settings.settings import EXCLUSIONS, RATE, Settings
+from tfa_optreg.settings.treatments import rule_for
+
+# Values
 
 
 def warn_about(settings: Settings, name: str, host_saves_configs: bool) -> None:
     """Warns about one argument's value, if there is reason to."""
     value = settings.values()[name]
-    traits = traits_of(settings.rule)
-    messages = [traits.doubt(settings.rule, name)]
-    is_off = value is None or (isinstance(value, float) and not value)
-    if name in traits.options_without_effect and not is_off:
-        rule_name = type(settings.rule).__name__
-        messages.append(f"{name} has no effect on {rule_name}. Received: {value!r}")
-    if host_saves_configs and name == "lr_multipliers":
-        messages += [_saving_problem(name, factor) for _, factor in value]
-    elif host_saves_configs and name in settings.varying():
-        messages.append(_saving_problem(name, value))
+    messages = [_doubt(settings.rule, name, value), _unfollowed_rate(settings, name)]
+    may_be_functions = [(name, value)] if name in settings.varying() else []
+    if name == "lr_multipliers":
+        may_be_functions = [(name, factor) for _, factor in value]
+    if name == "overrides":
+        for _, arguments in value:
+            rule = overrides.rule_with(settings.rule, arguments)
+            messages += [_doubt(rule, *pair) for pair in arguments.items()]
+            may_be_functions += arguments.items()
+    if host_saves_configs:
+        messages += [_saving_problem(*pair) for pair in may_be_functions]
     for message in messages:
         if message:
             warnings.warn(message, stacklevel=2)
+
+
+def _doubt(rule: Rule, name: str, value: Value) -> str | None:
+    traits = traits_of(rule)
+    is_off = value is None or _is_zero(value)
+    if name in traits.options_without_effect and not is_off:
+        return f"{name} has no effect on {type(rule).__name__}. Received: {value!r}"
+    return traits.doubt(rule, name)
+
+
+def _unfollowed_rate(settings: Settings, name: str) -> str | None:
+    if name != RATE or settings.reference_rate or not settings.overrides_rate():
+        return None
+    rate = settings.values()[RATE]
+    if not isinstance(rate, float) or not rate:
+        return None
+    return (
+        "The rates in overrides do not follow the optimizer's, because that did not begin as a "
+        f"number above 0. Give {MULTIPLIER} there in place of {RATE}."
+    )
 
 
 def _saving_problem(name: str, value: Varying) -> str | None:
@@ -42,6 +79,9 @@ def _saving_problem(name: str, value: Varying) -> str | None:
     return None
 
 
+# Selectors
+
+
 def useless_selectors(
     settings: Settings, paths: Sequence[VariablePath], has_all_weights: bool
 ) -> Iterator[str]:
@@ -53,21 +93,89 @@ def useless_selectors(
         has_all_weights: Whether those are a whole model's. If not, a layer may be elsewhere.
     """
     for name, selectors in settings.selectors().items():
-        for index, selector in enumerate(selectors):
-            subject = f"The pattern {selector!r}" if isinstance(selector, str) else f"Entry {index}"
-            chosen = [path for path in paths if matches([selector], path)]
-            if not chosen and _should_match(selector, has_all_weights):
+        yield from unmatched(name, selectors, paths, has_all_weights)
+    yield from _shadowed(settings, paths)
+    yield from _decays_by_another_name(settings, paths)
+
+
+def unmatched(
+    name: str, selectors: Sequence[Selector], paths: Sequence[VariablePath], has_all_weights: bool
+) -> Iterator[str]:
+    """A message for each selector of the argument `name` that chooses nothing."""
+    for index, selector in enumerate(selectors):
+        for part in flattened([selector]):
+            may_be_elsewhere = isinstance(part, Selection) and not (
+                has_all_weights and part.holders
+            )
+            if not may_be_elsewhere and not any(matches([part], path) for path in paths):
+                subject = _subject(part, index)
+                yield f"{subject} in {name} matches no variable.{_advice(part, paths)}"
+
+
+def _shadowed(settings: Settings, paths: Sequence[VariablePath]) -> Iterator[str]:
+    earlier: list[Override] = []
+    for name, listed in settings.overrides_by_argument().items():
+        for index, override in enumerate(listed):
+            # The last factor of `layerwise_decay` is 1, and an override may replace it.
+            is_full_rate = name == "lr_multipliers" and _is_one(override.arguments[MULTIPLIER])
+            rivals = listed[:index] if is_full_rate else earlier
+            if _is_shadowed(override, rivals, paths, may_repeat=name == EXCLUSIONS):
+                subject = _subject(override.selector, index)
                 yield (
-                    f"{subject} in {name} matches no variable. Paths look like: {list(paths[:5])}. "
-                    "A layer or a nested model can be given as itself."
+                    f"{subject} in {name} has no effect: earlier ones match all of its variables. "
+                    "Those in overrides come first."
                 )
-            elif chosen and name == "lr_multipliers" and _are_taken(chosen, selectors[:index]):
-                yield f"{subject} in {name} has no effect: earlier ones match all of its variables."
+            earlier.append(override)
 
 
-def _should_match(selector: Selector, has_all_weights: bool) -> bool:
-    return isinstance(selector, str) or (has_all_weights and bool(selector.holders))
+def _is_shadowed(
+    override: Override, earlier: Sequence[Override], paths: Sequence[VariablePath], may_repeat: bool
+) -> bool:
+    """With `may_repeat`, an earlier one that has the same effect is no reason to warn."""
+    chosen = [path for path in paths if matches([override.selector], path)]
+    for path in chosen:
+        taken = overrides.arguments_at(path, earlier)
+        for name, value in override.arguments.items():
+            is_repeated = isinstance(taken.get(name), float) and taken[name] == value
+            if name not in taken or (may_repeat and is_repeated):
+                return False
+    return bool(chosen and override.arguments)
 
 
-def _are_taken(paths: Sequence[VariablePath], earlier: Sequence[Selector]) -> bool:
-    return all(matches(earlier, path) for path in paths)
+def _decays_by_another_name(settings: Settings, paths: Sequence[VariablePath]) -> Iterator[str]:
+    """Muon's `weight_decay` does not reach the variables that take Adam's step."""
+    decay_argument = traits_of(settings.rule).decay_argument
+    for index, (selector, arguments) in enumerate(settings.options.overrides):
+        if arguments.get("weight_decay") is None or _is_zero(arguments["weight_decay"]):
+            continue
+        chosen = [path for path in paths if matches([selector], path)]
+        rules = [rule_for(settings.rule, path, ops.shape(path.variable)) for path in chosen]
+        names = set(map(decay_argument, rules))
+        if names and names.isdisjoint(arguments):
+            subject = _subject(selector, index)
+            yield f"{subject} in overrides needs {names.pop()} in place of weight_decay."
+
+
+def _is_zero(value: Value) -> bool:
+    return isinstance(value, float) and not value
+
+
+def _is_one(value: Value) -> bool:
+    return isinstance(value, float) and value == 1
+
+
+def _subject(selector: Selector, index: int) -> str:
+    if is_pattern(selector):
+        return f"The pattern {selector!r}"
+    if isinstance(selector, str):
+        return f"The role {selector!r}"
+    return f"Entry {index}, {in_words(selector)},"
+
+
+def _advice(selector: Selector, paths: Sequence[VariablePath]) -> str:
+    if selector == HEAD:
+        return " If the model ends in a tied embedding, that is among '@embeddings'."
+    if is_pattern(selector):
+        examples = list(map(str, paths[:5]))
+        return f" Paths look like: {examples}. A layer or a nested model can be given as itself."
+    return ""

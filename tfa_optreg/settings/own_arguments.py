@@ -49,7 +49,7 @@ def _explained(
     rule: Rule, name: str, actual: Varying, answers: Mapping[float, Varying]
 ) -> OwnArgument:
     """The line through the answers. Without one, the argument stays at its actual value."""
-    fixed = OwnArgument(name, offset=actual, slope=0.0)
+    fixed = OwnArgument(name, offset=actual)
     if not all(isinstance(answer, int | float) for answer in answers.values()):
         return fixed  # It has been given a schedule of its own, or None.
     slope = (answers[_HIGH] - answers[_LOW]) / (_HIGH - _LOW)

@@ -2,6 +2,7 @@
 
 A config with selectors also lists the paths of all known variables, and holds a selection as
 indices into that list. Once the variables are known again, each is paired with its earlier path.
+A function of a variable is saved as what it chose. Roles and layer classes are saved by name.
 """
 
 import dataclasses
@@ -10,17 +11,28 @@ import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from tfa_optreg.interfaces.runtime import Runtime
 from tfa_optreg.pairing import Lookalikes, Pairs, lookalikes, pair_in_order
 from tfa_optreg.paths import numbered_parts, path_of, split_number, stem_of
 from tfa_optreg.protocols import Config, Value, Variable
-from tfa_optreg.selectors import Selection, Selector, matches
+from tfa_optreg.selectors import (
+    ROLE_SELECTORS,
+    AnyOf,
+    LayerClass,
+    Predicate,
+    Selection,
+    Selector,
+    VariablePath,
+    flattened,
+    is_pattern,
+    matches,
+)
 
 # The keys of a config that are not arguments.
 PATHS = "variable_paths"
 IN_MODEL_ORDER = "paths_in_model_order"
 UNDECAYED = "undecayed_variables"
-CONFIG_KEYS = (PATHS, IN_MODEL_ORDER, UNDECAYED)
+REFERENCE_RATE = "reference_rate"
+CONFIG_KEYS = (PATHS, IN_MODEL_ORDER, UNDECAYED, REFERENCE_RATE)
 
 
 class SavedPaths(NamedTuple):
@@ -46,8 +58,9 @@ class SavedPaths(NamedTuple):
         return config
 
     def chosen_by(self, selectors: Sequence[Selector]) -> list[str]:
-        """Those of the paths that a config's selectors choose."""
-        patterns = [selector for selector in selectors if isinstance(selector, str)]
+        """Those of the paths that a config's patterns and selections choose."""
+        selectors = list(flattened(selectors))
+        patterns = list(filter(is_pattern, selectors))
         indices: set[int] = set()
         for selector in selectors:
             if isinstance(selector, SavedSelection):
@@ -63,23 +76,42 @@ class SavedSelection(Selection):
     indices: tuple[int, ...] = ()
 
 
-def to_config(value: Value, known: Sequence[Variable], runtime: Runtime) -> Value:
-    """An argument with lists for its tuples, and indices among `known` for its selections."""
+def to_config(value: Value, known: Sequence[VariablePath]) -> Value:
+    """An argument with lists for its tuples, and with its selectors in a form that JSON holds."""
+    if isinstance(value, AnyOf):
+        value = value.parts
     if isinstance(value, tuple):
-        return [to_config(part, known, runtime) for part in value]
+        return [to_config(part, known) for part in value]
     if isinstance(value, SavedSelection):
         return {"variables": list(value.indices)}
-    if not isinstance(value, Selection):
-        return value
-    keys = set(map(runtime.key, value.variables()))
-    indices = [index for index, variable in enumerate(known) if runtime.key(variable) in keys]
-    return {"variables": indices}
+    if isinstance(value, LayerClass) and _is_told_by_its_name(value, known):
+        return {"layer_class": value.name}
+    if isinstance(value, Predicate) and not known:
+        return value  # A saved model has variables, so this config stays in its process.
+    if isinstance(value, Selection | LayerClass | Predicate):
+        return {"variables": _indices(value, known)}
+    return value
+
+
+def _is_told_by_its_name(selector: LayerClass, known: Sequence[VariablePath]) -> bool:
+    """False if the model also has another class of that name."""
+    in_model = [path for path in known if path.knows_model]
+    return _indices(selector, in_model) == _indices(LayerClass(selector.name), in_model)
+
+
+def _indices(selector: Selector, known: Sequence[VariablePath]) -> list[int]:
+    return [index for index, path in enumerate(known) if matches([selector], path)]
 
 
 def from_config(value: Value) -> Value:
-    """A value of a config, with a `SavedSelection` for each selection in it."""
+    """A value of a config, with the selectors that `to_config` has written as dicts."""
     if isinstance(value, dict) and set(value) == {"variables"}:
         return SavedSelection(holders=(), indices=tuple(map(int, value["variables"])))
+    if isinstance(value, dict) and set(value) == {"layer_class"}:
+        names = value["layer_class"]
+        if isinstance(names, list):
+            return [from_config({"layer_class": name}) for name in names]
+        return LayerClass(str(names).strip())
     if type(value) is list:
         return [from_config(part) for part in value]
     return value
@@ -117,7 +149,9 @@ class Resolver:
 
     def resolve(self, selector: Selector) -> Selector:
         """A pattern that still matches what it matched stays as it is."""
-        if not isinstance(selector, SavedSelection | str):
+        if isinstance(selector, AnyOf):
+            return AnyOf(tuple(map(self.resolve, selector.parts)))
+        if not isinstance(selector, SavedSelection | str) or selector in ROLE_SELECTORS:
             return selector
         chosen = self._chosen(selector, self._pairs)
         if self._is_in_doubt and chosen != self._chosen(selector, self._by_structure):

@@ -3,18 +3,17 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
-from tfa_optreg import fields, ops
-from tfa_optreg.protocols import Config, Value, Variable, Varying
+from tfa_optreg import fields
+from tfa_optreg.protocols import Config, Value, Varying
 from tfa_optreg.rules.base import Rule, WrapperRule
 from tfa_optreg.rules.groups import MultiOptimizer
-from tfa_optreg.selectors import Selector, VariablePath, matches
-from tfa_optreg.settings import own_arguments
-from tfa_optreg.step.formula import Formula
-from tfa_optreg.step.operand import Treatment
+from tfa_optreg.selectors import Selector
+from tfa_optreg.settings import overrides
+from tfa_optreg.settings.overrides import MULTIPLIER, Override
 from tfa_optreg.step.options import Options
-from tfa_optreg.step.storage import packing
 
 RATE = "learning_rate"
+EXCLUSIONS = "exclude_from_weight_decay"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +23,15 @@ class Settings:
     Attributes:
         undecayed: Selections of the variables given to the method `exclude_from_weight_decay`.
         decay_follows_rate: False under Addons' decay extension.
+        reference_rate: The optimizer's rate at which overridden rates are as they were given. At
+            any other they are in proportion. 0 if they do not follow the optimizer's rate.
     """
 
     rule: Rule
     options: Options
     undecayed: tuple[Selector, ...] = ()
     decay_follows_rate: bool = True
+    reference_rate: float = 0.0
 
     @classmethod
     def of(cls, rule_class: type[Rule], arguments: Mapping[str, Value]) -> "Settings":
@@ -38,17 +40,18 @@ class Settings:
         rule = rule_class(**{name: arguments[name] for name in own_names})
         option_names = [name for name in fields.annotations(Options) if name not in own_names]
         options = {name: arguments[name] for name in option_names if name in arguments}
-        if "exclude_from_weight_decay" in own_names:
+        if EXCLUSIONS in own_names:
             # A rule declares this only for its place in the signature. The option does the work.
-            options["exclude_from_weight_decay"] = fields.values(rule)["exclude_from_weight_decay"]
-        settings = cls(rule, Options(**options))
+            options[EXCLUSIONS] = fields.values(rule)[EXCLUSIONS]
+        reference_rate = reference_for(getattr(rule, RATE, None))
+        settings = cls(rule, _checked_options(options, rule), reference_rate=reference_rate)
         settings._check_rule_against_options()
         return settings
 
     def _check_rule_against_options(self) -> None:
         rule_name = type(self.rule).__name__
-        if self.options.lazy_update and not self.rule.supports_lazy:
-            raise ValueError(f"{rule_name} needs whole variables, so lazy_update must be False.")
+        if self.options.lazy_update:
+            overrides.check_supports_lazy(self.rule)
         if self.options.decay and RATE not in fields.annotations(type(self.rule)):
             raise ValueError(
                 f"{rule_name} has no learning rate to decay. Received: decay={self.options.decay}"
@@ -96,44 +99,39 @@ class Settings:
     def _selecting(self) -> list[str]:
         return list(dict.fromkeys(fields.selecting(Options) + fields.selecting(type(self.rule))))
 
-    # What the arguments mean for one variable
+    # Overrides
 
-    def treatment(self, path: VariablePath, variable: Variable) -> Treatment:
-        return Treatment(
-            formula=self.formula(path, variable),
-            multiplier=self._multiplier(path),
-            own_arguments=own_arguments.find(self.rule, path, ops.shape(variable)),
-            is_lazy=self.options.lazy_update,
-        )
+    def overrides_by_argument(self) -> dict[str, list[Override]]:
+        """`overrides`, and after them those for which other arguments are shorthand."""
+        factors = self.options.lr_multipliers
+        undecayed = self.options.exclude_from_weight_decay + self.undecayed
+        return {
+            "overrides": list(self.options.overrides),
+            "lr_multipliers": [Override(each, {MULTIPLIER: factor}) for each, factor in factors],
+            EXCLUSIONS: [Override(each, {"weight_decay": 0.0}) for each in undecayed],
+        }
 
-    def formula(self, path: VariablePath, variable: Variable) -> Formula:
-        options = self.options
-        shape = ops.shape(variable)
-        rule = self.rule_for(path, shape)
-        has_16_bits = ops.dtype(variable) in ("float16", "bfloat16")
-        return Formula(
-            rule,
-            decays=not matches(options.exclude_from_weight_decay + self.undecayed, path),
-            decay_follows_rate=self.decay_follows_rate,
-            has_multiplier=self._multiplier(path) is not None,
-            clips_value=bool(options.clipvalue),
-            clips_norm=bool(options.clipnorm),
-            packings=packing.for_slots(rule.slots(), shape, options.state_dtype),
-            rounds_at_random=options.stochastic_rounding and has_16_bits,
-        )
+    def all_overrides(self) -> list[Override]:
+        return [each for listed in self.overrides_by_argument().values() for each in listed]
 
-    def rule_for(self, path: str, shape: tuple[int, ...]) -> Rule:
-        rule = fields.unchecked_copy(self.rule, variable_shape=shape).for_variable(path, shape)
-        # Again, because `dataclasses.replace` in `for_variable` would have lost it.
-        return fields.unchecked_copy(rule, variable_shape=shape)
+    def overrides_rate(self) -> bool:
+        return any(RATE in override.arguments for override in self.options.overrides)
 
-    def _multiplier(self, path: VariablePath) -> Varying:
-        """None for a variable whose rate is not scaled."""
-        for selector, factor in self.options.lr_multipliers:
-            if matches([selector], path):
-                is_one = isinstance(factor, float) and factor == 1
-                return None if is_one else factor
-        return None
+    def every_value(self) -> list[Value]:
+        """Those of all arguments, and those inside the overrides."""
+        overridden = [value for each in self.all_overrides() for value in each.arguments.values()]
+        return [*self.values().values(), *overridden]
+
+
+def _checked_options(arguments: Config, rule: Rule) -> Options:
+    options = Options(**arguments)
+    checked = tuple(overrides.checked(rule, *pair) for pair in options.overrides)
+    return fields.unchecked_copy(options, overrides=checked)
+
+
+def reference_for(rate: Varying) -> float:
+    """The `reference_rate` of an optimizer that is given this rate together with its overrides."""
+    return float(rate) if isinstance(rate, float) else 0.0
 
 
 def _selector_in(part: Selector | tuple[Selector, Value]) -> Selector:

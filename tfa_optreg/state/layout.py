@@ -8,9 +8,7 @@ from tfa_optreg import fields, ops
 from tfa_optreg.protocols import Variable
 from tfa_optreg.rules.base import Slot
 from tfa_optreg.step import slots as step_slots
-from tfa_optreg.step.formula import Formula
-from tfa_optreg.step.operand import working_dtype
-from tfa_optreg.step.options import Options
+from tfa_optreg.step.operand import Treatment, working_dtype
 from tfa_optreg.step.storage import codec, packing
 from tfa_optreg.step.storage.packing import Packing
 
@@ -51,7 +49,8 @@ class Layout:
         )
 
 
-def layout_of(variable: Variable, formula: Formula, options: Options) -> Layout:
+def layout_of(variable: Variable, treatment: Treatment) -> Layout:
+    formula, options = treatment.formula, treatment.options
     shape = ops.shape(variable)
     dtype = working_dtype(variable)
     option_slots = step_slots.option_slots(options, shape)

@@ -88,11 +88,14 @@ class Store:
     def _unretired(self) -> list[Record]:
         return [record for key, record in self._records.items() if key not in self._retired]
 
-    def add(self, variable: Variable, path: str, treatment: Treatment, options: Options) -> None:
+    def add(self, variable: Variable, path: str, treatment: Treatment) -> None:
         """Makes the slots of a new variable."""
-        layout = layout_of(variable, treatment.formula, options)
+        layout = layout_of(variable, treatment)
         record = self._maker.record(variable, path, treatment, layout)
         self._records[self._runtime.key(variable)] = record
+
+    def has_slots_for(self, variable: Variable, treatment: Treatment) -> bool:
+        return layout_of(variable, treatment).has_arrays_of(self.record_of(variable).layout)
 
     def set_treatment(self, variable: Variable, treatment: Treatment) -> None:
         """The new one must need the same slots."""

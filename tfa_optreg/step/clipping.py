@@ -6,17 +6,16 @@ from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.step.backends.base import Backend
 from tfa_optreg.step.operand import Operand, widest
-from tfa_optreg.step.options import Options
 
 
-def global_scale(backend: Backend, operands: Sequence[Operand], options: Options) -> Array:
+def global_scale(backend: Backend, operands: Sequence[Operand], limit: float) -> Array:
     """What to multiply the gradients by, so that their joint norm is within the limit."""
     dtype = widest(operand.dtype for operand in operands)
     squared_norm = backend.read(0.0, dtype)
     for operand in operands:
         gradient = ops.cast(backend.values_of(operand.gradient), operand.dtype)
-        if options.clipvalue:
-            gradient = ops.clip(gradient, -options.clipvalue, options.clipvalue)
+        clipvalue = operand.options.clipvalue
+        if clipvalue:
+            gradient = ops.clip(gradient, -clipvalue, clipvalue)
         squared_norm = squared_norm + ops.cast(backend.squared_norm(gradient), dtype)
-    limit = options.global_clipnorm
     return limit / ops.maximum(ops.sqrt(squared_norm), limit)

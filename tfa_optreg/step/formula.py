@@ -35,7 +35,7 @@ BoundRule: TypeAlias = Any
 LARGEST_GRADIENT = {"float32": 1e14, "float64": 1e140}
 
 # The arguments of a rule that `exclude_from_weight_decay` sets to 0.
-_DECAY_ARGUMENTS = ("weight_decay", "adam_weight_decay")
+DECAY_ARGUMENTS = ("weight_decay", "adam_weight_decay")
 
 _GIVEN_LATER = "given with each step"
 
@@ -44,6 +44,11 @@ def constant_numbers(rule: Rule) -> Numbers:
     """The rule's constants, as numbers. A zero stays in the rule, which may then spare work."""
     values = {name: getattr(rule, name) for name in constants(type(rule))}
     return {name: float(value) for name, value in values.items() if value}
+
+
+def seed_number(seed: int) -> int:
+    """A seed travels as a float32, which holds 24 bits."""
+    return int(seed % (2**24 - 3))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,7 +85,7 @@ class Formula:
         if self.has_multiplier and self.multiplier_scales_rate:
             arguments["learning_rate"] = arguments["learning_rate"] * numbers["rate_factor"]
         if not self.decays:
-            for name in _DECAY_ARGUMENTS:
+            for name in DECAY_ARGUMENTS:
                 if name in arguments:
                     arguments[name] = ops.zeros_like(arguments[name])
         return at_step(self._rule_without_numbers, numbers["step"], arguments)

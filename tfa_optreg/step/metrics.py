@@ -81,15 +81,16 @@ def _gradient_measures(step: Step, operands: Sequence[Operand]) -> tuple[Array, 
     """The gradients' joint norm, and 1 if the options clip any of them, or else 0."""
     backend, options = step.backend, step.options
     gradients = [ops.cast(backend.values_of(operand.gradient), "float32") for operand in operands]
-    squared_norms = backend.stack([backend.squared_norm(gradient) for gradient in gradients])
-    norm = ops.sqrt(ops.sum(squared_norms))
+    squared_norms = [backend.squared_norm(gradient) for gradient in gradients]
+    norm = ops.sqrt(ops.sum(backend.stack(squared_norms)))
     excesses = [backend.read(0.0, "float32")]
     if options.global_clipnorm:
         excesses.append(norm - options.global_clipnorm)
-    if options.clipnorm:
-        excesses.append(ops.sqrt(ops.max(squared_norms)) - options.clipnorm)
-    if options.clipvalue:
-        excesses += [ops.max(ops.abs(gradient)) - options.clipvalue for gradient in gradients]
+    for operand, gradient, squared_norm in zip(operands, gradients, squared_norms, strict=True):
+        if operand.options.clipnorm:
+            excesses.append(ops.sqrt(squared_norm) - operand.options.clipnorm)
+        if operand.options.clipvalue:
+            excesses.append(ops.max(ops.abs(gradient)) - operand.options.clipvalue)
     is_clipped = ops.max(backend.stack(excesses)) > 0
     return norm, ops.cast(is_clipped, "float32")
 

@@ -5,31 +5,44 @@ from typing import NamedTuple
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Gradient, Variable, Varying
+from tfa_optreg.protocols import Gradient, Value, Variable, Varying
 from tfa_optreg.step.formula import Formula
+from tfa_optreg.step.options import Options
 from tfa_optreg.step.slots import TALLIES
 
 
 class OwnArgument(NamedTuple):
-    """An argument that `Rule.for_variable` has made `offset + slope * the optimizer's value`."""
+    """One of the numbers, where an override or `Rule.for_variable` has changed it for a variable.
+
+    With x for the optimizer's value, the variable's is
+
+        nothing                            if `offset` is None
+        offset * x / in_proportion_from    if that is not 0, as for an overridden rate
+        offset + slope * x                 otherwise
+    """
 
     name: str
     offset: Varying
-    slope: float
+    slope: float = 0.0
+    in_proportion_from: float = 0.0
 
 
 class Treatment(NamedTuple):
     """What an optimizer's arguments mean for one variable.
 
     Attributes:
-        multiplier: From `lr_multipliers`, or None if it has none.
-        is_lazy: Whether a sparse gradient updates only its own rows.
+        options: The optimizer's, with the variable's overrides.
+        overridden: The arguments that it does not share with the optimizer, apart from its
+            multiplier and an exclusion from the decay.
+        multiplier: The factor on its rate, or None if it has none.
+        own_arguments: They apply in this order.
     """
 
     formula: Formula
+    options: Options
+    overridden: Mapping[str, Value]
     multiplier: Varying
     own_arguments: tuple[OwnArgument, ...]
-    is_lazy: bool
 
 
 class Operand(NamedTuple):
@@ -56,15 +69,21 @@ class Operand(NamedTuple):
     option_slots: Mapping[str, Variable] = {}
     gradient: Gradient = None
     condition: Array = None
+    options: Options = Options()
+    overridden: Mapping[str, Value] = {}
     multiplier: Varying = None
     own_arguments: tuple[OwnArgument, ...] = ()
     constraint: Callable[[Array], Array] | None = None
-    is_lazy: bool = False
     row_slots: frozenset[str] = frozenset()
     ambiguous_slots: tuple[str, ...] = ()
     weight_copies: tuple[str, ...] = ()
     is_float8_scale: bool = False
     reads_weight: bool = True
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether a sparse gradient updates only its own rows."""
+        return self.options.lazy_update
 
     def with_gradient(self, gradient: Gradient) -> "Operand":
         return self._replace(gradient=gradient)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from tfa_optreg import fields
 from tfa_optreg.checks import Dtype, InRange, NonNegative, Period, Positive, Rate
-from tfa_optreg.selectors import FactorBySelector, Selectors
+from tfa_optreg.selectors import ArgumentsBySelector, FactorBySelector, Selectors
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,12 @@ class Options(fields.Checked):
     Args:
         weight_decay: Does `w -= learning_rate * weight_decay * w` before the step. A rule without a
             rate takes that as 1.
-        exclude_from_weight_decay: Patterns, layers, models or variables that are not decayed.
-        lr_multipliers: `{pattern, layer or model: factor or schedule}`. The first match scales a
-            variable's rate.
+        exclude_from_weight_decay: Selectors of the variables that are not decayed. A selector is a
+            role such as "@norms", a pattern, a layer, a model, a variable, a layer class, a
+            function of a variable, or a list of these.
+        lr_multipliers: `{selector: factor or schedule}`. The first match scales a variable's rate.
+        overrides: Pairs of a selector and a dict of other arguments for its variables, or a dict
+            of those. For each argument, the first match counts.
         lazy_update: Whether a sparse gradient updates only its own rows.
         clipvalue: Limits each element of the gradients.
         clipnorm: Limits each gradient's norm.
@@ -43,6 +46,7 @@ class Options(fields.Checked):
     weight_decay: Rate | None = None
     exclude_from_weight_decay: Selectors = None
     lr_multipliers: FactorBySelector = None
+    overrides: ArgumentsBySelector = None
     lazy_update: bool = False
     clipvalue: NonNegative | None = None
     clipnorm: NonNegative | None = None
@@ -74,6 +78,18 @@ class Options(fields.Checked):
     def accumulates(self) -> bool:
         return (self.gradient_accumulation_steps or 1) > 1
 
+
+CLIPPING = ("clipvalue", "clipnorm", "global_clipnorm")
+
+# These act on each variable by itself, so `overrides` can set them.
+FOR_ONE_VARIABLE = (
+    "weight_decay",
+    "lazy_update",
+    "clipvalue",
+    "clipnorm",
+    "state_dtype",
+    "stochastic_rounding",
+)
 
 # Some options exist only on the hosts whose own optimizers have them.
 FROM_KERAS2 = ("gradient_accumulation_steps", "use_ema", "ema_momentum", "ema_overwrite_frequency")

@@ -1,5 +1,6 @@
 """The order of a step: skip, accumulate, clip, apply the rule, constrain, average, count."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -55,7 +56,8 @@ def _update(step: Step, operands: Sequence[Operand]) -> None:
 
     numbers = step.numbers(done + 1)
     if step.options.global_clipnorm:
-        numbers["gradient_scale"] = clipping.global_scale(step.backend, moving, step.options)
+        limit = step.options.global_clipnorm
+        numbers["gradient_scale"] = clipping.global_scale(step.backend, moving, limit)
     if step.rule.shared_slots() and moving:
         numbers |= shared_slots.update(step, moving, numbers)
 
@@ -94,8 +96,8 @@ def _decays_rows_that_it_skips(step: Step, operand: Operand) -> bool:
 
 
 def _decay_all_and_update_rows(step: Step, operand: Operand, numbers: Numbers) -> None:
-    decay: Array = numbers["weight_decay"]
+    decay: Array = step.job(tasks.decay, operand, numbers).numbers["weight_decay"]
     whole = operand.with_gradient(None)
     step.backend.when(decay > 0, functools.partial(step.run, tasks.decay, [whole], numbers))
-    without_decay = {name: value for name, value in numbers.items() if name != "weight_decay"}
-    step.run(tasks.update, [operand], without_decay)
+    undecayed = operand._replace(formula=dataclasses.replace(operand.formula, decays=False))
+    step.run(tasks.update, [undecayed], numbers)

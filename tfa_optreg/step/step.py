@@ -11,8 +11,8 @@ from tfa_optreg.protocols import Op, Variable, Varying
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.step.backends.base import Backend
 from tfa_optreg.step.engines.base import Engine, Job
-from tfa_optreg.step.formula import Numbers, constant_numbers
-from tfa_optreg.step.operand import Operand, widest
+from tfa_optreg.step.formula import Numbers, constant_numbers, seed_number
+from tfa_optreg.step.operand import Operand, OwnArgument, widest
 from tfa_optreg.step.options import Options
 from tfa_optreg.step.perform import SHARED
 from tfa_optreg.step.slots import OWN_COUNT
@@ -50,7 +50,7 @@ class Step:
         groups: dict[Hashable, list[Operand]] = {}
         for operand in operands:
             prepared = self.backend.prepared(task, operand)
-            groups.setdefault(_numbers_key(operand), []).append(prepared)
+            groups.setdefault(_arguments_key(operand), []).append(prepared)
         sums = []
         for group in groups.values():
             sums += self.engine.run(self.job(task, group[0], numbers), group)
@@ -89,9 +89,19 @@ class Step:
         if operand.multiplier is not None:
             numbers["rate_factor"] = self._current("rate_factor", operand.multiplier, done)
         for own in operand.own_arguments:
-            offset = self._current(own.name, own.offset, done)
-            numbers[own.name] = offset + own.slope * numbers[own.name] if own.slope else offset
+            if own.offset is None:
+                numbers.pop(own.name, None)
+            else:
+                numbers[own.name] = self._own_number(own, numbers, done)
         return numbers
+
+    def _own_number(self, own: OwnArgument, numbers: Numbers, done: Array) -> Array:
+        if own.in_proportion_from:
+            # The option `decay` is in the optimizer's rate, so it must not be applied again.
+            proportion = numbers[own.name] / own.in_proportion_from
+            return proportion * current(own.offset, done, self.backend, self.dtype)
+        offset = self._current(own.name, own.offset, done)
+        return offset + own.slope * numbers[own.name] if own.slope else offset
 
     def _current(self, name: str, value: Varying, done: Array) -> Array:
         number = current(value, done, self.backend, self.dtype)
@@ -106,8 +116,7 @@ class Step:
     def seed(self) -> int:
         """The rule's seed if it has one, or else the option."""
         names = fields.seeds(type(self.rule))
-        seed = getattr(self.rule, names[0]) if names else self.options.seed
-        return int(seed % (2**24 - 3))  # It travels as a float32, which holds 24 bits.
+        return seed_number(getattr(self.rule, names[0]) if names else self.options.seed)
 
     @functools.cached_property
     def dtype(self) -> str:
@@ -137,10 +146,14 @@ def _steps_before(step: Array) -> Array:
     return ops.maximum(step - 1, 0)
 
 
-def _numbers_key(operand: Operand) -> Hashable:
-    """Equal for operands that get the same numbers."""
-    own = tuple((name, _identity(offset), slope) for name, offset, slope in operand.own_arguments)
-    return operand.dtype, _identity(operand.multiplier), own
+def _arguments_key(operand: Operand) -> Hashable:
+    """Equal for operands that have the same arguments, and so get the same numbers."""
+    key = (operand.dtype, _identity(operand.multiplier))
+    if not operand.overridden and not operand.own_arguments:
+        return key
+    overridden = tuple((name, _identity(value)) for name, value in operand.overridden.items())
+    own = tuple(each._replace(offset=_identity(each.offset)) for each in operand.own_arguments)
+    return key, overridden, own
 
 
 def _identity(value: Varying) -> Hashable:

@@ -8,15 +8,28 @@ from collections.abc import Iterable, Sequence
 from tfa_optreg import ops
 from tfa_optreg.interfaces.host import Host, StepRequest
 from tfa_optreg.paths import path_of
-from tfa_optreg.protocols import Config, Op, Optimizer, Value, Variable, Varying, is_schedule
+from tfa_optreg.protocols import (
+    Config,
+    Op,
+    Optimizer,
+    Value,
+    Variable,
+    Varying,
+    is_schedule,
+    is_variable,
+)
 from tfa_optreg.rules.base import defines
-from tfa_optreg.selectors import Selector, VariablePath
+from tfa_optreg.rules.traits import traits_of
+from tfa_optreg.selectors import Selector, VariablePath, asks_for_anatomy, flattened
+from tfa_optreg.settings import doubts
 from tfa_optreg.settings.live import LiveArguments
 from tfa_optreg.settings.saved_selectors import Resolver
 from tfa_optreg.settings.settings import RATE, Settings
+from tfa_optreg.settings.treatments import treatment_of
 from tfa_optreg.state.listing import Purpose, StateVariable
 from tfa_optreg.state.store import Store
 from tfa_optreg.step.engines.choice import CompiledCode
+from tfa_optreg.step.options import CLIPPING
 from tfa_optreg.step.slots import EMA
 from tfa_optreg.steppers.node import Inner, Node
 from tfa_optreg.steppers.surroundings import Surroundings
@@ -134,6 +147,28 @@ class Stepper(Node):
     def rate_decay(self) -> float:
         return self.settings.options.decay
 
+    def rate_schedule_arguments(self) -> Config:
+        values = self.settings.values()
+        names = (*traits_of(self.settings.rule).rate_schedule_arguments, "decay")
+        return {name: values[name] for name in names if values[name]}
+
+    def clipping_limits(self) -> Config:
+        return {name: getattr(self.settings.options, name) for name in CLIPPING}
+
+    def useless_selectors(self) -> list[str]:
+        """A message for each of its own selectors that has no effect on the known variables."""
+        if not self.selectors():
+            return []
+        model = self.surroundings.model()
+        in_model = [] if model is None else list(filter(is_variable, model.weights))
+        paths = self.paths([*self.state.unretired_variables(), *in_model])
+        return list(self._doubts_about_selectors(paths, has_all_weights=bool(in_model)))
+
+    def _doubts_about_selectors(
+        self, paths: Sequence[VariablePath], has_all_weights: bool
+    ) -> Iterable[str]:
+        return doubts.useless_selectors(self.settings, paths, has_all_weights)
+
     def known_variables(self, more: Iterable[Variable] = ()) -> list[Variable]:
         met = [*self.state.unretired_variables(), *more]
         return self.surroundings.known_variables(met, self.selectors())
@@ -141,8 +176,13 @@ class Stepper(Node):
     def paths(
         self, variables: Sequence[Variable], more_selectors: Iterable[Selector] = ()
     ) -> list[VariablePath]:
-        selectors = [*self.selectors(), *more_selectors]
-        return self.surroundings.paths(variables, selectors, self.rule_defines("for_variable"))
+        """The variables' paths, ready for the rule and for its selectors."""
+        selectors = list(flattened([*self.selectors(), *more_selectors]))
+        return self.surroundings.paths(variables, selectors, self._needs_anatomy(selectors))
+
+    def _needs_anatomy(self, selectors: Iterable[Selector]) -> bool:
+        has_role_or_class = any(map(asks_for_anatomy, flattened(selectors)))
+        return has_role_or_class or self.rule_defines("for_variable")
 
     def rename(self, name: str) -> None:
         """Also in the paths of its variables."""
@@ -194,10 +234,31 @@ class Stepper(Node):
             self._warn_of_reuse()
 
     def _make_slots(self, new: Sequence[Variable]) -> None:
+        self.reread_model()  # The new variables may be those of a new head.
         settings = self.settings
         for variable, path in zip(new, self.paths(new), strict=True):
-            self.state.add(variable, path, settings.treatment(path, variable), settings.options)
+            self.state.add(variable, path, treatment_of(variable, path, settings))
         self.state.make_shared(settings.rule, settings.options)
+
+    def reread_model(self) -> None:
+        """Treats each known variable as what it is in the present model, if its slots allow."""
+        model = self.surroundings.built_model()
+        if model is None or self.state.is_empty() or not self._needs_anatomy(self.selectors()):
+            return
+        variables = list(filter(self.state.has, filter(is_variable, self.host.weights_of(model))))
+        misjudged = []
+        for variable, path in zip(variables, self.paths(variables), strict=True):
+            treatment = treatment_of(variable, path, self.settings)
+            if self.state.has_slots_for(variable, treatment):
+                self.state.set_treatment(variable, treatment)
+            else:
+                misjudged.append(str(path))
+        if misjudged:
+            self.warn_once(
+                "roles",
+                f"This {self.kind} was built before it knew this model, and has the wrong slots "
+                f"for {misjudged[:5]}, which are trained as before. Make a new optimizer.",
+            )
 
     def put_in_order(self, variables: Sequence[Variable]) -> None:
         """Keras 3 hands over gradients in the order of the latest build, if that had them all."""

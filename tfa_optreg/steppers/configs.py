@@ -2,6 +2,7 @@
 
 from tfa_optreg.protocols import Config
 from tfa_optreg.settings import saved_selectors
+from tfa_optreg.steppers import editing
 from tfa_optreg.steppers.base import Stepper
 
 
@@ -13,10 +14,10 @@ def of_arguments(stepper: Stepper) -> Config:
     values = {name: stepper.arguments.present(name) for name in settings.values()}
     if settings.undecayed:
         values[saved_selectors.UNDECAYED] = settings.undecayed
-    config = {
-        name: saved_selectors.to_config(value, known, stepper.runtime)
-        for name, value in values.items()
-    }
+    if settings.overrides_rate() and settings.reference_rate != editing.present_reference(stepper):
+        values[saved_selectors.REFERENCE_RATE] = settings.reference_rate
+    paths = stepper.paths(known) if known else []
+    config = {name: saved_selectors.to_config(value, paths) for name, value in values.items()}
     return config | stepper.surroundings.paths_for_config(known).as_config()
 
 

@@ -1,5 +1,6 @@
 """Reading and changing a stepper's own arguments, as an optimizer's attributes do."""
 
+import dataclasses
 import numbers
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from tfa_optreg import fields
 from tfa_optreg.protocols import Op, Value
 from tfa_optreg.settings import doubts
-from tfa_optreg.settings.live import AssignableFloat
-from tfa_optreg.settings.settings import RATE, Settings
-from tfa_optreg.state.layout import layout_of
+from tfa_optreg.settings.live import AssignableFloat, as_typed
+from tfa_optreg.settings.overrides import Override
+from tfa_optreg.settings.settings import RATE, Settings, reference_for
+from tfa_optreg.settings.treatments import treatment_of
 from tfa_optreg.step.slots import option_counters
 from tfa_optreg.steppers.base import Stepper
 
@@ -22,6 +24,8 @@ def read(stepper: Stepper, name: str) -> Value:
             return stepper.set(name, value)
         return stepper.arguments.adjust(name, value)  # A tensor, which cannot be checked.
 
+    if name == "overrides":
+        return present_overrides(stepper)
     arguments = stepper.arguments
     if arguments.is_held(name):
         arguments.make_variables()
@@ -34,8 +38,12 @@ def read(stepper: Stepper, name: str) -> Value:
 def change(stepper: Stepper, name: str, given: Value) -> Op:
     """Raises, and changes nothing, if the value is bad or comes too late."""
     settings = stepper.settings.replaced(**{name: given})
+    present = stepper.arguments.present(name)
+    if name == "overrides":  # Their rates are meant for the optimizer's present one.
+        settings = dataclasses.replace(settings, reference_rate=present_reference(stepper))
+        present = present_overrides(stepper)
     value = settings.values()[name]
-    if _is_same(stepper.arguments.present(name), value):
+    if _is_same(present, value):
         return None
     doubts.warn_about(settings, name, stepper.host.saves_configs)
     if stepper.has_stepped:
@@ -70,7 +78,33 @@ def renew_treatments(stepper: Stepper) -> None:
     """Works out again what the settings mean for each variable."""
     variables = stepper.state.variables()
     for variable, path in zip(variables, stepper.paths(variables), strict=True):
-        stepper.state.set_treatment(variable, stepper.settings.treatment(path, variable))
+        stepper.state.set_treatment(variable, treatment_of(variable, path, stepper.settings))
+
+
+def present_reference(stepper: Stepper) -> float:
+    """The `reference_rate` that a new optimizer with the present rate would have."""
+    rate = stepper.given_rate()
+    is_in_our_variable = stepper.arguments.is_held(RATE) and not isinstance(rate, float)
+    if not is_in_our_variable:
+        return reference_for(rate)
+    value = stepper.runtime.peek(rate)
+    if value is None:  # It cannot be read in a graph.
+        return float(stepper.settings.values()[RATE])
+    return as_typed(value)
+
+
+def present_overrides(stepper: Stepper) -> tuple[Override, ...]:
+    """With each rate that is a number as it is now, in proportion to the optimizer's."""
+    settings = stepper.settings
+    if not settings.reference_rate or not settings.overrides_rate():
+        return tuple(settings.options.overrides)
+    proportion = present_reference(stepper) / settings.reference_rate
+    found = []
+    for selector, arguments in settings.options.overrides:
+        if isinstance(arguments.get(RATE), float):
+            arguments = arguments | {RATE: proportion * arguments[RATE]}
+        found.append(Override(selector, arguments))
+    return tuple(found)
 
 
 def _is_same(old: Value, new: Value) -> bool:
@@ -100,8 +134,7 @@ def _needs_other_state(stepper: Stepper, new: Settings) -> bool:
         return True
     new_selectors = [selector for found in new.selectors().values() for selector in found]
     for variable, path in zip(variables, stepper.paths(variables, new_selectors), strict=True):
-        new_layout = layout_of(variable, new.formula(path, variable), new.options)
-        if not new_layout.has_arrays_of(stepper.state.record_of(variable).layout):
+        if not stepper.state.has_slots_for(variable, treatment_of(variable, path, new)):
             return True
     return False
 

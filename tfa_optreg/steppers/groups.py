@@ -1,15 +1,15 @@
 """The stepper that gives each group of variables an optimizer of its own."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tfa_optreg.checks import InRange
 from tfa_optreg.interfaces.host import Host, StepRequest
 from tfa_optreg.interfaces.runtime import ReplicaView
 from tfa_optreg.paths import path_of
 from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable
-from tfa_optreg.selectors import Selector
-from tfa_optreg.settings import saved_selectors
+from tfa_optreg.selectors import Selector, VariablePath
+from tfa_optreg.settings import doubts, saved_selectors
 from tfa_optreg.settings.live import AssignableFloat
 from tfa_optreg.settings.saved_selectors import Resolver
 from tfa_optreg.settings.settings import RATE, Settings
@@ -90,7 +90,7 @@ class GroupStepper(OuterStepper):
                     metrics.measure_gradients(step, moving)
             if not options.global_clipnorm:
                 return request.gradients
-            factor = clipping.global_scale(backend, moving, options)
+            factor = clipping.global_scale(backend, moving, options.global_clipnorm)
         return [
             gradient if operand.is_float8_scale else backend.scaled(gradient, factor)
             for operand, gradient in zip(operands, request.gradients, strict=True)
@@ -113,6 +113,12 @@ class GroupStepper(OuterStepper):
     def _resolve_selectors(self, resolver: Resolver) -> None:
         groups = self._membership.selectors
         self._membership.selectors = [list(map(resolver.resolve, group)) for group in groups]
+
+    def _doubts_about_selectors(
+        self, paths: Sequence[VariablePath], has_all_weights: bool
+    ) -> Iterator[str]:
+        for group, selectors in enumerate(self._membership.selectors):
+            yield from doubts.unmatched(f"group {group}", selectors, paths, has_all_weights)
 
     def _member_paths(self) -> list[list[str]]:
         """The paths of each group's known variables. A config has those before it has variables."""
@@ -139,10 +145,11 @@ class GroupStepper(OuterStepper):
 
     def config(self) -> Config:
         known = self.known_variables()
+        paths = self.paths(known)
         specs = self._specs()
         for group, spec in enumerate(specs):
             selectors = tuple(self._membership.selectors[group])
-            spec["selectors"] = saved_selectors.to_config(selectors, known, self.runtime)
+            spec["selectors"] = saved_selectors.to_config(selectors, paths)
             spec["is_default"] = group == self._membership.default
         own = {"optimizer_specs": specs, "global_clipnorm": self.settings.options.global_clipnorm}
         return own | self.surroundings.paths_for_config(known).as_config()

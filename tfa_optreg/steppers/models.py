@@ -4,9 +4,13 @@ from tfa_optreg.protocols import Model
 from tfa_optreg.steppers.base import Stepper
 
 
-def attach(root: Stepper, model: Model) -> None:
+def attach(root: Stepper, model: Model, may_have_changed: bool = False) -> None:
+    """`may_have_changed` is for `compile`, before which a known model may get other layers."""
     for stepper in root.steppers():
+        is_another = stepper.surroundings.model() is not model
         stepper.surroundings.attach(model)
+        if is_another or may_have_changed:
+            stepper.reread_model()
 
 
 def retire_frozen(root: Stepper, model: Model) -> None:

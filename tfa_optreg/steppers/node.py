@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.interfaces.runtime import Runtime
-from tfa_optreg.protocols import Op, Optimizer, Variable, Varying
+from tfa_optreg.protocols import Config, Op, Optimizer, Variable, Varying
 from tfa_optreg.state.listing import Purpose, StateVariable
 
 # The sections of a tree's state, in their saved order. Any other purpose comes before HYPER.
@@ -64,6 +64,14 @@ class Node(abc.ABC):
     @abc.abstractmethod
     def rate_decay(self) -> float:
         """The argument `decay`."""
+
+    @abc.abstractmethod
+    def rate_schedule_arguments(self) -> Config:
+        """The arguments, `decay` among them, by which it changes its own rate."""
+
+    @abc.abstractmethod
+    def clipping_limits(self) -> Config:
+        """Its own arguments for clipping, by their names."""
 
     @abc.abstractmethod
     def weight_decay_of(self, variable: Variable) -> Varying:

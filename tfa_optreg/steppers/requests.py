@@ -2,8 +2,6 @@
 
 from tfa_optreg.interfaces.host import StepRequest
 from tfa_optreg.paths import path_of
-from tfa_optreg.protocols import is_variable
-from tfa_optreg.settings import doubts
 from tfa_optreg.steppers.base import Stepper
 
 
@@ -31,7 +29,8 @@ def checked(stepper: Stepper, request: StepRequest) -> StepRequest:
 
 
 def _warn_if_meant_to_be_lazy(root: Stepper) -> None:
-    if any(stepper.settings.options.lazy_update for stepper in root.steppers()):
+    records = [record for stepper in root.steppers() for record in stepper.state.records()]
+    if any(record.treatment.options.lazy_update for record in records):
         root.warn_once(
             "lazy",
             "lazy_update needs the TensorFlow backend. Here a sparse gradient updates every row.",
@@ -40,12 +39,5 @@ def _warn_if_meant_to_be_lazy(root: Stepper) -> None:
 
 def warn_of_useless_selectors(stepper: Stepper) -> None:
     """For the first step, when the variables are known."""
-    if not stepper.selectors():
-        return
-    model = stepper.surroundings.model()
-    in_model = [] if model is None else list(filter(is_variable, model.weights))
-    paths = stepper.paths([*stepper.state.unretired_variables(), *in_model])
-    for message in doubts.useless_selectors(
-        stepper.settings, paths, has_all_weights=bool(in_model)
-    ):
+    for message in stepper.useless_selectors():
         stepper.warn_once(message, message)

@@ -8,6 +8,7 @@ from tfa_optreg.checks import clean
 from tfa_optreg.interfaces.host import StepRequest
 from tfa_optreg.paths import path_of
 from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable, Varying, is_function
+from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.selectors import Selection, Selectors
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.state.record import Record
@@ -66,7 +67,8 @@ class RuleStepper(Stepper):
 
     def _warn_of_lost_steps(self, variables: Sequence[Variable]) -> None:
         narrow = [each for each in variables if ops.dtype(each) in ("float16", "bfloat16")]
-        if narrow and not self.settings.options.stochastic_rounding:
+        narrow = [each for each in narrow if self.random_stream_for_rounding(each) is None]
+        if narrow:
             self.warn_once(
                 "rounding",
                 f"{path_of(narrow[0])} is {ops.dtype(narrow[0])}, so small steps are rounded away. "
@@ -124,10 +126,12 @@ class RuleStepper(Stepper):
             editing.renew_treatments(self)
 
     def weight_decay_of(self, variable: Variable) -> Varying:
-        formula = self.state.record_of(variable).treatment.formula
-        uses_adam = getattr(formula.rule, "uses_adam", False)
-        name = "adam_weight_decay" if uses_adam else "weight_decay"
-        return self.arguments.present(name) if formula.decays else None
+        treatment = self.state.record_of(variable).treatment
+        if not treatment.formula.decays:
+            return None
+        rule = treatment.formula.rule
+        name = traits_of(rule).decay_argument(rule)
+        return treatment.overridden.get(name, self.arguments.present(name))
 
     # Averaged weights
 

@@ -1,12 +1,13 @@
 """What a stepper knows of the model around it, and so of what its selectors choose from."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
+from tfa_optreg.anatomy import Anatomy, outside_model
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.paths import path_of
 from tfa_optreg.protocols import Config, Model, Variable, is_variable
-from tfa_optreg.selectors import Selection, Selector, VariablePath
+from tfa_optreg.selectors import Selection, Selector, VariablePath, flattened, without_model
 from tfa_optreg.settings.saved_selectors import Resolver, SavedPaths
 
 
@@ -23,8 +24,11 @@ class Surroundings:
         self._host = host
         self._runtime = host.runtime
         self._model: weakref.ref[Model] | None = None  # Weak, because the model holds us.
+        self._earlier_models: list[weakref.ref[Model]] = []
 
     def attach(self, model: Model) -> None:
+        met = [] if self._model is None else [*self._earlier_models, self._model]
+        self._earlier_models = [each for each in met if each() is not None and each() is not model]
         self._model = weakref.ref(model)
 
     def model(self) -> Model | None:
@@ -47,23 +51,38 @@ class Surroundings:
         return list(by_key.values())
 
     def paths(
-        self, variables: Sequence[Variable], selectors: Iterable[Selector], with_layers: bool
+        self, variables: Sequence[Variable], selectors: Iterable[Selector], reads_model: bool
     ) -> list[VariablePath]:
-        """The variables' paths, ready to be matched against these selectors."""
+        """The variables' paths, ready to be matched against these selectors.
+
+        Without `reads_model`, their anatomy is only what their names suggest.
+        """
         members = {
             selection: set(map(self._runtime.key, selection.variables()))
             for selection in _selections_in(selectors)
         }
         model = self.model()
-        layers = self._host.layer_classes(model) if with_layers and model is not None else {}
+        in_model = self._anatomies() if reads_model else {}
         paths = []
         for variable in variables:
             key = self._runtime.key(variable)
-            path = VariablePath(path_of(variable))
-            path.layer = layers.get(key)
+            path = without_model(variable)
+            path.knows_model = model is not None
+            if key in in_model:
+                path.anatomy = in_model[key]
+            elif path.knows_model:
+                path.anatomy = outside_model(path.anatomy)
             path.selections = frozenset(each for each, keys in members.items() if key in keys)
             paths.append(path)
         return paths
+
+    def _anatomies(self) -> dict[Hashable, Anatomy]:
+        """One optimizer may serve several models. For what they share, the latest counts."""
+        found: dict[Hashable, Anatomy] = {}
+        for model in [*(reference() for reference in self._earlier_models), self.model()]:
+            if model is not None:
+                found |= self._host.anatomy_of(model)
+        return found
 
     # Selectors in configs
 
@@ -96,4 +115,4 @@ class Surroundings:
 
 
 def _selections_in(selectors: Iterable[Selector]) -> list[Selection]:
-    return [selector for selector in selectors if isinstance(selector, Selection)]
+    return [selector for selector in flattened(selectors) if isinstance(selector, Selection)]

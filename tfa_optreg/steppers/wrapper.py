@@ -9,12 +9,13 @@ from tfa_optreg import fields
 from tfa_optreg.interfaces.host import Host, StepRequest
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Config, Op, Value, Variable, Varying
+from tfa_optreg.settings.saved_selectors import CONFIG_KEYS
 from tfa_optreg.settings.settings import Settings
 from tfa_optreg.state.record import Record
 from tfa_optreg.step import tasks, wrapping
 from tfa_optreg.step.slots import RANDOM_STREAM
 from tfa_optreg.step.step import Step
-from tfa_optreg.steppers import averages, configs, editing, fetching, replicas, requests
+from tfa_optreg.steppers import averages, configs, editing, fetching, overriding, replicas, requests
 from tfa_optreg.steppers.base import Stepper
 from tfa_optreg.steppers.node import Inner
 from tfa_optreg.steppers.outer import OuterStepper
@@ -43,6 +44,8 @@ class WrapperStepper(OuterStepper):
 
     def apply(self, request: StepRequest) -> Op:
         request = requests.checked(self, request)
+        if not self.has_stepped:
+            requests.warn_of_useless_selectors(self)
         runtime = self.runtime
         records = self._for_own_rule([self.state.record_of(each) for each in request.variables])
         with fetching.ahead(self, request.gradients):
@@ -120,6 +123,8 @@ class WrapperStepper(OuterStepper):
     def get(self, name: str) -> Value:
         if name in _INNER_ATTRIBUTES:
             return self._inner.optimizer
+        if name == "overrides":
+            return overriding.listed(self)
         if self._is_own(name):
             return editing.read(self, name)
         return getattr(self._inner.optimizer, name)
@@ -127,12 +132,18 @@ class WrapperStepper(OuterStepper):
     def set(self, name: str, value: Value) -> Op:
         if self._is_own(name):
             return editing.change(self, name, value)
-        setattr(self._inner.optimizer, name, value)
+        if name == "overrides":
+            overriding.replace(self, value)
+        else:
+            setattr(self._inner.optimizer, name, value)
         return None
 
     def config(self) -> Config:
         arguments = configs.of_arguments(self)
         own = {name: value for name, value in arguments.items() if self._is_own(name)}
+        if self.settings.options.overrides:
+            kept = arguments.keys() & {"overrides", *CONFIG_KEYS}
+            own |= {name: arguments[name] for name in sorted(kept)}
         return own | {"optimizer": self._inner.optimizer}
 
     def _is_own(self, name: str) -> bool:

@@ -1,31 +1,68 @@
 """Multipliers of the rate for fine-tuning."""
 
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
+from tfa_optreg import hosts
 from tfa_optreg.checks import InRange
+from tfa_optreg.hosts.reading.model import holders_by_depth
+from tfa_optreg.protocols import Model, is_variable
+from tfa_optreg.selectors import Selection
 
 
 def layerwise_decay(layers: Any, factor: float) -> dict[Hashable, float]:
-    """`lr_multipliers` with the full rate for the last layer, and less for each earlier one.
+    """`lr_multipliers` with the full rate for the last level, and less for each earlier one.
 
     Args:
-        layers: A model, or a list from input to output of layers, nested models, patterns, or
-            lists of layers that share a rate. Built layers without weights do not count.
-        factor: Each layer's rate over the next one's, usually 0.65 to 0.95.
+        layers: A built model, whose levels are its stem, each of its blocks and its head. Or the
+            levels as a list from input to output, each a selector. Built layers without weights
+            do not count.
+        factor: Each level's rate over the next one's, usually 0.65 to 0.95.
     """
     factor = InRange(0, 1).clean("factor", factor)
+    levels = _levels_of(layers) if hosts.of_model_if_any(layers) else _listed_levels(layers)
+    multipliers: dict[Hashable, float] = {}
+    for index, level in enumerate(levels):
+        later_levels = len(levels) - 1 - index
+        multipliers[level] = factor**later_levels
+    return multipliers
+
+
+def _levels_of(model: Model) -> list[Hashable]:
+    host = hosts.of_model(model)
+    if model.built:
+        return [_as_key(holders) for holders in holders_by_depth(host, model)]
+    levels = _listed_levels(model)
+    if any(len(host.layers(level)) > 1 for level in levels):
+        warnings.warn(
+            "The model is not built, so its blocks cannot be found, and each of model.layers is "
+            "one level. Build it, or call it on some data, before layerwise_decay.",
+            stacklevel=3,
+        )
+    return levels
+
+
+def _as_key(holders: list[Any]) -> Hashable:
+    """A level of one layer is that layer, so that a caller can replace its factor."""
+    if any(map(is_variable, holders)):  # Those cannot be hashed.
+        return Selection(tuple(holders))
+    return holders[0] if len(holders) == 1 else tuple(holders)
+
+
+def _listed_levels(layers: Any) -> list[Hashable]:
     given = getattr(layers, "layers", layers)
     if isinstance(layers, str) or not hasattr(given, "__iter__"):
         raise TypeError(f"layers must be a model or a list of layers. Received: layers={layers!r}")
     levels = [level for level in given if not _is_without_weights(level)]
-    multipliers: dict[Hashable, float] = {}
-    for index, level in enumerate(levels):
-        key = tuple(level) if isinstance(level, list | tuple) else level
-        later_levels = len(levels) - 1 - index
-        multipliers[key] = factor**later_levels
-    return multipliers
+    return list(map(_as_listed_key, levels))
+
+
+def _as_listed_key(level: Any) -> Hashable:
+    if isinstance(level, list | tuple):
+        return tuple(map(_as_listed_key, level))
+    return _as_key([level])
 
 
 def _is_without_weights(level: Any) -> bool:
-    return getattr(level, "built", False) and not level.weights
+    return not isinstance(level, type) and getattr(level, "built", False) and not level.weights

@@ -8,6 +8,8 @@ from tfa_optreg.hosts.internals import blueprint_of, is_ours
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.protocols import Config, Optimizer, Varying, is_function, takes_step
 from tfa_optreg.rules.traits import traits_of
+from tfa_optreg.settings.overrides import MULTIPLIER
+from tfa_optreg.settings.saved_selectors import REFERENCE_RATE
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.step import varying
 
@@ -40,9 +42,23 @@ def _without_schedules(optimizer: Optimizer, arguments: Config) -> Config:
     if arguments.get("lr_multipliers"):
         pairs = arguments["lr_multipliers"]
         changed["lr_multipliers"] = [[selector, _peak(host, factor)] for selector, factor in pairs]
+    if arguments.get("overrides"):
+        pairs = arguments["overrides"]
+        changed["overrides"] = [[each, _overridden(optimizer, host, own)] for each, own in pairs]
+    if not arguments.get(REFERENCE_RATE):  # Overridden rates must follow the test's.
+        changed.pop(REFERENCE_RATE, None)
     for name in (*_own_schedule_arguments(optimizer), "decay"):
         if name in arguments:
             changed[name] = 0
+    return changed
+
+
+def _overridden(optimizer: Optimizer, host: Host, arguments: Config) -> Config:
+    changed = dict(arguments)
+    for name in arguments.keys() & {RATE, MULTIPLIER}:
+        changed[name] = _peak(host, arguments[name])
+    for name in arguments.keys() & set(_own_schedule_arguments(optimizer)):
+        changed[name] = 0
     return changed
 
 

@@ -14,6 +14,7 @@ from tfa_optreg.saving.format1 import groups as format1_groups
 from tfa_optreg.selectors import Selector, as_selector
 from tfa_optreg.settings import saved_selectors
 from tfa_optreg.settings.settings import Settings
+from tfa_optreg.steppers import overriding
 from tfa_optreg.steppers.groups import GroupStepper
 from tfa_optreg.steppers.membership import Membership
 from tfa_optreg.steppers.node import Inner
@@ -24,7 +25,12 @@ class GroupsTemplate(Template):
         return [positional("optimizers_and_layers", None), positional("optimizer_specs", None)]
 
     def options(self) -> tuple[str, ...]:
-        return ("default", "global_clipnorm")
+        return ("default", "global_clipnorm", "overrides")
+
+    def option_descriptions(self) -> dict[str, str]:
+        return {
+            "overrides": "Other arguments for some variables. Every group's optimizer gets them."
+        }
 
     def members(self) -> dict[str, Any]:
         return members_of(MultiOptimizerMethods)
@@ -32,11 +38,13 @@ class GroupsTemplate(Template):
     def stepper(self, optimizer: Ours, given: Config) -> GroupStepper:
         specs = _specs_from(given)
         membership = self._membership(specs)
-        inners = [inner_from(spec["optimizer"], optimizer) for spec in specs]
+        gets_overrides = bool(given["overrides"])
+        inners = [inner_from(spec["optimizer"], optimizer, gets_overrides) for spec in specs]
         _check_together(inners)
-        settings = Settings.of(self.rule, given)
+        settings = Settings.of(self.rule, {"global_clipnorm": given["global_clipnorm"]})
         stepper = GroupStepper(settings, self.host, given["name"], inners, membership)
         stepper.surroundings.note_config(given)
+        overriding.add(stepper, given["overrides"])
         return stepper
 
     def _membership(self, specs: Sequence[Config]) -> Membership:
@@ -68,7 +76,7 @@ def _selectors_of(spec: Config) -> list[Selector]:
     if "selectors" in spec:
         saved = saved_selectors.from_config(list(spec["selectors"]))
         return [as_selector("selectors", part) for part in saved]
-    layers = spec.get("layers", [])
+    layers = saved_selectors.from_config(spec.get("layers", []))
     parts = layers if isinstance(layers, list | tuple) else [layers]
     selectors = [as_selector("layers", part) for part in parts]
     return selectors + [saved_selectors.pattern_for(path) for path in spec.get("weights", ())]

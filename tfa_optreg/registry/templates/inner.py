@@ -8,11 +8,13 @@ from tfa_optreg.registry import by_name
 from tfa_optreg.steppers.node import Inner
 
 
-def inner_from(given: ApiOptimizer | str, outer: Ours) -> Inner:
+def inner_from(given: ApiOptimizer | str, outer: Ours, gets_overrides: bool) -> Inner:
     """Raises unless it is an optimizer, or the name of one, that `outer` can hold."""
     outer_host = host_of(outer).name
     outer_class = type(outer).__name__
-    optimizer = by_name.make(given, outer_host) if isinstance(given, str) else given
+    optimizer: ApiOptimizer = given
+    if isinstance(given, str):
+        optimizer = by_name.make(given, outer_host, gets_overrides=gets_overrides)
     host = hosts.of_class(type(optimizer))
     if not isinstance(host, KerasHost):
         raise _wrong_optimizer(optimizer, outer_host, remedy="")

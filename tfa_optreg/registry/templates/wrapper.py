@@ -13,6 +13,7 @@ from tfa_optreg.registry.templates.inner import inner_from
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper, MovingAverage
 from tfa_optreg.rules.base import defines
 from tfa_optreg.settings.settings import Settings
+from tfa_optreg.steppers import overriding
 from tfa_optreg.steppers.wrapper import WrapperStepper
 
 # A wrapper's constructor takes these too, as Addons' did, and sets them on the inner optimizer.
@@ -24,10 +25,12 @@ class WrapperTemplate(Template):
         return [positional("optimizer", getattr(self.rule, "default_inner", Parameter.empty))]
 
     def options(self) -> tuple[str, ...]:
-        return _INNER_ARGUMENTS
+        return (*_INNER_ARGUMENTS, "overrides")
 
     def option_descriptions(self) -> dict[str, str]:
-        return dict.fromkeys(_INNER_ARGUMENTS, "If given, it is set on the inner optimizer.")
+        passed_on = dict.fromkeys(_INNER_ARGUMENTS, "If given, it is set on the inner optimizer.")
+        overrides = "Other arguments for some variables: this class's, or the inner optimizer's."
+        return passed_on | {"overrides": overrides}
 
     def members(self) -> dict[str, Any]:
         if self.rule is AveragedOptimizerWrapper:
@@ -35,13 +38,16 @@ class WrapperTemplate(Template):
         return members_of(MovingAverageMethods) if self.rule is MovingAverage else {}
 
     def stepper(self, optimizer: Ours, given: Config) -> WrapperStepper:
-        own = {name: value for name, value in given.items() if name not in _INNER_ARGUMENTS}
+        own = {name: value for name, value in given.items() if name not in self.options()}
         settings = Settings.of(self.rule, own)
-        inner = inner_from(given["optimizer"], optimizer)
+        inner = inner_from(given["optimizer"], optimizer, gets_overrides=bool(given["overrides"]))
         for name in _INNER_ARGUMENTS:
             if given[name] is not None:
                 setattr(inner.optimizer, name, clean(name, given[name], Rate))
         average_op = getattr(type(optimizer), "average_op", AveragingMethods.average_op)
         has_own_average_op = average_op is not AveragingMethods.average_op
         uses_average_op = has_own_average_op or not defines(settings.rule, "update")
-        return WrapperStepper(settings, self.host, given["name"], inner, uses_average_op)
+        stepper = WrapperStepper(settings, self.host, given["name"], inner, uses_average_op)
+        stepper.surroundings.note_config(given)
+        overriding.add(stepper, given["overrides"])
+        return stepper

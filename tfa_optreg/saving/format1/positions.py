@@ -12,6 +12,7 @@ from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState
 from tfa_optreg.saving.sources import Source
 from tfa_optreg.selectors import matches
 from tfa_optreg.settings.settings import RATE
+from tfa_optreg.settings.treatments import rule_for
 from tfa_optreg.state.listing import Purpose
 from tfa_optreg.state.record import Record
 from tfa_optreg.step.slots import option_slots
@@ -88,7 +89,7 @@ def _slots_then(root: Stepper, place: int, node: Stepper) -> tuple[list[Position
 
     of_rule, of_options = [], []
     for record in node.state.records():
-        added = option_slots(node.settings.options, ops.shape(record.variable))
+        added = option_slots(record.treatment.options, ops.shape(record.variable))
         of_rule += positions(record, _rule_slots_then(node, record))
         of_options += positions(record, added)
     return of_rule, of_options
@@ -96,7 +97,7 @@ def _slots_then(root: Stepper, place: int, node: Stepper) -> tuple[list[Position
 
 def _rule_slots_then(node: Stepper, record: Record) -> list[Slot]:
     shape = ops.shape(record.variable)
-    rule = node.settings.rule_for(record.path, shape)
+    rule = rule_for(node.settings.rule, record.path, shape)
     if isinstance(rule, Muon):
         # It took every variable of two or more axes for a matrix, and searched whole paths.
         is_embedding = rule.exclude_embeddings and "embedding" in record.path.lower()

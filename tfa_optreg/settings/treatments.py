@@ -1,0 +1,77 @@
+"""What an optimizer's settings mean for one variable."""
+
+from collections.abc import Iterator
+
+from tfa_optreg import fields, ops
+from tfa_optreg.protocols import Config, Value, Variable
+from tfa_optreg.rules.base import Rule
+from tfa_optreg.rules.traits import constants
+from tfa_optreg.selectors import VariablePath
+from tfa_optreg.settings import overrides, own_arguments
+from tfa_optreg.settings.overrides import MULTIPLIER
+from tfa_optreg.settings.settings import RATE, Settings
+from tfa_optreg.step.formula import DECAY_ARGUMENTS, Formula, seed_number
+from tfa_optreg.step.operand import OwnArgument, Treatment
+from tfa_optreg.step.storage import packing
+
+
+def treatment_of(variable: Variable, path: VariablePath, settings: Settings) -> Treatment:
+    overridden = overrides.arguments_at(path, settings.all_overrides())
+    multiplier = overridden.pop(MULTIPLIER, None)
+    if _is_number(multiplier, 1):
+        multiplier = None
+    decays = not _turns_decay_off(overridden)
+    if not decays:
+        # The formula says so, and `decay_var_list` may overrule that.
+        del overridden["weight_decay"]
+
+    shape = ops.shape(variable)
+    given_rule = overrides.rule_with(settings.rule, overridden)
+    rule = rule_for(given_rule, path, shape)
+    options = overrides.options_with(settings.options, overridden, rule)
+    has_16_bits = ops.dtype(variable) in ("float16", "bfloat16")
+    formula = Formula(
+        rule,
+        decays=decays,
+        decay_follows_rate=settings.decay_follows_rate,
+        has_multiplier=multiplier is not None,
+        clips_value=bool(options.clipvalue),
+        clips_norm=bool(options.clipnorm),
+        packings=packing.for_slots(rule.slots(), shape, options.state_dtype),
+        rounds_at_random=options.stochastic_rounding and has_16_bits,
+    )
+    by_overrides = _overridden_numbers(overridden, settings)
+    by_rule = own_arguments.find(given_rule, path, shape)
+    return Treatment(formula, options, overridden, multiplier, (*by_overrides, *by_rule))
+
+
+def rule_for(rule: Rule, path: str, shape: tuple[int, ...]) -> Rule:
+    own_rule = fields.unchecked_copy(rule, variable_shape=shape).for_variable(path, shape)
+    # Again, because `dataclasses.replace` in `for_variable` would have lost it.
+    return fields.unchecked_copy(own_rule, variable_shape=shape)
+
+
+def _turns_decay_off(overridden: Config) -> bool:
+    """A `weight_decay` of 0 means no decay at all, unless an override gives another kind."""
+    given = [overridden[name] for name in DECAY_ARGUMENTS if name in overridden]
+    are_all_off = all(value is None or _is_number(value, 0) for value in given)
+    return "weight_decay" in overridden and are_all_off
+
+
+def _overridden_numbers(overridden: Config, settings: Settings) -> Iterator[OwnArgument]:
+    """The overridden arguments that are among the step's numbers. The rest shape its code."""
+    rule_class = type(settings.rule)
+    for name, value in overridden.items():
+        if name == RATE:
+            yield OwnArgument(name, value, in_proportion_from=settings.reference_rate)
+        elif name in fields.varying(rule_class) or name == "weight_decay":
+            yield OwnArgument(name, value)
+        elif name in constants(rule_class) or name in ("clipvalue", "clipnorm"):
+            # A 0 is in the formula and not among the numbers, so the optimizer's must be removed.
+            yield OwnArgument(name, float(value) if value else None)
+        elif name in fields.seeds(rule_class):
+            yield OwnArgument("seed", float(seed_number(value)))
+
+
+def _is_number(value: Value, number: float) -> bool:
+    return isinstance(value, float) and value == number

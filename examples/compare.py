@@ -27,7 +27,9 @@ RECIPES = {
     BASELINE: (lambda rate: keras.optimizers.AdamW(rate, DECAY), 0.01),
     "Adam": (lambda rate: ours.Adam(rate, weight_decay=DECAY), 0.01),
     "Muon": (
-        lambda rate: ours.Muon(rate, weight_decay=DECAY, consistent_rms=0.2, exclude_layers="head"),
+        lambda rate: ours.Muon(
+            rate, weight_decay=DECAY, consistent_rms=0.2, exclude_layers="@head"
+        ),
         0.01,
     ),
     "SOAP": (lambda rate: ours.SOAP(rate, weight_decay=DECAY, max_precondition_dim=256), 0.01),

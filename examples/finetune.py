@@ -46,16 +46,14 @@ def build_model(rate, state_dtype):
     words = encoder(encoder.input)["sequence_output"]
     mask = keras.ops.cast(encoder.input["padding_mask"], "bool")
     mean = keras.layers.GlobalAveragePooling1D()(words, mask=mask)
-    head = keras.layers.Dense(len(GENRES), name="head")
-    model = keras.Model(encoder.input, head(mean))
+    model = keras.Model(encoder.input, keras.layers.Dense(len(GENRES))(mean))
     encoder.pooled_dense.trainable = False  # This model does not use it.
-    embeddings = [layer for layer in encoder.layers if "embedding" in layer.name]
-    multipliers = tfa.layerwise_decay([embeddings, *encoder.transformer_layers], 0.8)
     optimizer = tfa.optimizers.Adam(
         rate,
         weight_decay=0.01,
-        exclude_from_weight_decay=["bias", "gamma", "beta"],
-        lr_multipliers=multipliers | {head: 10},
+        exclude_from_weight_decay=["@norms", "@biases"],
+        lr_multipliers=tfa.layerwise_decay(model, 0.8),
+        overrides={"@head": {"lr_multiplier": 10}},
         global_clipnorm=1.0,
         lazy_update=True,
         state_dtype=state_dtype,
@@ -66,11 +64,6 @@ def build_model(rate, state_dtype):
         metrics=["accuracy"],
     )
     return model
-
-
-def print_abridged(table):
-    lines = table.splitlines()
-    print(*lines[1:5], "...", lines[-1], sep="\n")
 
 
 def main():
@@ -113,7 +106,7 @@ def main():
             model.load_weights(f"{folder}/half.weights.h5")
         print(f"Resuming at step {int(model.optimizer.iterations.numpy())}.")
         model.fit(*halves[1], BATCH, callbacks=metrics, verbose=2)
-        model.optimizer.summary(print_abridged)
+        model.optimizer.summary()
         _, accuracy = model.evaluate(*part(0, HELD_OUT), 250, verbose=0)
         print(f"Held-out accuracy with {state_dtype} state: {accuracy:.3f}")
 

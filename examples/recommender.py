@@ -41,7 +41,9 @@ def build_model(pairs, width=32):
 
 def ours():
     for_tables = tfa.optimizers.RowwiseAdagrad(0.01, 1e-6)
-    return tfa.optimizers.MultiOptimizer([(for_tables, "table")], default=tfa.optimizers.Adam())
+    return tfa.optimizers.MultiOptimizer(
+        [(for_tables, "@embeddings")], default=tfa.optimizers.Adam()
+    )
 
 
 def run(optimizer, pairs, ratings, epochs):

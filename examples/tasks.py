@@ -57,7 +57,7 @@ def transformer(width=64):
             normal = layers.LayerNormalization()(x)
             x = x + narrow(widen(normal))
         said = layers.LayerNormalization()(x[:, phonemes.LENGTH :])
-        logits = layers.Dense(len(phonemes.PHONEMES), name="head")(said)
+        logits = layers.Dense(len(phonemes.PHONEMES))(said)
         return keras.Model(given, logits)
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=phonemes.PAD)
@@ -93,7 +93,7 @@ def convolutional():
         top = [
             layers.Conv2D(64, 3, activation="relu"),
             layers.GlobalAveragePooling2D(),
-            layers.Dense(10, name="head"),
+            layers.Dense(10),
         ]
         return keras.Sequential([keras.Input((12, 12, 1)), *body, *top])
 

@@ -45,8 +45,8 @@ ANY_OTHER_NAME = "def __getattr__(name: str) -> Any: ..."
 def annotation(name, default, maths):
     if name in fields.varying(maths) + fields.varying(Options):
         return "_Varying | None" if default is None else "_Varying"
-    if name in ("lr_multipliers", "input_axes"):
-        return "Mapping[Any, Any] | None"
+    if name in fields.by_selector(maths) + fields.by_selector(Options):
+        return "Mapping[Any, Any] | Sequence[Any] | None"
     takes_selectors = name.startswith("exclude_") and default is None
     if takes_selectors or name.endswith("_dtype"):
         return "Any"
@@ -104,7 +104,7 @@ def host_stub(host):
     declared_by_some_rules = ("weight_decay", "exclude_from_weight_decay")
     options = [name for name in hosts.load(host).options if name not in declared_by_some_rules]
     imports = [
-        "from collections.abc import Callable, Iterable, Mapping",
+        "from collections.abc import Callable, Iterable, Mapping, Sequence",
         "from typing import Any, TypeAlias, TypedDict",
         "from typing_extensions import Unpack",
         f"from {BASE_MODULES[host]} import Optimizer as _Base",

@@ -1,5 +1,5 @@
 # Written by tools/generate.py.
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 from tf_keras.optimizers.legacy import Optimizer as _Base
@@ -16,8 +16,8 @@ from tfa_optreg.addons.decoupled_decay import (
 _Varying: TypeAlias = float | Callable[..., Any] | Any
 
 class _Options(TypedDict, total=False):
-    lr_multipliers: Mapping[Any, Any] | None
-    overrides: float | None
+    lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None
+    overrides: Mapping[Any, Any] | Sequence[Any] | None
     lazy_update: bool
     clipvalue: float | None
     clipnorm: float | None
@@ -102,8 +102,8 @@ class Adadelta(_Base):
         name: str = "Adadelta",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -132,8 +132,8 @@ class Adafactor(_Base):
         name: str = "Adafactor",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -159,8 +159,8 @@ class Adagrad(_Base):
         name: str = "Adagrad",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -233,8 +233,8 @@ class Adamax(_Base):
         name: str = "Adamax",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -274,7 +274,7 @@ class AveragedOptimizerWrapper(_Base):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
-        overrides: float | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
     ) -> None: ...
     def average_op(self, var: Any, average_var: Any, local_apply_state: Any) -> Any: ...
     def assign_average_vars(self, var_list: Any) -> Any: ...
@@ -300,8 +300,8 @@ class ConditionalGradient(_Base):
         ord: str = "fro",
         name: str = "ConditionalGradient",
         *,
-        input_axes: Mapping[Any, Any] | None = None,
-        output_splits: float | None = None,
+        input_axes: Mapping[Any, Any] | Sequence[Any] | None = None,
+        output_splits: Mapping[Any, Any] | Sequence[Any] | None = None,
         weight_decay: _Varying | None = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -346,8 +346,8 @@ class Ftrl(_Base):
         name: str = "Ftrl",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -428,8 +428,8 @@ class Lion(_Base):
         name: str = "Lion",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -454,7 +454,7 @@ class Lookahead(_Base):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
-        overrides: float | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -485,7 +485,7 @@ class MovingAverage(AveragedOptimizerWrapper):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
-        overrides: float | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
     ) -> None: ...
     def shadow_copy(self, model_weights: Any) -> Any: ...
     def swap_weights(self) -> Any: ...
@@ -499,7 +499,7 @@ class MultiOptimizer(_Base):
         *,
         default: Any = None,
         global_clipnorm: float | None = None,
-        overrides: float | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
     ) -> None: ...
 
 class Muon(_Base):
@@ -520,8 +520,8 @@ class Muon(_Base):
         exclude_embeddings: bool = True,
         name: str = "Muon",
         *,
-        input_axes: Mapping[Any, Any] | None = None,
-        output_splits: float | None = None,
+        input_axes: Mapping[Any, Any] | Sequence[Any] | None = None,
+        output_splits: Mapping[Any, Any] | Sequence[Any] | None = None,
         ns_dtype: Any = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -541,8 +541,8 @@ class Nadam(_Base):
         name: str = "Nadam",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -633,8 +633,8 @@ class RMSprop(_Base):
         name: str = "RMSprop",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -680,8 +680,8 @@ class RowwiseAdagrad(_Base):
         name: str = "RowwiseAdagrad",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -707,8 +707,8 @@ class SGD(_Base):
         name: str = "SGD",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -778,7 +778,7 @@ class SWA(AveragedOptimizerWrapper):
         clipnorm: float | None = None,
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
-        overrides: float | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
     ) -> None: ...
 
 class ScheduleFreeAdamW(_Base):

@@ -1,5 +1,5 @@
 # Written by tools/generate.py.
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 from tensorflow.compat.v1.train import Optimizer as _Base
@@ -8,8 +8,8 @@ from typing_extensions import Unpack
 _Varying: TypeAlias = float | Callable[..., Any] | Any
 
 class _Options(TypedDict, total=False):
-    lr_multipliers: Mapping[Any, Any] | None
-    overrides: float | None
+    lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None
+    overrides: Mapping[Any, Any] | Sequence[Any] | None
     lazy_update: bool
     clipvalue: float | None
     clipnorm: float | None
@@ -92,8 +92,8 @@ class Adadelta(_Base):
         name: str = "Adadelta",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -120,8 +120,8 @@ class Adafactor(_Base):
         name: str = "Adafactor",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -145,8 +145,8 @@ class Adagrad(_Base):
         name: str = "Adagrad",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -217,8 +217,8 @@ class Adamax(_Base):
         name: str = "Adamax",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -267,8 +267,8 @@ class ConditionalGradient(_Base):
         ord: str = "fro",
         name: str = "ConditionalGradient",
         *,
-        input_axes: Mapping[Any, Any] | None = None,
-        output_splits: float | None = None,
+        input_axes: Mapping[Any, Any] | Sequence[Any] | None = None,
+        output_splits: Mapping[Any, Any] | Sequence[Any] | None = None,
         weight_decay: _Varying | None = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -291,8 +291,8 @@ class Ftrl(_Base):
         name: str = "Ftrl",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -366,8 +366,8 @@ class Lion(_Base):
         name: str = "Lion",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -410,8 +410,8 @@ class Muon(_Base):
         exclude_embeddings: bool = True,
         name: str = "Muon",
         *,
-        input_axes: Mapping[Any, Any] | None = None,
-        output_splits: float | None = None,
+        input_axes: Mapping[Any, Any] | Sequence[Any] | None = None,
+        output_splits: Mapping[Any, Any] | Sequence[Any] | None = None,
         ns_dtype: Any = None,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
@@ -431,8 +431,8 @@ class Nadam(_Base):
         name: str = "Nadam",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -510,8 +510,8 @@ class RMSprop(_Base):
         name: str = "RMSprop",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -555,8 +555,8 @@ class RowwiseAdagrad(_Base):
         name: str = "RowwiseAdagrad",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
@@ -580,8 +580,8 @@ class SGD(_Base):
         name: str = "SGD",
         *,
         exclude_from_weight_decay: Any = None,
-        lr_multipliers: Mapping[Any, Any] | None = None,
-        overrides: float | None = None,
+        lr_multipliers: Mapping[Any, Any] | Sequence[Any] | None = None,
+        overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,

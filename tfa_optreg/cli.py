@@ -19,6 +19,7 @@ from tfa_optreg.registry import calling, docstrings, import_usr_dir, names
 from tfa_optreg.registry.configs import files, outline
 from tfa_optreg.registry.create import create_optimizer, tf_keras_host
 from tfa_optreg.registry.entries import Entry, FactoryEntry, stock_class
+from tfa_optreg.tables import aligned
 
 _USAGE = "Usage: python -m tfa_optreg (list [PATTERN] | show NAME | show FILE) [--usr_dir DIR]"
 
@@ -35,9 +36,8 @@ def table(pattern: str) -> str:
         name, *aliases = names.names_of(entry)
         summary = entry.description().partition("\n")[0]
         rows.append((name, ", ".join(aliases), _hosts_text(entry), summary))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join(lines)
+    lines = aligned(rows, ends_in_numbers=False)
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def page(name: str) -> str:

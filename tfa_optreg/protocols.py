@@ -103,6 +103,11 @@ def is_variable(value: object) -> bool:
     return hasattr(value, "assign") and not isinstance(value, float)
 
 
+def is_number(value: object, number: float) -> bool:
+    """Whether a clean argument is this number, and not a schedule or a variable."""
+    return isinstance(value, float) and value == number
+
+
 def is_function(value: object) -> bool:
     """Whether this is a schedule or any other callable."""
     return callable(value) and not is_variable(value)  # Variables are callable in Keras's NNX mode.

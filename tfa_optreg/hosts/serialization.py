@@ -94,8 +94,6 @@ def knowing(host: Host, custom_objects: CustomObjects) -> contextlib.AbstractCon
 
 def decode(host: Host, name: str, value: Value, custom_objects: CustomObjects = None) -> Value:
     """One argument, with the schedules and optimizers that it describes made."""
-    if name == "optimizer_specs" and isinstance(value, list):
-        return [decode_all(host, spec, custom_objects) for spec in value]
     if name in ("lr_multipliers", "overrides") and isinstance(value, list):
         return [decode(host, name, part, custom_objects) for part in value]
     if name == "overrides" and isinstance(value, dict):

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from tfa_optreg import ops
-from tfa_optreg.protocols import Value, Varying, is_function, takes_step
+from tfa_optreg.protocols import Value, Varying, is_function, is_number, takes_step
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.selectors import (
@@ -46,7 +46,7 @@ def warn_about(settings: Settings, name: str, host_saves_configs: bool) -> None:
 
 def _doubt(rule: Rule, name: str, value: Value) -> str | None:
     traits = traits_of(rule)
-    is_off = value is None or _is_zero(value)
+    is_off = value is None or is_number(value, 0)
     if name in traits.options_without_effect and not is_off:
         return f"{name} has no effect on {type(rule).__name__}. Received: {value!r}"
     return traits.doubt(rule, name)
@@ -104,12 +104,14 @@ def unmatched(
     """A message for each selector of the argument `name` that chooses nothing."""
     for index, selector in enumerate(selectors):
         for part in flattened([selector]):
-            may_be_elsewhere = isinstance(part, Selection) and not (
-                has_all_weights and part.holders
-            )
+            may_be_elsewhere = _may_be_elsewhere(part, has_all_weights)
             if not may_be_elsewhere and not any(matches([part], path) for path in paths):
                 subject = _subject(part, index)
                 yield f"{subject} in {name} matches no variable.{_advice(part, paths)}"
+
+
+def _may_be_elsewhere(selector: Selector, has_all_weights: bool) -> bool:
+    return isinstance(selector, Selection) and not (has_all_weights and selector.holders)
 
 
 def _shadowed(settings: Settings, paths: Sequence[VariablePath]) -> Iterator[str]:
@@ -117,7 +119,7 @@ def _shadowed(settings: Settings, paths: Sequence[VariablePath]) -> Iterator[str
     for name, listed in settings.overrides_by_argument().items():
         for index, override in enumerate(listed):
             # The last factor of `layerwise_decay` is 1, and an override may replace it.
-            is_full_rate = name == "lr_multipliers" and _is_one(override.arguments[MULTIPLIER])
+            is_full_rate = name == "lr_multipliers" and is_number(override.arguments[MULTIPLIER], 1)
             rivals = listed[:index] if is_full_rate else earlier
             if _is_shadowed(override, rivals, paths, may_repeat=name == EXCLUSIONS):
                 subject = _subject(override.selector, index)
@@ -146,7 +148,7 @@ def _decays_by_another_name(settings: Settings, paths: Sequence[VariablePath]) -
     """Muon's `weight_decay` does not reach the variables that take Adam's step."""
     decay_argument = traits_of(settings.rule).decay_argument
     for index, (selector, arguments) in enumerate(settings.options.overrides):
-        if arguments.get("weight_decay") is None or _is_zero(arguments["weight_decay"]):
+        if arguments.get("weight_decay") is None or is_number(arguments["weight_decay"], 0):
             continue
         chosen = [path for path in paths if matches([selector], path)]
         rules = [rule_for(settings.rule, path, ops.shape(path.variable)) for path in chosen]
@@ -154,14 +156,6 @@ def _decays_by_another_name(settings: Settings, paths: Sequence[VariablePath]) -
         if names and names.isdisjoint(arguments):
             subject = _subject(selector, index)
             yield f"{subject} in overrides needs {names.pop()} in place of weight_decay."
-
-
-def _is_zero(value: Value) -> bool:
-    return isinstance(value, float) and not value
-
-
-def _is_one(value: Value) -> bool:
-    return isinstance(value, float) and value == 1
 
 
 def _subject(selector: Selector, index: int) -> str:

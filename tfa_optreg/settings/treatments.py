@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tfa_optreg import fields, ops
-from tfa_optreg.protocols import Config, Value, Variable
+from tfa_optreg.protocols import Config, Variable, is_number
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.rules.traits import constants
 from tfa_optreg.selectors import VariablePath
@@ -18,7 +18,7 @@ from tfa_optreg.step.storage import packing
 def treatment_of(variable: Variable, path: VariablePath, settings: Settings) -> Treatment:
     overridden = overrides.arguments_at(path, settings.all_overrides())
     multiplier = overridden.pop(MULTIPLIER, None)
-    if _is_number(multiplier, 1):
+    if is_number(multiplier, 1):
         multiplier = None
     decays = not _turns_decay_off(overridden)
     if not decays:
@@ -54,7 +54,7 @@ def rule_for(rule: Rule, path: str, shape: tuple[int, ...]) -> Rule:
 def _turns_decay_off(overridden: Config) -> bool:
     """A `weight_decay` of 0 means no decay at all, unless an override gives another kind."""
     given = [overridden[name] for name in DECAY_ARGUMENTS if name in overridden]
-    are_all_off = all(value is None or _is_number(value, 0) for value in given)
+    are_all_off = all(value is None or is_number(value, 0) for value in given)
     return "weight_decay" in overridden and are_all_off
 
 
@@ -71,7 +71,3 @@ def _overridden_numbers(overridden: Config, settings: Settings) -> Iterator[OwnA
             yield OwnArgument(name, float(value) if value else None)
         elif name in fields.seeds(rule_class):
             yield OwnArgument("seed", float(seed_number(value)))
-
-
-def _is_number(value: Value, number: float) -> bool:
-    return isinstance(value, float) and value == number

@@ -177,7 +177,7 @@ class Stepper(Node):
         self, variables: Sequence[Variable], more_selectors: Iterable[Selector] = ()
     ) -> list[VariablePath]:
         """The variables' paths, ready for the rule and for its selectors."""
-        selectors = list(flattened([*self.selectors(), *more_selectors]))
+        selectors = [*self.selectors(), *more_selectors]
         return self.surroundings.paths(variables, selectors, self._needs_anatomy(selectors))
 
     def _needs_anatomy(self, selectors: Iterable[Selector]) -> bool:

@@ -1,0 +1,266 @@
+"""The op's kernel, which is the same for all programs. It uses only TensorFlow's C API.
+
+These functions write native code: see `writing.py`. A call locks its variables and checks every
+input against its plan before it writes anything, so a call that fails changes nothing.
+"""
+
+from tfa_optreg.step.native import kernel_rows, lanes
+from tfa_optreg.step.native.kernel_call import (
+    NOT_FOUND,
+    Call,
+    allocate,
+    allocate_zeros,
+    require,
+    stop_if_failed,
+)
+from tfa_optreg.step.native.lanes import Memory
+from tfa_optreg.step.native.records import ANY_LENGTH, Input, Plan, Work
+from tfa_optreg.step.native.writing import (
+    WORD_BYTES,
+    Cell,
+    Module,
+    Word,
+    address_of,
+    as_long_as,
+    c_string,
+    call,
+    call_for_int,
+    declare,
+    divided_up,
+    each,
+    give_back,
+    smaller,
+    take_ticket,
+    when,
+    words_on_stack,
+)
+
+# The name of a word outside the module, which holds the address of the newest plan.
+NEWEST_PLAN = "newest_plan"
+
+# Less work than this would not repay the start of a thread.
+_ELEMENTS_FOR_A_THREAD = 2**18
+
+_RESOURCE = 20  # TensorFlow's code for the type of a variable's handle.
+
+
+def module() -> Module:
+    kernel = Module()
+    for function in (create, compute, attempt, take_chunks, copy_tensor):
+        kernel.define(function)
+    return kernel
+
+
+def create(construction: Word) -> None:
+    """TensorFlow calls this once for an op in a graph, and passes the result to `compute`."""
+    status = call("TF_NewStatus")
+    key = words_on_stack(1)
+    call("TF_OpKernelConstruction_GetAttrInt64", construction, c_string("key"), key, status)
+    declare(NEWEST_PLAN, f"@{NEWEST_PLAN} = external global i64")
+    candidate = Cell(address_of(f"@{NEWEST_PLAN}")[0])
+    found = Cell(0)
+    with as_long_as(candidate.get):
+        plan = Plan(candidate.get())
+        with when(plan.key.equals(key[0])):
+            found.set(plan.address)
+        candidate.set(plan.earlier)
+    with when(found.get().equals(0)):
+        message = (
+            "tfa_optreg: this graph has a native loop from another process. "
+            "Trace it again, without jit_compile='native'."
+        )
+        call("TF_SetStatus", status, NOT_FOUND, c_string(message))
+    with when(call_for_int("TF_GetCode", status)):
+        call("TF_OpKernelConstruction_Failure", construction, status)
+    call("TF_DeleteStatus", status)
+    give_back(found.get())
+
+
+def compute(plan: Word, context: Word) -> None:
+    this = Call(words_on_stack(len(Call.names())))
+    this.plan_address = plan
+    this.context = context
+    this.status = call("TF_NewStatus")
+    call("attempt", this.address)
+    with when(call_for_int("TF_GetCode", this.status)):
+        call("TF_OpKernelContext_Failure", context, this.status)
+    release(this)
+
+
+def attempt(call_address: Word) -> None:
+    """It returns at the first error, which it leaves in the status."""
+    this = Call(call_address)
+    _lock_variables(this)
+    _fetch_inputs(this)
+    _allocate_output(this)
+    works_bytes = this.plan.work_count * Work.bytes()
+    this.works = allocate(this, works_bytes)
+    call("memcpy", this.works, this.plan.works, works_bytes)
+    with kernel_rows.only_given_rows(this):
+        _run_passes(this)
+
+
+def release(this: Call) -> None:
+    # The tensors go before the locks, or the next writer would find them shared and copy them.
+    with when(this.tensors), each(this.plan.input_count) as index:
+        call("TF_DeleteTensor", this.tensors[index])  # It takes 0 too.
+    call("TF_DeleteTensor", this.output)
+    call("TF_ReleaseVariableInputLockHolder", this.locks)
+    with as_long_as(lambda: this.last_block):
+        block = this.last_block
+        this.last_block = block[0]
+        call("free", block)
+    call("TF_DeleteStatus", this.status)
+
+
+# Inputs and the output
+
+
+def _lock_variables(this: Call) -> None:
+    plan = this.plan
+    input_count = call_for_int("TF_NumInputs", this.context)
+    require(this, input_count.equals(plan.input_count), "a loop got the wrong number of inputs.")
+    indices = allocate(this, plan.variable_count * 4)
+    with each(plan.input_count) as index:
+        is_handle = call_for_int("TF_InputDatatype", this.context, index).equals(_RESOURCE)
+        should_be = index < plan.variable_count
+        require(this, is_handle.equals(should_be), "a loop got the wrong number of variables.")
+        with when(is_handle):
+            Memory.at(indices, "int32").store(index, lanes.counting_from(index, 1))
+    is_exclusive = 1
+    call(
+        "TF_MaybeLockVariableInputMutexesInOrder",
+        this.context,
+        is_exclusive,
+        plan.table_rows > 0,
+        indices,
+        plan.variable_count,
+        address_of("@copy_tensor"),
+        this.address_of("locks"),
+        this.status,
+    )
+    stop_if_failed(this)
+
+
+def _fetch_inputs(this: Call) -> None:
+    plan = this.plan
+    this.data = allocate(this, plan.input_count * WORD_BYTES)
+    this.tensors = allocate_zeros(this, plan.input_count * WORD_BYTES)
+    with each(plan.input_count) as index:
+        with when(index < plan.variable_count):
+            _fetch_variable(this, index)
+        with when(index >= plan.variable_count):
+            call("TF_GetInput", this.context, index, this.tensors.at(index), this.status)
+        stop_if_failed(this)
+        tensor = this.tensors[index]
+        require(this, tensor, "a loop could not read one of its inputs.")
+        _check(this, tensor, Input.in_array(plan.inputs, index))
+        this.data[index] = call("TF_TensorData", tensor)
+
+
+def _fetch_variable(this: Call, index: Word) -> None:
+    """If an earlier read still uses the variable's memory, the variable gets a copy to change."""
+    is_locked, is_variant = 1, 0
+    call(
+        "TF_GetInputTensorFromVariable",
+        this.context,
+        index,
+        is_locked,
+        is_variant,
+        this.plan.table_rows > 0,
+        address_of("@copy_tensor"),
+        this.tensors.at(index),
+        this.status,
+    )
+
+
+def copy_tensor(context: Word, source: Word, target: Word) -> None:
+    """TensorFlow has made the target like the source, and leaves both to be deleted here."""
+    with when(source.differs_from(0) & target.differs_from(0)):
+        size = smaller(call("TF_TensorByteSize", source), call("TF_TensorByteSize", target))
+        call("memcpy", call("TF_TensorData", target), call("TF_TensorData", source), size)
+    call("TF_DeleteTensor", source)
+    call("TF_DeleteTensor", target)
+
+
+def _check(this: Call, tensor: Word, expected: Input) -> None:
+    has_dtype = call_for_int("TF_TensorType", tensor).equals(expected.dtype)
+    require(this, has_dtype, "a variable or gradient has another type than its step was made for.")
+    with when(expected.length.differs_from(ANY_LENGTH)):
+        has_size = call("TF_TensorElementCount", tensor).equals(expected.length)
+        require(this, has_size, "a variable or gradient has another size than its step was made for.")
+
+
+def _allocate_output(this: Call) -> None:
+    plan = this.plan
+    has_dtype = call_for_int("TF_ExpectedOutputDataType", this.context, 0).equals(plan.dtype)
+    require(this, has_dtype, "a loop was asked for sums of another type.")
+    shape, rank = plan.address_of("sum_count"), 1
+    size = plan.sum_count * plan.dtype_bytes
+    this.output = call(
+        "TF_AllocateOutput", this.context, 0, plan.dtype, shape, rank, size, this.status
+    )
+    stop_if_failed(this)
+    require(this, this.output, "a loop could not allocate its sums.")
+
+
+# Running the loops
+
+
+def _run_passes(this: Call) -> None:
+    plan = this.plan
+    elements = Cell(0)
+    with each(plan.work_count) as index:
+        work = Work.in_array(this.works, index)
+        _prepare(this, work)
+        elements.set(elements.get() + work.elements)
+    helper_count = smaller(plan.threads, divided_up(elements.get(), _ELEMENTS_FOR_A_THREAD)) - 1
+    helpers = allocate(this, plan.threads * WORD_BYTES)
+
+    # Nothing can fail from here on.
+    with each(plan.pass_count) as number:
+        this.pass_number = number
+        _take_chunks_together(this, helpers, helper_count)
+        with each(plan.work_count) as index:
+            work = Work.in_array(this.works, index)
+            with when(number < work.pass_count):
+                call(work.loops[number * 2 + 1], work.address)
+                work.next_chunk = 0
+
+
+def _prepare(this: Call, work: Work) -> None:
+    plan = this.plan
+    work.data = this.data
+    work.numbers = this.data[plan.variable_count]
+    work.sums = call("TF_TensorData", this.output) + work.first_sum * plan.dtype_bytes
+    work.chunk_count = divided_up(work.elements, work.columns * work.rows_in_chunk)
+    with when(work.partial_words):
+        work.partials = allocate(this, (work.chunk_count + 1) * work.partial_words * WORD_BYTES)
+
+
+def _take_chunks_together(this: Call, helpers: Word, helper_count: Word) -> None:
+    """The C API does not lend TensorFlow's own pool, so the helpers are started here.
+
+    A new thread inherits how this one treats subnormals. If none starts, this one does all.
+    """
+    started = Cell(0)
+    with each(helper_count):
+        place = helpers.at(started.get())
+        error = call_for_int("pthread_create", place, 0, address_of("@take_chunks"), this.address)
+        started.set(started.get() + error.equals(0))
+    call("take_chunks", this.address)
+    with each(started.get()) as index:
+        call("pthread_join", helpers[index], 0)
+
+
+def take_chunks(call_address: Word) -> None:
+    """Runs the present pass on each chunk that no other thread has taken."""
+    this = Call(call_address)
+    with each(this.plan.work_count) as index:
+        work = Work.in_array(this.works, index)
+        with when(this.pass_number < work.pass_count):
+            tickets = work.address_of("next_chunk")
+            chunk = Cell(take_ticket(tickets))
+            with as_long_as(lambda: chunk.get() < work.chunk_count):
+                call(work.loops[this.pass_number * 2], work.address, chunk.get())
+                chunk.set(take_ticket(tickets))

@@ -1,0 +1,244 @@
+"""`Program`: what a task computes, without the shapes, so that one loop serves many variables.
+
+A program sees its variable as a table. Its rows are what the task reduces separately: a matrix's
+rows, or the blocks of 8-bit state. A task that has no such thing may be cut into rows anywhere.
+"""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from tfa_optreg.step.formula import Formula
+from tfa_optreg.step.native.symbols import (
+    SCALAR,
+    UNKNOWN_ROWS,
+    Inexpressible,
+    Node,
+    Sizes,
+    Span,
+    Symbol,
+    span_with,
+    strides_of,
+)
+from tfa_optreg.step.perform import DeviceHints, perform
+from tfa_optreg.step.tasks import Inputs, Result, Task
+
+# Among the names of a task's arrays. The others are its slots' names.
+WEIGHT = "/weight"
+GRADIENT = "/gradient"
+
+# A row of this length stays in the CPU's fastest cache.
+SHORT_ROW = 1024
+
+
+class Extent(enum.Enum):
+    """What an array has one element for."""
+
+    WHOLE = enum.auto()
+    ROW = enum.auto()
+    COLUMN = enum.auto()
+    ELEMENT = enum.auto()
+
+
+class Instruction(NamedTuple):
+    """A `Node`, whose operands are indices of earlier instructions.
+
+    Attributes:
+        detail: As text, because NaN does not equal itself, and -0.0 equals 0.0.
+    """
+
+    operation: str
+    operands: tuple[int, ...]
+    dtype: str
+    extent: Extent
+    detail: str = ""
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.operation.startswith("reduce_")
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Equal programs share their machine code.
+
+    Attributes:
+        stores: Pairs of an array's index and the instruction that gives its new value.
+        sums: The instructions that give the task's sums.
+    """
+
+    instructions: tuple[Instruction, ...]
+    stores: tuple[tuple[int, int], ...]
+    sums: tuple[int, ...]
+    has_short_rows: bool
+
+
+class ArraySpec(NamedTuple):
+    """In a lazy step, an array that has rows has `UNKNOWN_ROWS` of them."""
+
+    name: str
+    dtype: str
+    sizes: Sizes
+
+
+class Signature(NamedTuple):
+    """All that fixes what a task does for one variable. It keeps no variable alive."""
+
+    task: Task
+    formula: Formula
+    number_names: tuple[str, ...]
+    dtype: str
+    sizes: Sizes
+    arrays: tuple[ArraySpec, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trace:
+    """A program, and how it fits one signature.
+
+    Attributes:
+        arrays: Those that the program reads or writes, in the order of its indices.
+    """
+
+    program: Program
+    arrays: tuple[ArraySpec, ...]
+    elements: int
+    columns: int
+    sum_names: tuple[str, ...]
+
+
+def trace(signature: Signature) -> Trace:
+    """Performs the task on symbols. It raises `Inexpressible`, or whatever the task raises."""
+    inputs = {
+        spec.name: _input(spec, index, signature.sizes)
+        for index, spec in enumerate(signature.arrays)
+    }
+    result = _performed(signature, inputs)
+    changed = dict(result.slots) | ({} if result.weight is None else {WEIGHT: result.weight})
+    stores = {inputs[name].node: _stored(value, inputs[name]) for name, value in changed.items()}
+    sums = [_summed(value, signature.dtype) for value in result.sums.values()]
+
+    nodes = _in_order([*stores.keys(), *stores.values(), *sums])
+    used = [node for node in nodes if node.operation == "array"]
+    elements = math.prod(signature.sizes)
+    columns = _row_length(nodes, elements)
+    listing = _Listing(nodes, used, elements)
+    program = Program(
+        instructions=tuple(listing.instructions),
+        stores=tuple((used.index(old), listing.index_of[new]) for old, new in stores.items()),
+        sums=tuple(listing.index_of[node] for node in sums),
+        has_short_rows=columns <= SHORT_ROW,
+    )
+    arrays = tuple(signature.arrays[int(node.detail)] for node in used)
+    return Trace(program, arrays, elements, columns, tuple(result.sums))
+
+
+def _performed(signature: Signature, inputs: Mapping[str, Symbol]) -> Result:
+    numbers = {
+        name: Symbol(Node("number", (), signature.dtype, SCALAR, index), ())
+        for index, name in enumerate(signature.number_names)
+    }
+    state = {name: symbol for name, symbol in inputs.items() if name not in (WEIGHT, GRADIENT)}
+    stored = Inputs(inputs.get(WEIGHT), inputs.get(GRADIENT), state, numbers)
+    return perform(signature.task, signature.formula, stored, DeviceHints())
+
+
+def _input(spec: ArraySpec, index: int, variable: Sizes) -> Symbol:
+    span = _likely_span(spec.sizes, variable)
+    return Symbol(Node("array", (), spec.dtype, span, index), spec.sizes)
+
+
+def _likely_span(sizes: Sizes, variable: Sizes) -> Span:
+    """A wrong guess does no harm: the first operation that it does not suit is inexpressible."""
+    length = math.prod(sizes)
+    is_one_for_each_column = sizes == variable[-1:]
+    if length == 1 or is_one_for_each_column:
+        return Span(length, 1)
+    if len(sizes) == len(variable) and all(map(_broadcasts, sizes, variable)):
+        strides = strides_of(variable, 1)
+        return span_with(sizes, [{axis: strides[axis] for axis in strides_of(sizes, 1)}])
+    return Span(length, math.prod(variable) // length)
+
+
+def _broadcasts(size: int, to: int) -> bool:
+    return size in (1, to)
+
+
+def _stored(value: object, old: Symbol) -> Node:
+    fits = isinstance(value, Symbol) and (value.dtype, value.node.span) == (old.dtype, old.node.span)
+    if not isinstance(value, Symbol) or not fits:
+        raise Inexpressible("it returns an array of another type or order than it was given")
+    return value.node
+
+
+def _summed(value: object, dtype: str) -> Node:
+    if not isinstance(value, Symbol) or value.sizes or value.dtype != dtype:
+        raise Inexpressible(f"one of its sums is no {dtype} scalar")
+    return value.node
+
+
+def _in_order(results: Iterable[Node]) -> list[Node]:
+    """All nodes that the results need, each after its operands."""
+    ordered: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in ordered:
+            for operand in node.operands:
+                visit(operand)
+            ordered[node] = None
+
+    for result in results:
+        visit(result)
+    return list(ordered)
+
+
+def _row_length(nodes: Iterable[Node], elements: int) -> int:
+    spans = {node.span for node in nodes} - {SCALAR, Span(elements, 1)}
+    if not spans:
+        return SHORT_ROW
+    length, stride = min(spans)
+    columns = length if stride == 1 else stride
+    is_cut = columns > 0 and elements % columns == 0 and columns % UNKNOWN_ROWS != 0
+    if not is_cut or not spans <= {Span(columns, 1), Span(elements // columns, columns)}:
+        raise Inexpressible("its arrays do not divide into one table's rows and columns")
+    return columns
+
+
+class _Listing:
+    """The nodes as instructions. Nodes that compute the same become one instruction."""
+
+    def __init__(self, nodes: list[Node], arrays: list[Node], elements: int) -> None:
+        self._arrays = arrays
+        self._elements = elements
+        self.instructions: dict[Instruction, int] = {}
+        self.index_of: dict[Node, int] = {}
+        for node in nodes:
+            self.index_of[node] = self._add(self._instruction(node))
+
+    def _add(self, instruction: Instruction) -> int:
+        return self.instructions.setdefault(instruction, len(self.instructions))
+
+    def _instruction(self, node: Node) -> Instruction:
+        operands = tuple(self.index_of[operand] for operand in node.operands)
+        detail = self._arrays.index(node) if node.operation == "array" else node.detail
+        extent = self._extent(node)
+        text = repr(detail + 0 if isinstance(detail, bool) else detail)
+        instruction = Instruction(node.operation, operands, node.dtype, extent, text)
+        if not instruction.is_reduction:
+            return instruction
+        reduced = self._extent(node.operands[0])
+        if reduced is Extent.COLUMN:
+            raise Inexpressible("it reduces what it has for each column")
+        if reduced is Extent.ELEMENT and extent is Extent.WHOLE:
+            within_rows = self._add(instruction._replace(extent=Extent.ROW))
+            return instruction._replace(operands=(within_rows,))
+        return instruction
+
+    def _extent(self, node: Node) -> Extent:
+        if node.span == SCALAR:
+            return Extent.WHOLE
+        if node.span.length == self._elements:
+            return Extent.ELEMENT
+        return Extent.COLUMN if node.span.stride == 1 else Extent.ROW

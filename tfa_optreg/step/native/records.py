@@ -1,0 +1,78 @@
+"""What Python tells the op, and what the op tells a loop. Every field is a word."""
+
+from tfa_optreg.step.native.writing import Record, Word
+
+# An `Input.length` that only the running step knows.
+ANY_LENGTH = -1
+
+
+class Plan(Record):
+    """All that one op does. Its inputs are variables, then the numbers, then other tensors.
+
+    Attributes:
+        earlier: The plan that was registered before this one, or 0.
+        inputs: An array of `Input`.
+        works: An array of `Work`, with one for each weight.
+        dtype: TensorFlow's code for the working type.
+        dtype_bytes: The size of that type.
+        threads: How many may share the work.
+        table_rows: 0, unless the step is lazy. It then has one weight with this many rows, and its
+            last two inputs are the gradient's values and rows.
+        row_length: How many elements each of those rows has.
+    """
+
+    key: Word
+    earlier: Word
+    inputs: Word
+    input_count: Word
+    variable_count: Word
+    works: Word
+    work_count: Word
+    pass_count: Word
+    sum_count: Word
+    dtype: Word
+    dtype_bytes: Word
+    threads: Word
+    table_rows: Word
+    row_length: Word
+
+
+class Input(Record):
+    """What one of the op's inputs must be.
+
+    Attributes:
+        row_bytes: 0, unless it is a variable of which a lazy step uses only some rows.
+    """
+
+    dtype: Word
+    length: Word
+    row_bytes: Word
+
+
+class Work(Record):
+    """The task for one weight. Each call has its own copy, and fills in the fields from `data` on.
+
+    Attributes:
+        loops: Two functions for each pass. See `loops.py`.
+        arrays: For each of the program's arrays, the index of the op's input.
+        partial_words: The size of a chunk's partial results.
+        first_sum: Where its sums begin in the op's output.
+        data: For each of the op's inputs, the address of its elements.
+        partials: The results of the reductions across rows, and then each chunk's part of them.
+    """
+
+    loops: Word
+    pass_count: Word
+    arrays: Word
+    elements: Word
+    columns: Word
+    rows_in_chunk: Word
+    partial_words: Word
+    first_sum: Word
+
+    data: Word
+    numbers: Word
+    sums: Word
+    partials: Word
+    chunk_count: Word
+    next_chunk: Word

@@ -109,6 +109,22 @@ class Dtype(Check):
         return text
 
 
+@dataclasses.dataclass(frozen=True)
+class FlagOr(Check):
+    """True, False or one word."""
+
+    word: str
+
+    def clean(self, name: str, value: Value) -> Value:
+        if isinstance(value, str) and value.strip().lower() == self.word:
+            return self.word
+        if _as_python_number(value) not in (0, 1):
+            raise TypeError(
+                f'{name} must be True, False or "{self.word}". Received: {name}={value!r}'
+            )
+        return bool(value)
+
+
 class AxisOrAxes(Check):
     """One axis or several, as a tuple."""
 

@@ -81,6 +81,8 @@ def _offsets_along_axes(like: Array, word: object) -> list[Array]:
     A single range over all elements would stay in TensorFlow's graph as a weight-sized constant.
     """
     library = library_of(like)
+    if hasattr(like, "array_library"):  # A native loop has each element's number at hand.
+        return [library.flat_indices(like) * _POSITION_MULTIPLIER]
     count_to = library.range if library.__name__ == TENSORFLOW else library.arange
     sizes = libraries.shape(like)
     stride = _POSITION_MULTIPLIER

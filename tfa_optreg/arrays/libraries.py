@@ -33,6 +33,8 @@ def library_of(*values: Array) -> ModuleType:
 
 @functools.cache
 def _library_of_class(cls: Any) -> ModuleType | None:
+    if hasattr(cls, "array_library"):  # The symbols from which native loops are made.
+        return import_module(cls.array_library)
     for base in cls.__mro__:
         package = base.__module__.partition(".")[0]
         if package in _LIBRARY_OF_PACKAGE:

@@ -3,10 +3,14 @@
 import concurrent.futures
 import functools
 import warnings
+from collections.abc import Callable
+from typing import TypeVar
 
 import tensorflow as tf
 
 from tfa_optreg.hosts import private, problems
+
+_Result = TypeVar("_Result")
 
 
 def xla_works(device: str) -> bool:
@@ -51,14 +55,22 @@ def _trial(device_type: str) -> None:
         return tf.sqrt(x) ** x  # On a GPU these need libdevice, which is often missing.
 
     def compute() -> None:
-        eager_mode = private.find(tf, "python.eager.context.eager_mode")
-        with eager_mode(), tf.device(f"{device_type}:0"):
+        with tf.device(f"{device_type}:0"):
             compiled = tf.function(roots_and_powers, jit_compile=True, autograph=False)
             compiled(tf.ones(4)).numpy()
 
-    # Another thread is outside the caller's trace, graph and strategy.
+    eagerly(compute)
+
+
+def eagerly(work: Callable[[], _Result]) -> _Result:
+    """Does the work in another thread, which is outside the caller's trace, graph and strategy."""
+
+    def in_eager_mode() -> _Result:
+        with private.find(tf, "python.eager.context.eager_mode")():
+            return work()
+
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        thread.submit(compute).result()
+        return thread.submit(in_eager_mode).result()
 
 
 def may_need_determinism() -> bool:
@@ -74,9 +86,3 @@ def barrier(first: tf.Tensor, second: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The same values. XLA finishes the first before it starts on what needs the second."""
     ordered = private.optional(tf, "compiler.tf2xla.python.xla.optimization_barrier")
     return (first, second) if ordered is None else tuple(ordered(first, second))
-
-
-@functools.cache
-def has_fused_kernels() -> bool:
-    """A pluggable device need not have TensorFlow's kernels for optimizers."""
-    return not _pluggable_devices()

@@ -72,6 +72,11 @@ NEEDED: dict[str, tuple[str, ...]] = {
     "Compiling a step with XLA, or giving an Estimator a stock optimizer,": (
         "python.eager.context.eager_mode",
     ),
+    "Running a step as a native loop": (
+        "python.eager.execute.execute",
+        "python.eager.context.context_safe",
+        "python.framework.op_def_registry.get",
+    ),
     "Training under a strategy": ("python.distribute.values_util.get_current_replica_id_as_int",),
     "Training with parameter servers": (
         "python.distribute.ps_values.AggregatingVariable",

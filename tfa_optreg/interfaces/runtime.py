@@ -10,6 +10,7 @@ import numpy as np
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient, Op, Variable
+from tfa_optreg.step.engines.choice import Compilers
 from tfa_optreg.step.backends.base import Backend, Scope
 from tfa_optreg.step.backends.branch_inputs import BranchInputs
 
@@ -48,9 +49,9 @@ class Runtime(abc.ABC):
     def in_v1_graph(self) -> bool:
         return False
 
-    def allows_compiling(self) -> bool:
-        """Whether the program's settings let us compile a step."""
-        return False
+    def compilers(self, loops_in_any_function: bool) -> Compilers:
+        """What the machine, the program's settings and the present graph let us compile with."""
+        return Compilers()
 
     # Variables
 

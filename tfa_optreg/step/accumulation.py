@@ -46,7 +46,7 @@ def means(step: Step, operands: Sequence[Operand], batches: Array) -> list[Opera
         condition = step.backend.is_any_set(rows) if operand.gradient is None else None
         divisor = step.backend.read(1 if operand.is_float8_scale else batches, operand.dtype)
         mean = step.backend.accumulated_mean(operand, _total_of(operand), rows, divisor)
-        found.append(operand._replace(gradient=mean, condition=condition))
+        found.append(operand.with_gradient(mean)._replace(condition=condition))
     return found
 
 

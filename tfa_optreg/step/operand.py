@@ -53,6 +53,7 @@ class Operand(NamedTuple):
         slots: Those that hold its rule's slots, as they are stored, and its tallies.
         option_slots: Those that options add.
         gradient: None if it has none in this step.
+        given_rows: A sparse gradient as it was given, before its repeated rows were summed.
         condition: If given, the gradient counts only where this holds.
         row_slots: The slots that have a row for each of the variable's.
         ambiguous_slots: The slots of which that cannot be told.
@@ -68,6 +69,7 @@ class Operand(NamedTuple):
     slots: Mapping[str, Variable] = {}
     option_slots: Mapping[str, Variable] = {}
     gradient: Gradient = None
+    given_rows: Gradient = None
     condition: Array = None
     options: Options = Options()
     overridden: Mapping[str, Value] = {}
@@ -86,7 +88,7 @@ class Operand(NamedTuple):
         return self.options.lazy_update
 
     def with_gradient(self, gradient: Gradient) -> "Operand":
-        return self._replace(gradient=gradient)
+        return self._replace(gradient=gradient, given_rows=None)
 
     def tallies(self) -> dict[str, Variable]:
         return {name: self.slots[name] for name in TALLIES if name in self.slots}

@@ -1,10 +1,10 @@
 """The options: the arguments that every optimizer takes, whatever its rule."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from tfa_optreg import fields
-from tfa_optreg.checks import Dtype, InRange, NonNegative, Period, Positive, Rate
+from tfa_optreg.checks import Dtype, FlagOr, InRange, NonNegative, Period, Positive, Rate
 from tfa_optreg.selectors import ArgumentsBySelector, FactorBySelector, Selectors
 from tfa_optreg.transforms.argument import Transforms
 
@@ -37,7 +37,8 @@ class Options(fields.Checked):
         stochastic_rounding: Rounds float16 and bfloat16 weights at random, so that small steps
             add up.
         seed: Sets the random numbers of `state_dtype` and `stochastic_rounding`.
-        jit_compile: False turns XLA off.
+        jit_compile: False turns off all compiling. "native" lets your own `tf.function` use native
+            loops too, and its graph then runs only in this process.
         gradient_accumulation_steps: Steps on the mean of this many gradients (keras3, keras2).
         use_ema: Keeps a moving average of the weights, as in Keras (keras3, keras2).
         ema_momentum: The share of that average that each step keeps (keras3, keras2).
@@ -61,7 +62,7 @@ class Options(fields.Checked):
     state_dtype: Annotated[str, Dtype(("float32", "bfloat16", "int8"))] | None = None
     stochastic_rounding: bool = False
     seed: int = 0
-    jit_compile: bool = True
+    jit_compile: Annotated[bool | Literal["native"], FlagOr("native")] = True
     gradient_accumulation_steps: Period | None = None
     use_ema: bool = False
     ema_momentum: Annotated[float, InRange(0, 1)] = 0.99

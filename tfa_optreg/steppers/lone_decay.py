@@ -23,7 +23,7 @@ def decay(
         backend = runtime.backend()
         step = Step(
             backend=backend,
-            engine=choice.choose(backend, runtime.allows_compiling(), compiled_code={}),
+            engine=choice.choose(backend, runtime.compilers(loops_in_any_function=False), compiled_code={}),
             rule=formula.rule,
             options=Options(),
             arguments={"weight_decay": fraction},

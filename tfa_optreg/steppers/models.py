@@ -21,9 +21,14 @@ def retire_frozen(root: Stepper, model: Model) -> None:
 
 
 def follow_jit_compile(root: Stepper, model_refuses_xla: bool) -> None:
-    """A model's `jit_compile=False` turns ours off too, until it is compiled without that."""
+    """A model's `jit_compile=False` turns ours off too, until it is compiled without that.
+
+    An optimizer that asks for native loops keeps them.
+    """
     for stepper in root.steppers():
         is_on = stepper.settings.options.jit_compile
+        if is_on == "native":
+            continue
         turns_off = model_refuses_xla and is_on
         turns_on_again = not (model_refuses_xla or is_on) and stepper.surroundings.model_refused_xla
         if turns_off or turns_on_again:

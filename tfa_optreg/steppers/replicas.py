@@ -23,13 +23,13 @@ def steps_for(
     arguments = stepper.arguments.for_step()
     count = stepper.iterations
     pairs = list(zip(records, gradients or [None] * len(records), strict=True))
-    compiles = _wants_compiling(stepper) and runtime.allows_compiling()
+    compilers = _compilers(stepper)
     steps = []
     for view in runtime.replica_views([record.variable for record in records]):
         backend = runtime.backend(has_skip_limit=bool(options.max_consecutive_skips))
         step = Step(
             backend=backend,
-            engine=choice.choose(backend, compiles, stepper.compiled_code),
+            engine=choice.choose(backend, compilers, stepper.compiled_code),
             rule=stepper.settings.rule,
             options=options,
             arguments=arguments,
@@ -43,10 +43,11 @@ def steps_for(
     return steps
 
 
-def _wants_compiling(root: Stepper) -> bool:
-    if getattr(root.surroundings.model(), "run_eagerly", False):
-        return False
-    return all(stepper.settings.options.jit_compile for stepper in root.steppers())
+def _compilers(root: Stepper) -> choice.Compilers:
+    wishes = [stepper.settings.options.jit_compile for stepper in root.steppers()]
+    if not all(wishes) or getattr(root.surroundings.model(), "run_eagerly", False):
+        return choice.Compilers()
+    return root.runtime.compilers(loops_in_any_function="native" in wishes)
 
 
 def run_task(stepper: Stepper, task: Task, records: Sequence[Record]) -> Op:

@@ -8,12 +8,13 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import holders, lora, patches
+from tfa_optreg.hosts import holders, keras_training, lora, patches
 from tfa_optreg.hosts.internals import Ours, loader_of, stepper_of, synced_stepper_of
 from tfa_optreg.hosts.keras_host import KerasHost
 from tfa_optreg.hosts.patches import CallbackList
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.protocols import Model
+from tfa_optreg.step.backends.base import Scope
 from tfa_optreg.steppers.averages import schedule_free, to_evaluation_point, to_training_point
 from tfa_optreg.training import averages, skips
 from tfa_optreg.training.step_watch import StepWatch
@@ -43,6 +44,8 @@ def install_patches(host: Host) -> None:
     if isinstance(host, KerasHost):
         patches.install(host)
         patches.surround_model(host.library, "train_on_batch", _around_train_on_batch)
+        for method in ("fit", "train_on_batch"):
+            patches.surround_model(host.library, method, _while_training)
         watch_fit(host.library)
 
 
@@ -51,6 +54,10 @@ def watch_fit(library: ModuleType) -> None:
     patches.surround_callbacks(library, "on_train_batch_end", _around_batch_end)
     patches.surround_callbacks(library, "on_epoch_end", _around_epoch_end)
     patches.surround_callbacks(library, "on_train_end", _around_train_end)
+
+
+def _while_training(model: Model) -> Scope:
+    return keras_training.in_progress()
 
 
 @contextlib.contextmanager

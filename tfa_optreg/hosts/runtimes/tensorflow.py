@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfa_optreg import hosts, ops
-from tfa_optreg.hosts import devices, private
+from tfa_optreg.hosts import devices, loops, private
 from tfa_optreg.hosts.runtimes import tensorflow_replicas
 from tfa_optreg.hosts.runtimes.tensorflow_variables import (
     GraphChange,
@@ -23,6 +23,7 @@ from tfa_optreg.protocols import Gradient, Op, Variable
 from tfa_optreg.step.backends.base import Scope
 from tfa_optreg.step.backends.tensorflow import TensorFlowBackend
 from tfa_optreg.step.backends.tensorflow_rows import is_sparse
+from tfa_optreg.step.engines.choice import Compilers
 from tfa_optreg.step.operand import working_dtype
 
 # A creator with this priority runs after a strategy's, at 100, and before a tf.function's, at 50.
@@ -37,15 +38,17 @@ class TensorFlowRuntime(Runtime):
     has_lazy_steps = True
 
     def backend(self, has_skip_limit: bool = False) -> TensorFlowBackend:
-        is_in_xla = private.find(tf, "python.ops.control_flow_util.GraphOrParentsInXlaContext")
-        inside_xla = not tf.executing_eagerly() and is_in_xla(tf.compat.v1.get_default_graph())
-        return TensorFlowBackend(devices, inside_xla, self.in_v1_graph())
+        return TensorFlowBackend(devices, _is_inside_xla(), self.in_v1_graph())
 
     def in_v1_graph(self) -> bool:
         return hosts.in_v1_graph()
 
-    def allows_compiling(self) -> bool:
-        return not tf.config.functions_run_eagerly() and not devices.may_need_determinism()
+    def compilers(self, loops_in_any_function: bool) -> Compilers:
+        if tf.config.functions_run_eagerly():
+            return Compilers()
+        takes_our_op = not self.in_v1_graph() and not _is_inside_xla()
+        has_loops = takes_our_op and loops.suit_present_graph(loops_in_any_function)
+        return Compilers(not devices.may_need_determinism(), loops.op() if has_loops else None)
 
     # Reading variables
 
@@ -191,6 +194,11 @@ class TensorFlowRuntime(Runtime):
 
     def after(self, result: Op) -> Scope:
         return tf.control_dependencies([result]) if self.in_v1_graph() else contextlib.nullcontext()
+
+
+def _is_inside_xla() -> bool:
+    is_in_xla = private.find(tf, "python.ops.control_flow_util.GraphOrParentsInXlaContext")
+    return not tf.executing_eagerly() and is_in_xla(tf.compat.v1.get_default_graph())
 
 
 def _is_plain_value(value: object) -> bool:

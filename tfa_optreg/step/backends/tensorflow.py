@@ -22,8 +22,6 @@ class Devices(Protocol):
 
     def xla_works(self, device: str) -> bool: ...
 
-    def has_fused_kernels(self) -> bool: ...
-
     def barrier(self, first: Array, second: Array) -> tuple[Array, Array]:
         """See `perform.Barrier`."""
 
@@ -148,7 +146,8 @@ class TensorFlowBackend(Backend):
                 _check_runs_on_rows(operand)
             if self.inside_xla:
                 return operand.with_gradient(sparse.sum_repeated_rows_padded(operand))
-            return operand.with_gradient(sparse.sum_repeated_rows(operand))
+            summed = sparse.sum_repeated_rows(operand)
+            return operand._replace(gradient=summed, given_rows=operand.gradient)
         gradient = tf.convert_to_tensor(operand.gradient, dtype_hint=operand.dtype)
         _check_shape(operand, gradient, shape)
         if not gradient.shape.is_fully_defined():

@@ -1,7 +1,7 @@
 """Which engine runs a task for which operand."""
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 from tfa_optreg.step.backends.base import Backend
 from tfa_optreg.step.engines.base import Engine, Job
@@ -12,26 +12,39 @@ from tfa_optreg.step.tasks import Sums
 if TYPE_CHECKING:
     from tfa_optreg.step.backends.tensorflow import TensorFlowBackend
     from tfa_optreg.step.backends.torch import TorchBackend
+    from tfa_optreg.step.engines.loops import LoopOp
 
 # Where an optimizer keeps its compiled code, so that no cache can drop that while it lives.
 CompiledCode: TypeAlias = dict[Hashable, object]
 
 
-def choose(backend: Backend, compiles: bool, compiled_code: CompiledCode) -> Engine:
+class Compilers(NamedTuple):
+    """What may compile a step on TensorFlow.
+
+    Attributes:
+        loops: The op for native loops, if those may be used.
+    """
+
+    xla: bool = False
+    loops: "LoopOp | None" = None
+
+
+def choose(backend: Backend, compilers: Compilers, compiled_code: CompiledCode) -> Engine:
     """The engines for one step, the most preferred first. The plain one accepts anything.
 
     Each is imported here, because importing it imports its framework.
     """
     if backend.name == "tensorflow":
+        from tfa_optreg.step.engines.loops import LoopsEngine
         from tfa_optreg.step.engines.rows import RowsEngine
-        from tfa_optreg.step.engines.tensorflow_fused import TensorFlowFusedEngine
         from tfa_optreg.step.engines.xla import XlaEngine
 
         backend = cast("TensorFlowBackend", backend)
-        xla = XlaEngine(backend, compiles, compiled_code)
-        from_the_rule = [RowsEngine(backend), xla, PlainEngine()]
-        fused = TensorFlowFusedEngine(backend, xla, otherwise=FirstThatAccepts(from_the_rule))
-        return FirstThatAccepts([fused, *from_the_rule])
+        xla = XlaEngine(backend, compilers.xla, compiled_code)
+        engines = [RowsEngine(backend), xla, PlainEngine()]
+        if compilers.loops is not None:
+            engines.insert(0, LoopsEngine(backend, compilers.loops, xla, compiled_code))
+        return FirstThatAccepts(engines)
     if backend.name == "torch":
         from tfa_optreg.step.engines.torch_fused import TorchFusedEngine
         from tfa_optreg.step.engines.torch_stacked import TorchStackedEngine

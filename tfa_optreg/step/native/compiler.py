@@ -1,5 +1,6 @@
 """Has llvmlite compile modules for this CPU. Their code stays until the process ends."""
 
+import ctypes
 import itertools
 import threading
 from collections.abc import Mapping
@@ -13,15 +14,18 @@ class Compiler:
     def __init__(self) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        features = llvm.get_host_cpu_features()
+        # Otherwise LLVM would convert by a function that this process may lack.
+        self.has_float16 = bool(features.get("f16c") or features.get("fp-armv8"))
         self._machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=llvm.get_host_cpu_name(),
-            features=llvm.get_host_cpu_features().flatten(),
+            features=features.flatten(),
             reloc="pic",
             codemodel="small",
         )
         # This linker raises for a missing symbol, where the older MCJIT would abort.
         self._linker = llvm.create_lljit_compiler(use_jit_link=True)
-        self._libraries: list[llvm.ResourceTracker] = []
+        _keep_for_good(self._linker)
         self._numbers = itertools.count()
         self._lock = threading.Lock()
 
@@ -35,12 +39,11 @@ class Compiler:
             for name in module.exported:
                 library.export_symbol(name)
             linked = library.link(self._linker, f"tfa_optreg{next(self._numbers)}")
-            # Python would free the code as it exits, while another thread may still be running it.
-            linked.detach()
+            _keep_for_good(linked)
             return {name: linked[name] for name in module.exported}
 
     def _object_code(self, module: Module) -> bytes:
-        parsed = llvm.parse_assembly(module.text(), llvm.create_context())
+        parsed = llvm.parse_assembly(module.text())
         parsed.triple = self._machine.triple
         parsed.data_layout = str(self._machine.target_data)
         parsed.verify()
@@ -48,3 +51,8 @@ class Compiler:
         builder = llvm.create_pass_builder(self._machine, options)
         builder.getModulePassManager().run(parsed, builder)
         return bytes(self._machine.emit_object(parsed))
+
+
+def _keep_for_good(holder: object) -> None:
+    """Python would free the code as it exits, while another thread may still be running it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))

@@ -6,11 +6,13 @@ rows, or the blocks of 8-bit state. A task that has no such thing may be cut int
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tfa_optreg.step.formula import Formula
+from tfa_optreg.step.native.lanes import LANE_BY_LANE
 from tfa_optreg.step.native.symbols import (
     SCALAR,
     UNKNOWN_ROWS,
@@ -74,6 +76,19 @@ class Program:
     sums: tuple[int, ...]
     has_short_rows: bool
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:  # An eager step asks for it, for each variable.
+        return hash(self.instructions)
+
+    @functools.cached_property
+    def has_slow_functions(self) -> bool:
+        """Whether it calls the C library for each element."""
+        for_elements = [each for each in self.instructions if each.extent is Extent.ELEMENT]
+        return any(each.operation in LANE_BY_LANE for each in for_elements)
+
 
 class ArraySpec(NamedTuple):
     """In a lazy step, an array that has rows has `UNKNOWN_ROWS` of them."""
@@ -94,8 +109,7 @@ class Signature(NamedTuple):
     arrays: tuple[ArraySpec, ...]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Trace:
+class Trace(NamedTuple):
     """A program, and how it fits one signature.
 
     Attributes:
@@ -107,6 +121,14 @@ class Trace:
     elements: int
     columns: int
     sum_names: tuple[str, ...]
+
+    @property
+    def variables(self) -> list[ArraySpec]:
+        return [spec for spec in self.arrays if spec.name != GRADIENT]
+
+    @property
+    def gradient(self) -> ArraySpec | None:
+        return next((spec for spec in self.arrays if spec.name == GRADIENT), None)
 
 
 def trace(signature: Signature) -> Trace:

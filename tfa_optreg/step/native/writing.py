@@ -10,7 +10,6 @@ returns words, which is how 64-bit Linux passes C's integers and pointers too.
 
 import contextlib
 import contextvars
-import ctypes
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
@@ -43,6 +42,9 @@ class Module:
 
     def declare(self, name: str, text: str) -> None:
         self._globals.setdefault(name, text)
+
+    def imported(self) -> list[str]:
+        return [name for name, text in self._globals.items() if text.startswith("declare")]
 
     def text(self) -> str:
         return "\n".join(self._globals.values())
@@ -92,7 +94,7 @@ def _arithmetic(instruction: str) -> Callable[["Word", WordOrInt], "Word"]:
 
 
 def _comparison(relation: str) -> Callable[["Word", WordOrInt], "Word"]:
-    def compare(x: Word, y: WordOrInt) -> Word:
+    def compare(x: "Word", y: WordOrInt) -> "Word":
         flag = computed(f"icmp {relation} i64 {x}, {y}")
         return Word(computed(f"zext i1 {flag} to i64"))
 
@@ -226,10 +228,6 @@ class Record:
 
     def __setattr__(self, name: str, value: WordOrInt) -> None:
         self.address_of(name)[0] = value
-
-
-def in_memory(words: list[int]) -> "ctypes.Array[ctypes.c_int64]":
-    return (ctypes.c_int64 * len(words))(*words)
 
 
 # Control

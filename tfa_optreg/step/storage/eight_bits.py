@@ -124,14 +124,10 @@ def _out_of_blocks(blocks: Array, like: Array) -> Array:
 
 
 def _highest(blocks: Array) -> Array:
-    # XLA writes out whatever it reduces in runs of more than 32, so the halves are compared first.
-    size = ops.shape(blocks)[-1]
-    half = (size + 1) // 2
-    higher_of_halves = ops.maximum(blocks[..., :half], blocks[..., size - half :])
-    return ops.max(higher_of_halves, -1, keepdims=True)
+    return ops.max(blocks, -1, keepdims=True)
 
 
 def _lowest(sizes: Array, counts: Array, highest: Array) -> Array:
     """The least of each block's sizes, among those where `counts` holds."""
-    lowest = -_highest(-ops.where(counts, sizes, _LARGEST))
+    lowest = ops.min(ops.where(counts, sizes, _LARGEST), -1, keepdims=True)
     return ops.minimum(lowest, highest)

@@ -8,25 +8,19 @@ import importlib
 import logging
 import sys
 
-DEFAULT = [
-    "first",
-    "large",
-    "everyday",
-    "muon",
-    "many",
-    "compiled",
-    "table",
-    "memory",
-    "importing",
-    "fit",
-    "metrics",
-    "floors",
-]
-MODULES = dict.fromkeys([*DEFAULT, "addons", "shapes"], "targets") | {
-    "floors": "floors",
-    "optax_adam": "on_jax",
-    "pytorch": "on_torch",
+# Each section is a function in one of these modules.
+SECTIONS_IN = {
+    "one_step": ["large", "everyday", "muon", "many", "compiled", "table", "addons"],
+    "first_steps": ["first", "shapes", "importing"],
+    "epochs": ["fit", "metrics"],
+    "peaks": ["memory"],
+    "floors": ["floors"],
+    "on_jax": ["optax_adam"],
+    "on_torch": ["pytorch"],
 }
+MODULES = {section: module for module, sections in SECTIONS_IN.items() for section in sections}
+NEEDING_OTHER_PACKAGES = ("addons", "optax_adam", "pytorch")
+DEFAULT = [section for section in MODULES if section not in NEEDING_OTHER_PACKAGES]
 
 if unknown := set(sys.argv[1:]) - set(MODULES):
     sys.exit(f"There is no section {unknown.pop()!r}. The sections are: {', '.join(MODULES)}")

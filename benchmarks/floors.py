@@ -19,7 +19,7 @@ EXTRA_PASSES = {
     "Adafactor": 4,
 }
 # Matrix products, not memory, set their time.
-BOUND_BY_ARITHMETIC = ("Muon", "SOAP")
+BOUND_BY_ARITHMETIC = ("Muon", "NorMuon", "Shampoo", "SOAP")
 
 
 def passes(optimizer, name):
@@ -39,7 +39,7 @@ def passes(optimizer, name):
 def floors():
     floor, results = steps.floor(LARGE), {}
     for name in (rule.__name__ for rule in rules.BUILT_IN if rule.__name__ != "LazyAdam"):
-        optimizer = steps.ours(name, "keras3")
+        optimizer = steps.ours(name)
         rounds = 1 if name in BOUND_BY_ARITHMETIC else 3
         time, three_passes = medians(
             {name: steps.dense(optimizer, LARGE), "floor": floor}, rounds, 2

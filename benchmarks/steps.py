@@ -9,8 +9,9 @@ import tfa_optreg as tfa
 from benchmarks import workloads
 
 
-def ours(name, host, **arguments):
-    return tfa.create_optimizer(f"tfa_optreg>{name}", host=host, **arguments)
+def ours(name, **arguments):
+    """With "native", the functions here get the loops that `fit` gets by default."""
+    return tfa.create_optimizer(f"tfa_optreg>{name}", jit_compile="native", **arguments)
 
 
 def _variables(optimizer, shapes):

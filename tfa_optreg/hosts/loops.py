@@ -1,7 +1,7 @@
 """Whether native loops can be used: on this machine, and in the graph that is being traced."""
 
 import functools
-import importlib.metadata
+import re
 import sys
 import threading
 import warnings
@@ -39,10 +39,10 @@ def _op_or_problem() -> LoopOp | str:
     if sys.platform != "linux" or sys.maxsize < 2**32:
         return "they need 64-bit Linux"
     try:
-        version = importlib.metadata.version("llvmlite")
-    except importlib.metadata.PackageNotFoundError:
-        return 'llvmlite is not installed, which the extra "native" does'
-    if tuple(map(int, version.split(".")[:2])) < OLDEST_LLVMLITE:
+        from llvmlite import __version__ as version
+    except ImportError:
+        return 'llvmlite is missing, which the extra "native" installs'
+    if tuple(map(int, re.findall(r"\d+", version))) < OLDEST_LLVMLITE:
         return f"llvmlite {version} is older than {'.'.join(map(str, OLDEST_LLVMLITE))}"
     try:
         return devices.eagerly(_tested_op)

@@ -10,9 +10,9 @@ import numpy as np
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient, Op, Variable
-from tfa_optreg.step.engines.choice import Compilers
 from tfa_optreg.step.backends.base import Backend, Scope
 from tfa_optreg.step.backends.branch_inputs import BranchInputs
+from tfa_optreg.step.engines.choice import Compilers
 
 Returned = TypeVar("Returned")
 

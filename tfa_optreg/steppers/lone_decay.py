@@ -18,12 +18,13 @@ def decay(
 ) -> Op:
     """Takes a fraction of each weight away, on every replica. A schedule for it follows `count`."""
     formula = Formula(Rule())
+    compilers = runtime.compilers(loops_in_any_function=False)
     results = []
     for view in runtime.replica_views(variables):
         backend = runtime.backend()
         step = Step(
             backend=backend,
-            engine=choice.choose(backend, runtime.compilers(loops_in_any_function=False), compiled_code={}),
+            engine=choice.choose(backend, compilers, compiled_code={}),
             rule=formula.rule,
             options=Options(),
             arguments={"weight_decay": fraction},

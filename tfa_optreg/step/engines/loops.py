@@ -1,4 +1,4 @@
-"""The engine that runs a task as a native loop, for many variables in one op. See `step/native/`."""
+"""The engine that runs a task as a native loop, for many variables in one op."""
 
 import collections
 import functools
@@ -74,9 +74,9 @@ class LoopsEngine(Engine):
     def accepts(self, job: Job, operand: Operand) -> bool:
         if not self._op.runs_on(device_of(operand.variable)):
             return False
-        if sparse.is_sparse(operand.gradient):
-            if operand.ambiguous_slots or not self._backend.runs_on_rows(job.task, operand):
-                return False
+        suits_rows = self._backend.runs_on_rows(job.task, operand) and not operand.ambiguous_slots
+        if sparse.is_sparse(operand.gradient) and not suits_rows:
+            return False
         trace = self._trace(job, operand)
         if trace is None or not all(self._op.takes(spec.dtype) for spec in trace.arrays):
             return False

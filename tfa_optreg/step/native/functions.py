@@ -162,5 +162,7 @@ def _reduced(operation: str, x: Symbol, axes: Sequence[int], keepdims: bool) -> 
     kept_strides = {axis: stride for axis, stride in x.strides().items() if axis + rank not in axes}
     span = symbols.span_with(with_ones, [kept_strides])
     has_nothing_to_reduce = span == x.node.span
-    node = x.node if has_nothing_to_reduce else Node("reduce_" + operation, (x.node,), x.dtype, span)
+    node = (
+        x.node if has_nothing_to_reduce else Node("reduce_" + operation, (x.node,), x.dtype, span)
+    )
     return Symbol(node, with_ones if keepdims else without)

@@ -185,10 +185,10 @@ def copy_tensor(context: Word, source: Word, target: Word) -> None:
 
 def _check(this: Call, tensor: Word, expected: Input) -> None:
     has_dtype = call_for_int("TF_TensorType", tensor).equals(expected.dtype)
-    require(this, has_dtype, "a variable or gradient has another type than its step was made for.")
+    require(this, has_dtype, "a variable or gradient has another type than its step expects.")
     with when(expected.length.differs_from(ANY_LENGTH)):
         has_size = call("TF_TensorElementCount", tensor).equals(expected.length)
-        require(this, has_size, "a variable or gradient has another size than its step was made for.")
+        require(this, has_size, "a variable or gradient has another size than its step expects.")
 
 
 def _allocate_output(this: Call) -> None:

@@ -24,9 +24,12 @@ def only_given_rows(this: Call) -> Iterator[None]:
             with _each_row(this, rows, index, row_bytes) as (original, copy):
                 call("memcpy", copy, original, row_bytes)
     yield
-    with when(this.plan.table_rows), _each_table(this) as (index, row_bytes):
-        with _each_row(this, rows, index, row_bytes) as (original, copy):
-            call("memcpy", original, copy, row_bytes)
+    with (
+        when(this.plan.table_rows),
+        _each_table(this) as (index, row_bytes),
+        _each_row(this, rows, index, row_bytes) as (original, copy),
+    ):
+        call("memcpy", original, copy, row_bytes)
 
 
 class _DistinctRows:

@@ -72,7 +72,7 @@ def passes_of(program: Program) -> list[Pass]:
 
 
 def needed_for(program: Program, results: Iterable[int], known: Collection[int] = ()) -> list[int]:
-    """The results and what they are computed from, back to what is known or an earlier pass gave."""
+    """The results and all they are computed from, back to what is known or a pass has given."""
     needed = set(results)
     for index in reversed(range(len(program.instructions))):
         instruction = program.instructions[index]

@@ -189,7 +189,10 @@ def _broadcasts(size: int, to: int) -> bool:
 
 
 def _stored(value: object, old: Symbol) -> Node:
-    fits = isinstance(value, Symbol) and (value.dtype, value.node.span) == (old.dtype, old.node.span)
+    fits = isinstance(value, Symbol) and (value.dtype, value.node.span) == (
+        old.dtype,
+        old.node.span,
+    )
     if not isinstance(value, Symbol) or not fits:
         raise Inexpressible("it returns an array of another type or order than it was given")
     return value.node

@@ -273,7 +273,7 @@ def give_back(value: WordOrInt = 0) -> None:
 
 
 def call(function: str | Word, *arguments: WordOrInt) -> Word:
-    """Calls a function by its address, or by its name in the module, TensorFlow or the C library."""
+    """Calls a function by its address, or by its name in the module, TensorFlow or C's library."""
     if isinstance(function, Word):
         return Word(computed(f"call i64 {function.pointer()}({_typed(arguments)})"))
     declare(function, f"declare i64 @{function}({', '.join(['i64'] * len(arguments))}) nobuiltin")

@@ -1,0 +1,62 @@
+"""Whole epochs of `fit`."""
+
+import functools
+import time
+
+import keras
+import numpy as np
+
+from benchmarks import models
+from benchmarks.steps import ours
+from benchmarks.workloads import medians, report, zipf_ids
+
+SEQUENCES = np.random.default_rng(0).standard_normal((160, 16, 256), "float32")
+
+
+class NoStep(keras.optimizers.SGD):
+    """Reads one number of each gradient, so that the backward pass runs and little else."""
+
+    def apply(self, grads, trainable_variables=None):
+        firsts = [keras.ops.reshape(gradient, [-1])[0] for gradient in grads]
+        self.learning_rate = keras.ops.sum(keras.ops.stack(firsts)) * 0
+
+
+def _epoch_seconds(model, x, batch_size):
+    """From inside `fit`, which can idle afterwards until tf.data's tuning thread wakes."""
+    marks = []
+
+    def mark(_):
+        marks.append(time.perf_counter())
+
+    clock = keras.callbacks.LambdaCallback(on_train_begin=mark, on_train_end=mark)
+    model.fit(x, np.ones((len(x), 1)), batch_size, callbacks=[clock], verbose=0)
+    return marks[1] - marks[0]
+
+
+def _epochs(build, optimizers, x, batch_size, rounds=5):
+    """Each optimizer's median milliseconds."""
+    epochs = {}
+    for optimizer in optimizers:
+        model = build()
+        model.compile(optimizer, "mse")
+        epochs[model] = functools.partial(_epoch_seconds, model, x, batch_size)
+    return medians(epochs, rounds, repeats=2, timer=lambda epoch: epoch()).values()
+
+
+def fit():
+    for batch_size in (8, 80):
+        optimizers = [ours("Adam"), keras.optimizers.Adam(), NoStep()]
+        mine, theirs, rest = _epochs(models.transformer, optimizers, SEQUENCES, batch_size)
+        title = f"fit epoch, transformer, batches of {batch_size}"
+        report(f"{title}: Adam / Keras Adam", mine, theirs)
+        report(f"{title}: no step / Adam", rest, mine)
+    optimizers = [ours("LazyAdam"), keras.optimizers.Adam()]
+    times = _epochs(models.embedding_model, optimizers, zipf_ids(1_000_000, (2560, 16)), 256)
+    report("fit epoch, embedding model: LazyAdam / Keras Adam", *times)
+
+
+def metrics():
+    measured = ours("Adam")
+    measured.track_metrics()
+    times = _epochs(models.transformer, [measured, ours("Adam")], SEQUENCES, 8, rounds=9)
+    report("fit epoch, transformer: with metrics / without", *times, 1.05)

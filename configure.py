@@ -96,6 +96,16 @@ def xla_reports() -> dict[str, str]:
     }
 
 
+def loops_report() -> str:
+    """What a step on the CPU will find when it tries native loops."""
+    try:
+        from tfa_optreg.hosts import loops
+    except Exception as error:
+        return f"unknown. {error}"
+    problem = loops.problem()
+    return f"not used, because {problem}" if problem else "native loops work"
+
+
 def main() -> None:
     versions = {
         "TensorFlow": installed(*TENSORFLOWS),
@@ -110,6 +120,7 @@ def main() -> None:
     problems = version_problems(*versions.values()) + distribution_problems(tensorflows)
     if problems:
         sys.exit("\n".join(problems))
+    print(f"{'Loops':<12}{loops_report()}")
     for device, report in xla_reports().items():
         label = f"XLA, {device}"
         print(f"{label:<12}{report}")

@@ -52,11 +52,17 @@ def undo_registrations():
 
 @pytest.fixture(autouse=True)
 def compile_only_where_asked(request, monkeypatch):
-    """Compiling is on only for tests marked `xla` or `cluster`.
+    """XLA would take most of a small test's time, so it is on only where a mark asks for it.
 
-    It takes most of a small test's time.
+    Under the mark `xla`, native loops are off, or they would take its place.
     """
-    if importlib.util.find_spec("tensorflow") and not {"xla", "cluster"} & set(request.keywords):
+    if not importlib.util.find_spec("tensorflow") or {"cluster", "as_shipped"} & {
+        *request.keywords
+    }:
+        return
+    if "xla" in request.keywords:
+        monkeypatch.setattr("tfa_optreg.hosts.loops.op", lambda: None)
+    else:
         monkeypatch.setattr("tfa_optreg.hosts.devices.xla_works", lambda _: False)
 
 

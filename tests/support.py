@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import keras
@@ -29,6 +30,8 @@ KERAS_HOSTS = [host for host in HOSTS if host != "v1"]
 NEW_HOSTS = [host for host in HOSTS if host.startswith("keras")]
 RULES = {entry.name: entry.registered for entry in names.entries() if isinstance(entry, RuleEntry)}
 
+HAS_LOOPS = ON_TENSORFLOW and sys.platform == "linux" and bool(find_spec("llvmlite"))
+needs_loops = pytest.mark.skipif(not HAS_LOOPS, reason="needs TensorFlow on Linux, and llvmlite")
 needs_tensorflow = pytest.mark.skipif(not ON_TENSORFLOW, reason="needs the TensorFlow backend")
 needs_keras3 = pytest.mark.skipif("keras3" not in HOSTS, reason="needs Keras 3")
 

@@ -163,6 +163,7 @@ ELSEWHERE = {
     "_trainable_variables",
     "__internal__.tracking.Trackable",
     "python.framework.config.is_op_determinism_enabled",
+    *private.NEEDED["Running a step as a native loop"],
     "backend.common.stateless_scope.in_stateless_scope",
     "saving.legacy.hdf5_format.save_optimizer_weights_to_hdf5_group",
     "saving.legacy.hdf5_format.save_attributes_to_hdf5_group",
@@ -222,8 +223,6 @@ def test_steps_go_on_without_the_names_that_only_compiling_needs(rename):
     rename("python.framework.config.is_op_determinism_enabled")
     with pytest.warns(UserWarning, match=f"not compiled.*TensorFlow {support.tf.__version__}"):
         assert moved() == pytest.approx(0.5)
-    rename("compiler.tf2xla.python.xla.optimization_barrier")
-    assert moved() == pytest.approx(0.5)
 
 
 def test_whatever_goes_wrong_in_publishing_is_logged_and_not_raised(monkeypatch, caplog):

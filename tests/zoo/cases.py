@@ -173,12 +173,8 @@ def with_shared_pairs(rules, seed, count=None, options=SHARED_OPTIONS):
 
 
 def with_own_options(rules, seed):
-    """Each option of each rule's own, beside a shared one.
-
-    None is a decay that would keep a fused kernel away.
-    """
-    partners = [option for option in SHARED_OPTIONS if option != "weight_decay"]
-    turns = itertools.cycle(random.Random(seed).sample(partners, len(partners)))
+    """Each option of each rule's own, beside a shared one."""
+    turns = itertools.cycle(random.Random(seed).sample(SHARED_OPTIONS, len(SHARED_OPTIONS)))
     return [(rule, (own, next(turns))) for rule in rules for own in OWN_OPTIONS_OF.get(rule, ())]
 
 

@@ -249,10 +249,11 @@ def thresholds(keras):
         "preconditioned": [(longest, longest + 1), (longest + 1, longest + 1)],
     }
     if support.ON_TENSORFLOW:
-        from tfa_optreg.step.engines import tensorflow_fused, xla
+        from tfa_optreg.step.engines import loops, xla
 
-        fewest, most = tensorflow_fused.FEWEST_WEIGHTS, xla.MOST_WEIGHTS_IN_A_CALL
-        shapes["fewest_to_fuse"] = [_matrix(fewest - 1), _matrix(fewest)]
+        most = xla.MOST_WEIGHTS_IN_A_CALL
+        shapes["most_in_an_op"] = [(4,)] * (loops.MOST_VARIABLES_IN_AN_OP + 1)
+        shapes["chunk"] = [_matrix(2**15 + more) for more in (-1, 0, 1)]
         shapes["most_weights"] = [_matrix(most // 2)] * 3 + [_matrix(most + 1)]
         shapes["most_variables"] = [(4,)] * (xla.MOST_VARIABLES_IN_A_CALL + 1)
     shaped = custom.classes(keras)["Shaped"]

@@ -27,7 +27,7 @@ def steps_for(sample, arguments):
 def outcome(case, way, is_measured=False, **more):
     sample = specimens.gathered(support.library(case.host), case.exhibits)
     arguments = case.arguments(sample.layer)
-    optimizer = support.make(case.rule, case.host, **arguments, **more)
+    optimizer = support.make(case.rule, case.host, **arguments | more)
     if is_measured:
         optimizer.track_metrics()
     has_run = way(optimizer, sample.variables, steps_for(sample, arguments))

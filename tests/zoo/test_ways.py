@@ -3,20 +3,19 @@
 import pytest
 
 from tests import support
-from tests.support import needs_tensorflow
+from tests.support import needs_loops, needs_tensorflow
 from tests.zoo import cases, exhibits, specimens, ways
 from tests.zoo.cases import Case, dealt, with_own_options, with_shared_pairs
 from tests.zoo.exhibits import BACKEND
 from tests.zoo.outcomes import assert_moved_alike, assert_same_state, outcome
-from tfa_optreg.step.engines import fused_table
+from tfa_optreg import rules
+from tfa_optreg.step.engines import torch_table
 
-needs_fused = pytest.mark.skipif(BACKEND == "jax", reason="JAX has no fused kernels")
+needs_fused = pytest.mark.skipif(BACKEND != "torch", reason="needs the PyTorch backend")
 needs_jax = pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
 
 HAS_KERAS3 = "keras3" in support.HOSTS  # The older TensorFlow gets fewer cases.
-FUSED_RULES = [
-    rule.__name__ for rule, entry in fused_table.TABLE.items() if ways.fused_function(entry)
-]
+FUSED_RULES = [rule.__name__ for rule in torch_table.TABLE]
 STORED_FORMS = ["bfloat16", "int8"] if HAS_KERAS3 else ["int8"]
 BY_ROW_RULES = ["SGD", "Adagrad", "RowwiseAdagrad"]
 COMPILED_RULES = [
@@ -31,8 +30,8 @@ COMPILED_RULES = [
     "SM3",
     "Nadam",
 ]
-# The rule's own options for which its fused kernel would be wrong. Then only the result is checked.
-UNFUSED = {"cautious", "centered", "no_momentum", "paper", "small_start"}
+# These multiply matrices, or reduce each axis of a convolution's kernel apart.
+BEYOND_LOOPS = ["Muon", "NorMuon", "Shampoo", "SOAP", "Adafactor", "SM3"]
 
 
 def listed(quick=(), slow=()):
@@ -66,17 +65,9 @@ def compared(case, way):
 
 
 def fused_cases():
-    if not FUSED_RULES:
-        return []
-    if BACKEND == "torch":  # Its steps are cheap enough for every pair.
-        count, share = None, 2
-    else:
-        count, share = 30 if HAS_KERAS3 else 8, 1
-    plans = with_own_options(FUSED_RULES, seed=1) + with_shared_pairs(
-        FUSED_RULES, seed=1, count=count
-    )
+    plans = with_own_options(FUSED_RULES, seed=1) + with_shared_pairs(FUSED_RULES, seed=1)
     # A lazy table alone might never reach a fused kernel.
-    return dealt(plans, seed=1, share=share, always=["LayerNormalization"])
+    return dealt(plans, seed=1, share=2, always=["LayerNormalization"])
 
 
 @needs_fused
@@ -91,8 +82,34 @@ def fused_cases():
 )
 def test_fused_kernels(case):
     has_run = compared(case, ways.by_fused_kernels)
-    is_kept_away = UNFUSED | ({"weight_decay"} if BACKEND == "tensorflow" else set())
-    assert has_run or is_kept_away & set(case.options)
+    assert has_run or "cautious" in case.options
+
+
+def loop_cases():
+    """Every rule, with every pair of options."""
+    every_rule = [rule.__name__ for rule in rules.BUILT_IN]
+    whole_only = [name for name in every_rule if not getattr(rules, name).supports_lazy]
+    plans = with_own_options(every_rule, seed=2)
+    plans += with_shared_pairs(every_rule, seed=2, count=None if HAS_KERAS3 else 70)
+    plans = [(rule, pair) for rule, pair in plans if rule not in whole_only or "lazy" not in pair]
+    found = dealt(plans, seed=2, share=2, always=["Dense"])
+    in_graph = (("jit_compile", "native"),)
+    return [case._replace(more=in_graph * (index % 2)) for index, case in enumerate(found)]
+
+
+@needs_loops
+@listed(
+    quick=[
+        Case("Adam", ("int8", "weight_decay"), ("Conv2D", "stored_table")),
+        Case("LAMB", ("cautious", "use_ema"), ("Embedding",), more=(("jit_compile", "native"),)),
+        Case("RowwiseAdagrad", ("clipnorm", "accumulation"), ("Dense", "Embedding")),
+        Case("NovoGrad", ("transforms", "not_lazy"), ("Dense", "Conv2D")),
+    ],
+    slow=loop_cases(),
+)
+def test_native_loops(case):
+    has_run = compared(case, ways.by_loops)
+    assert has_run or case.rule in BEYOND_LOOPS or "transforms" in case.options
 
 
 def other_hosts_cases():
@@ -105,9 +122,10 @@ def other_hosts_cases():
     ]
 
 
+@needs_loops
 @listed(slow=other_hosts_cases())
-def test_fused_kernels_on_the_older_hosts(case):
-    assert compared(case, ways.by_fused_kernels)
+def test_native_loops_on_the_older_hosts(case):
+    assert compared(case, ways.by_loops)
 
 
 def stacked_cases():
@@ -195,14 +213,13 @@ THRESHOLDS = [
         ("preconditioned",),
         more=(("max_precondition_dim", exhibits.LONGEST_PRECONDITIONED),),
     ),
-    Case("Adam", ("late_decay",), ("fewest_to_fuse",)),
     Case("Nadam", (), ("most_weights", "most_variables")),
 ]
 
 
 @needs_tensorflow
 @pytest.mark.xla
-@listed(slow=THRESHOLDS if HAS_KERAS3 else THRESHOLDS[1:3])
+@listed(slow=THRESHOLDS if HAS_KERAS3 else THRESHOLDS[1:2])
 def test_both_sides_of_a_threshold_in_a_graph(case):
     assert compared(case, ways.by_our_kernels)
 
@@ -211,3 +228,9 @@ def test_both_sides_of_a_threshold_in_a_graph(case):
 @listed(slow=[Case("Adam", (form,), THRESHOLDS[0].exhibits) for form in STORED_FORMS])
 def test_stored_variables_beside_fused_ones(case):
     assert compared(case, ways.by_fused_kernels)
+
+
+@needs_loops
+@listed(slow=[THRESHOLDS[0], Case("LAMB", (), ("most_in_an_op", "chunk"))])
+def test_both_sides_of_a_threshold_in_native_loops(case):
+    assert compared(case, ways.by_loops)

@@ -10,12 +10,8 @@ from unittest import mock
 from tests import support
 from tests.zoo import specimens
 from tests.zoo.exhibits import BACKEND
-from tfa_optreg.step.engines import fused_table
-
-
-def fused_function(entry):
-    """The name of the function that this backend has for an entry of the table, if any."""
-    return getattr(entry, BACKEND, None)
+from tfa_optreg.step import tasks
+from tfa_optreg.step.engines import torch_table
 
 
 def _watched(owner, name):
@@ -24,14 +20,14 @@ def _watched(owner, name):
 
 @contextlib.contextmanager
 def _watched_fused_functions():
-    module = import_module(f"tfa_optreg.step.engines.{BACKEND}_fused")
+    module = import_module("tfa_optreg.step.engines.torch_fused")
     watched = {name: mock.Mock(side_effect=kernel) for name, kernel in module.KERNELS.items()}
     with mock.patch.dict(module.KERNELS, watched):
         yield watched.values()
 
 
 def _unfused():
-    return mock.patch.dict(fused_table.TABLE, clear=True)
+    return mock.patch.dict(torch_table.TABLE, clear=True)
 
 
 def _unstacked():
@@ -64,6 +60,23 @@ def by_fused_kernels(optimizer, variables, steps):
     return any(function.called for function in functions)
 
 
+def by_loops(optimizer, variables, steps):
+    """Gives whether native loops took every update."""
+    from tfa_optreg.step.engines import loops, plain, rows
+
+    with (
+        _watched(loops.LoopsEngine, "run") as run_as_loop,
+        _watched(plain.PlainEngine, "run") as run_plainly,
+        _watched(rows.RowsEngine, "run") as run_on_rows,
+    ):
+        if optimizer.jit_compile == "native":
+            _traced(optimizer, variables, steps, jit_compile=False)
+        else:
+            eagerly(optimizer, variables, steps)
+    otherwise = [call.args[1].task for call in run_plainly.mock_calls + run_on_rows.mock_calls]
+    return run_as_loop.called and tasks.update not in otherwise
+
+
 def as_stacks(optimizer, variables, steps):
     with _watched(import_module("torch"), "vmap") as vmap:
         eagerly(optimizer, variables, steps)
@@ -74,7 +87,8 @@ def by_rows(optimizer, variables, steps):
     """A sparse gradient that is not lazy, but whose other rows the rule would leave alone."""
     from tfa_optreg.step.engines.rows import RowsEngine
 
-    with _unfused(), _watched(RowsEngine, "run") as run_on_rows:
+    without_loops = mock.patch("tfa_optreg.hosts.loops.op", lambda: None)
+    with without_loops, _watched(RowsEngine, "run") as run_on_rows:
         eagerly(optimizer, variables, steps)
     return run_on_rows.called and not optimizer.lazy_update
 
@@ -102,7 +116,7 @@ def _assigns(function_def):
 
 
 def by_our_kernels(optimizer, variables, steps):
-    """As in `fit`: a graph, in which XLA kernels and fused ones share the variables out."""
+    """As in a user's `tf.function`: a graph that calls XLA for a few variables at a time."""
     traced = _traced(optimizer, variables, steps, jit_compile=False)
     functions = traced.graph.as_graph_def().library.function
     return any(_is_compiled(function) and _assigns(function) for function in functions)

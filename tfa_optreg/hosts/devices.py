@@ -80,9 +80,3 @@ def may_need_determinism() -> bool:
     except problems.MissingName as missing:
         warnings.warn(f"Steps are not compiled. {missing}", stacklevel=2)
         return True
-
-
-def barrier(first: tf.Tensor, second: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The same values. XLA finishes the first before it starts on what needs the second."""
-    ordered = private.optional(tf, "compiler.tf2xla.python.xla.optimization_barrier")
-    return (first, second) if ordered is None else tuple(ordered(first, second))

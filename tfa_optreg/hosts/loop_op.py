@@ -24,6 +24,7 @@ class RegisteredOp:
 
     def __init__(self) -> None:
         self._execute = private.find(tf, "python.eager.execute.execute")
+        self._context = private.find(tf, "python.eager.context.context_safe")
         if private.find(tf, "python.framework.op_def_registry.get")(OP_NAME) is not None:
             # TensorFlow would abort the process.
             raise RuntimeError("another copy of tfa_optreg has registered the op")
@@ -38,10 +39,6 @@ class RegisteredOp:
         functions = self._compiler.addresses(module, symbols)
         _define_op(api)
         _register_kernel(api, functions["create"], functions["compute"])
-
-    def runs_on(self, device: str) -> bool:
-        """A device of any other job may belong to another process, which lacks our code."""
-        return device.startswith("/job:localhost/") and "/device:CPU:" in device
 
     def takes(self, dtype: str) -> bool:
         return self._compiler.has_float16 if dtype == "float16" else dtype in lanes.TYPES
@@ -66,9 +63,8 @@ class RegisteredOp:
         types = [tensor.dtype.as_datatype_enum for tensor in tensors]
         code = tf.as_dtype(dtype).as_datatype_enum
         if tf.executing_eagerly():
-            context = private.find(tf, "python.eager.context.context_safe")()
             attributes = ("key", key, "N", len(handles), "T", types, "dtype", code)
-            return self._execute(OP_NAME.encode(), 1, inputs, attributes, context)[0]
+            return self._execute(OP_NAME.encode(), 1, inputs, attributes, self._context())[0]
         value = tf.compat.v1.AttrValue
         protos = {
             "key": value(i=key),

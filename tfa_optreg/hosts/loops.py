@@ -5,12 +5,12 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from tfa_optreg.hosts import devices, keras_training, private
-from tfa_optreg.step.engines.loops import LoopOp
+from tfa_optreg.step.engines.loops import LoopOp, is_own_cpu
 
 OLDEST_LLVMLITE = (0, 45)
 
@@ -32,6 +32,14 @@ def problem() -> str | None:
     with _starting:
         found = _op_or_problem()
     return found if isinstance(found, str) else None
+
+
+def problem_on(devices_in_use: Sequence[str]) -> str | None:
+    """Why some of these devices have no native loops, or None."""
+    for device in devices_in_use:
+        if not is_own_cpu(device):
+            return f"{device} is no CPU of this process"
+    return problem()
 
 
 @functools.cache

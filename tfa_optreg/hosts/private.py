@@ -69,7 +69,7 @@ NEEDED: dict[str, tuple[str, ...]] = {
         "__internal__.tracking.Trackable",
     ),
     "Compiling a step with XLA": ("python.framework.config.is_op_determinism_enabled",),
-    "Compiling a step with XLA, or giving an Estimator a stock optimizer,": (
+    "Compiling a step, or giving an Estimator a stock optimizer,": (
         "python.eager.context.eager_mode",
     ),
     "Running a step as a native loop": (
@@ -100,7 +100,6 @@ NEEDED: dict[str, tuple[str, ...]] = {
 
 # Each of these is read with a default, or only written. Beside it stands what it is for.
 OPTIONAL: dict[str, str] = {
-    "compiler.tf2xla.python.xla.optimization_barrier": "less copying of small state under XLA",
     "python.eager.context.context": "finding pluggable devices beside native GPUs",
     "_pluggable_devices": "finding pluggable devices beside native GPUs",
     "_value": "a Keras variable's own value, whatever scope is open",

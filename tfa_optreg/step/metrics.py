@@ -1,24 +1,29 @@
 """What a step measures about itself, when it is asked to. Each measure adds to a running total."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
-from tfa_optreg.step import shared_slots
+from tfa_optreg.step import shared_slots, tasks
 from tfa_optreg.step.backends.base import Backend
 from tfa_optreg.step.formula import Numbers
 from tfa_optreg.step.operand import Operand
 from tfa_optreg.step.step import Step, entry_point
+from tfa_optreg.step.tasks import Sums
 
 # All but "rate", which is the latest step's, are sums over steps.
 TOTALS = ("steps", "gradient_norm", "clipped", "update_norm", "weight_norm", "rate")
 
-# Comparing whole variables would cost as much as the update itself.
+# Outside a native loop, comparing whole variables would cost as much as the update itself.
 _SAMPLE_SIZE = 2**14
+
+# Scalars to add up, under the names of the sums of `tasks.measured_update`.
+_Parts: TypeAlias = dict[str, list[Array]]
 
 
 class _Snapshot(NamedTuple):
@@ -34,10 +39,36 @@ class _Snapshot(NamedTuple):
     rows: Array
 
 
+def split(
+    step: Step, operands: Sequence[Operand], numbers: Numbers
+) -> tuple[list[Operand], list[Operand]]:
+    """The operands to measure within their update, by `tasks.measured_update`, and the others."""
+    within: list[Operand] = []
+    others: list[Operand] = []
+    for operand in operands:
+        is_within = bool(step.metric_totals) and _is_measured_within(step, operand, numbers)
+        (within if is_within else others).append(operand)
+    return within, others
+
+
+def _is_measured_within(step: Step, operand: Operand, numbers: Numbers) -> bool:
+    is_dense = step.backend.values_of(operand.gradient) is operand.gradient
+    is_rounded_later = ops.dtype(operand.variable) != operand.dtype
+    is_moved_later = is_rounded_later or operand.constraint is not None
+    if not is_dense or is_moved_later or operand.is_float8_scale or operand.condition is not None:
+        return False
+    return step.engine.sums_at_no_cost(step.job(tasks.measured_update, operand, numbers), operand)
+
+
 @contextlib.contextmanager
-def measured(step: Step, operands: Sequence[Operand], numbers: Numbers) -> Iterator[None]:
-    """A scope around the operands' update, which measures it if the step has totals."""
-    if not step.metric_totals or not operands:
+def measured(
+    step: Step, operands: Sequence[Operand], numbers: Numbers, so_far: Sums
+) -> Iterator[None]:
+    """A scope around the operands' update, which measures it if the step has totals.
+
+    `so_far` has the sums of `tasks.measured_update` for the step's other operands, if any.
+    """
+    if not step.metric_totals or not (operands or so_far):
         yield
         return
     backend = step.backend
@@ -48,15 +79,16 @@ def measured(step: Step, operands: Sequence[Operand], numbers: Numbers) -> Itera
         yield
 
     after = [_snapshot(backend, operand) for operand in operands]
-    moves = [_squared_move(backend, old, new) for old, new in zip(before, after, strict=True)]
-    sizes = [_squared_norm(backend, old.sample) * old.stride for old in before]
-    gradient_norm, is_clipped = _gradient_measures(step, operands)
+    parts = _gradient_parts(backend, operands)
+    parts["squared_move"] = list(map(functools.partial(_squared_move, backend), before, after))
+    parts["squared_weight"] = [_squared_norm(backend, old.sample) * old.stride for old in before]
+    for name, value in so_far.items():
+        parts[name].append(ops.cast(value, "float32"))
     measures = {
         "steps": 1.0,
-        "gradient_norm": gradient_norm,
-        "clipped": is_clipped,
-        "update_norm": ops.sqrt(ops.sum(backend.stack(moves))),
-        "weight_norm": ops.sqrt(ops.sum(backend.stack(sizes))),
+        **_gradient_measures(step, parts),
+        "update_norm": ops.sqrt(_total(backend, parts["squared_move"])),
+        "weight_norm": ops.sqrt(_total(backend, parts["squared_weight"])),
     }
     for name, value in measures.items():
         backend.increment(step.metric_totals[name], value)
@@ -70,29 +102,34 @@ def measure_gradients(step: Step, operands: Sequence[Operand]) -> None:
 
     Only finite ones count, because the inner optimizers may skip any others.
     """
-    norm, is_clipped = _gradient_measures(step, operands)
-    is_finite = ops.isfinite(norm)
-    measures = {"steps": ops.ones_like(norm), "gradient_norm": norm, "clipped": is_clipped}
-    for name, value in measures.items():
-        step.backend.increment(step.metric_totals[name], ops.where(is_finite, value, 0.0))
+    measures = _gradient_measures(step, _gradient_parts(step.backend, operands))
+    norm = measures["gradient_norm"]
+    for name, value in (measures | {"steps": ops.ones_like(norm)}).items():
+        step.backend.increment(step.metric_totals[name], ops.where(ops.isfinite(norm), value, 0.0))
 
 
-def _gradient_measures(step: Step, operands: Sequence[Operand]) -> tuple[Array, Array]:
+def _gradient_parts(backend: Backend, operands: Sequence[Operand]) -> _Parts:
+    parts: _Parts = {"squared_gradient": [], "clipped": [backend.read(0.0, "float32")]}
+    for operand in operands:
+        gradient = ops.cast(backend.values_of(operand.gradient), "float32")
+        squared_norm = backend.squared_norm(gradient)
+        limits = operand.options.clipvalue or None, operand.options.clipnorm or None
+        parts["squared_gradient"].append(squared_norm)
+        parts["clipped"] += tasks.exceeded_limits(gradient, squared_norm, *limits)
+    return parts
+
+
+def _gradient_measures(step: Step, parts: _Parts) -> dict[str, Array]:
     """The gradients' joint norm, and 1 if the options clip any of them, or else 0."""
-    backend, options = step.backend, step.options
-    gradients = [ops.cast(backend.values_of(operand.gradient), "float32") for operand in operands]
-    squared_norms = [backend.squared_norm(gradient) for gradient in gradients]
-    norm = ops.sqrt(ops.sum(backend.stack(squared_norms)))
-    excesses = [backend.read(0.0, "float32")]
-    if options.global_clipnorm:
-        excesses.append(norm - options.global_clipnorm)
-    for operand, gradient, squared_norm in zip(operands, gradients, squared_norms, strict=True):
-        if operand.options.clipnorm:
-            excesses.append(ops.sqrt(squared_norm) - operand.options.clipnorm)
-        if operand.options.clipvalue:
-            excesses.append(ops.max(ops.abs(gradient)) - operand.options.clipvalue)
-    is_clipped = ops.max(backend.stack(excesses)) > 0
-    return norm, ops.cast(is_clipped, "float32")
+    norm = ops.sqrt(_total(step.backend, parts["squared_gradient"]))
+    is_clipped = _total(step.backend, parts["clipped"]) > 0
+    if step.options.global_clipnorm:
+        is_clipped = is_clipped | (norm > step.options.global_clipnorm)
+    return {"gradient_norm": norm, "clipped": ops.cast(is_clipped, "float32")}
+
+
+def _total(backend: Backend, scalars: Sequence[Array]) -> Array:
+    return ops.sum(backend.stack(scalars))
 
 
 def _snapshot(backend: Backend, operand: Operand) -> _Snapshot:

@@ -75,9 +75,11 @@ def _update(step: Step, operands: Sequence[Operand]) -> None:
     if step.rule.shared_slots() and moving:
         numbers |= shared_slots.update(step, moving, numbers)
 
-    with metrics.measured(step, moving, numbers):
-        _move(step, [operand for operand in stepping if operand.condition is None], numbers)
-        for operand in stepping:
+    measuring_themselves, others = metrics.split(step, stepping, numbers)
+    their_sums = step.summed(tasks.measured_update, measuring_themselves, numbers)
+    with metrics.measured(step, without_scales(others), numbers, their_sums):
+        _move(step, [operand for operand in others if operand.condition is None], numbers)
+        for operand in others:
             if operand.condition is not None:
                 move_alone = functools.partial(_move, step, [operand], numbers)
                 step.backend.when(operand.condition, move_alone)

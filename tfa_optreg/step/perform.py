@@ -1,7 +1,6 @@
 """Runs a task on arrays as they are stored: unpacks them, calls it, and packs what it changed."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping
 
 from tfa_optreg import ops
 from tfa_optreg.arrays import bits
@@ -16,32 +15,17 @@ from tfa_optreg.step.tasks import Inputs, Result, Task
 # The values of shared slots travel among the numbers, under names that begin with this.
 SHARED = "shared/"
 
-# Gives its two arrays back. XLA finishes the first before it starts on what needs the second.
-Barrier: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
-
-class DeviceHints(NamedTuple):
-    """How to make a task fast on its device. The results are the same with any hints.
-
-    Attributes:
-        barrier: Given under XLA.
-        word: The integer type in which to work on bits.
-    """
-
-    barrier: Barrier | None = None
-    word: str = "int32"
-
-
-def perform(task: Task, formula: Formula, stored: Inputs, hints: DeviceHints) -> Result:
+def perform(task: Task, formula: Formula, stored: Inputs, word: str = "int32") -> Result:
     """The result holds only what changed, in the types in which it is stored."""
     dtype = ops.dtype(stored.numbers["step"])  # All numbers come in the working type.
     weight = _cast_if_given(stored.weight, dtype)
     gradient = _cast_if_given(stored.gradient, dtype)
-    slots = _unpacked_slots(formula, stored.state, dtype, hints)
+    slots = _unpacked_slots(formula, stored.state, dtype, word)
     shared = _shared_slots(stored.numbers)
     own_count = stored.state.get(OWN_COUNT)
     done = stored.numbers["done"] if own_count is None else ops.cast(own_count, dtype)
-    random_key = _random_key(stored, hints.word)
+    random_key = _random_key(stored, word)
     numbers = stored.numbers | {"done": done, "random_key": random_key}
 
     result = task(formula, Inputs(weight, gradient, shared | slots, numbers))
@@ -52,10 +36,6 @@ def perform(task: Task, formula: Formula, stored: Inputs, hints: DeviceHints) ->
         new_weight = _in_stored_type(formula, result.weight, ops.dtype(stored.weight), random_key)
     changed = _changed_slots(slots, result.slots)
     if formula.packings:
-        if hints.barrier is not None and new_weight is not None:
-            # The weight is computed from the old slots. Unless XLA knows that this is done before
-            # the new slots are written, it copies the old ones.
-            new_weight, random_key = hints.barrier(new_weight, random_key)
         changed = codec.pack(formula.packings, changed, bits.hashed(random_key), unchanged=slots)
     if result.is_step and own_count is not None:
         changed[OWN_COUNT] = own_count + 1
@@ -66,11 +46,11 @@ def _cast_if_given(x: Array, dtype: str) -> Array:
     return None if x is None else ops.cast(x, dtype)
 
 
-def _unpacked_slots(formula: Formula, stored: State, dtype: str, hints: DeviceHints) -> State:
+def _unpacked_slots(formula: Formula, stored: State, dtype: str, word: str) -> State:
     arrays = {name: array for name, array in stored.items() if name not in TALLIES}
     if not formula.packings:
         return arrays
-    slots = codec.unpack(formula.packings, arrays, hints.word)
+    slots = codec.unpack(formula.packings, arrays, word)
     return {name: ops.cast(value, dtype) for name, value in slots.items()}
 
 

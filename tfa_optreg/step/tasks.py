@@ -72,6 +72,35 @@ def _gradient_for_rule(formula: Formula, chain: Chain, inputs: Inputs) -> Array:
     return chain.run("on_gradient", clipped, gradient=clipped)
 
 
+def measured_update(formula: Formula, inputs: Inputs) -> Result:
+    """`update`, which also gives the variable's parts of the metrics."""
+    weight, gradient, _, numbers = inputs
+    result = update(formula, inputs)
+    squared_gradient = ops.sum(ops.square(gradient))
+    clipvalue = numbers["clipvalue"] if formula.clips_value else None
+    clipnorm = numbers["clipnorm"] if formula.clips_norm else None
+    exceeded = exceeded_limits(gradient, squared_gradient, clipvalue, clipnorm)
+    sums = {
+        "squared_gradient": squared_gradient,
+        "clipped": sum(exceeded, start=ops.zeros_like(squared_gradient)),
+        "squared_move": ops.sum(ops.square(result.weight - weight)),
+        "squared_weight": ops.sum(ops.square(weight)),
+    }
+    return result._replace(sums=sums)
+
+
+def exceeded_limits(
+    gradient: Array, squared_norm: Array, clipvalue: Array, clipnorm: Array
+) -> list[Array]:
+    """For each limit that is not None, 1 if it clips the gradient, or else 0."""
+    flags = []
+    if clipvalue is not None:
+        flags.append(ops.max(ops.abs(gradient)) > clipvalue)
+    if clipnorm is not None:
+        flags.append(ops.sqrt(squared_norm) > clipnorm)
+    return [ops.cast(flag, ops.dtype(gradient)) for flag in flags]
+
+
 def follow(formula: Formula, inputs: Inputs) -> Result:
     """Applies a wrapper's rule, after a step that the variable has already counted."""
     weight, _, state, numbers = inputs

@@ -7,7 +7,7 @@ from tfa_optreg.protocols import Gradient, Variable, Varying, is_function
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.step.backends.base import Scope
 from tfa_optreg.step.backends.branch_inputs import BranchInputs
-from tfa_optreg.step.engines import fused_table
+from tfa_optreg.step.engines import torch_table
 from tfa_optreg.step.operand import widest
 from tfa_optreg.step.slots import ACCUMULATED_ROWS, OWN_COUNT
 from tfa_optreg.step.varying import Adjustable
@@ -37,8 +37,7 @@ def ahead(root: Stepper, gradients: Sequence[Gradient]) -> Scope:
 def _branches(root: Stepper) -> bool:
     """A step that does not branch need never wait for its device."""
     rule, options = root.settings.rule, root.settings.options
-    kernels = fused_table.TABLE.get(type(rule))
-    if kernels is not None and kernels.torch:  # Such a kernel takes Python's numbers.
+    if type(rule) in torch_table.TABLE:  # Its kernel takes Python's numbers.
         return True
     if root.inners or options.skip_nonfinite or options.accumulates:
         return True

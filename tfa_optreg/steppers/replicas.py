@@ -44,10 +44,16 @@ def steps_for(
 
 
 def _compilers(root: Stepper) -> choice.Compilers:
-    wishes = [stepper.settings.options.jit_compile for stepper in root.steppers()]
-    if not all(wishes) or getattr(root.surroundings.model(), "run_eagerly", False):
+    if not wants_compiling(root):
         return choice.Compilers()
+    wishes = [stepper.settings.options.jit_compile for stepper in root.steppers()]
     return root.runtime.compilers(loops_in_any_function="native" in wishes)
+
+
+def wants_compiling(root: Stepper) -> bool:
+    if getattr(root.surroundings.model(), "run_eagerly", False):
+        return False
+    return all(stepper.settings.options.jit_compile for stepper in root.steppers())
 
 
 def run_task(stepper: Stepper, task: Task, records: Sequence[Record]) -> Op:

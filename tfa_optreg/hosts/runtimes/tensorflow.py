@@ -21,7 +21,7 @@ from tfa_optreg.interfaces.runtime import ReplicaView, Runtime
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient, Op, Variable
 from tfa_optreg.step.backends.base import Scope
-from tfa_optreg.step.backends.tensorflow import TensorFlowBackend
+from tfa_optreg.step.backends.tensorflow import TensorFlowBackend, device_of
 from tfa_optreg.step.backends.tensorflow_rows import is_sparse
 from tfa_optreg.step.engines.choice import Compilers
 from tfa_optreg.step.operand import working_dtype
@@ -49,6 +49,16 @@ class TensorFlowRuntime(Runtime):
         takes_our_op = not self.in_v1_graph() and not _is_inside_xla()
         has_loops = takes_our_op and loops.suit_present_graph(loops_in_any_function)
         return Compilers(not devices.may_need_determinism(), loops.op() if has_loops else None)
+
+    def compiling_in_words(self, variables: Sequence[Variable], is_wanted: bool) -> str:
+        if not is_wanted or tf.config.functions_run_eagerly():
+            return "none, because of jit_compile=False or eager execution"
+        in_use = sorted({device_of(copy) for each in variables for copy in copies_of(each)})
+        problem = "this is a v1 graph" if self.in_v1_graph() else loops.problem_on(in_use)
+        if problem is None:
+            return "native loops"
+        has_xla = not devices.may_need_determinism() and all(map(devices.xla_works, in_use))
+        return f"{'XLA' if has_xla else 'none'}. There are no native loops, because {problem}"
 
     # Reading variables
 

@@ -10,7 +10,6 @@ from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient, Op, Variable, Varying, takes_step
 from tfa_optreg.step.formula import Numbers
 from tfa_optreg.step.operand import Operand
-from tfa_optreg.step.perform import DeviceHints
 from tfa_optreg.step.storage import codec
 from tfa_optreg.step.tasks import Inputs, Result, Task
 
@@ -152,8 +151,9 @@ class Backend:
         """A scope that puts work on the operand's device."""
         return contextlib.nullcontext()
 
-    def hints(self, operand: Operand) -> DeviceHints:
-        return DeviceHints()
+    def word(self, operand: Operand) -> str:
+        """The integer type in which the operand's device works on bits."""
+        return "int32"
 
     # Gradients
 
@@ -210,7 +210,7 @@ class Backend:
     def _unpacked_total(self, operand: Operand, total: Array) -> Array:
         if ops.dtype(total) != "int16":
             return total
-        return ops.cast(codec.unpack_bfloat16(total, self.hints(operand).word), operand.dtype)
+        return ops.cast(codec.unpack_bfloat16(total, self.word(operand)), operand.dtype)
 
     def clear_accumulated(self, total: Variable, rows: Variable, mean: Gradient) -> None:
         for variable in (total, rows):

@@ -13,7 +13,6 @@ from tfa_optreg.step import tasks
 from tfa_optreg.step.backends import tensorflow_rows as sparse
 from tfa_optreg.step.backends.base import Backend, Scope, sound_alarm, wrong_shape
 from tfa_optreg.step.operand import Operand
-from tfa_optreg.step.perform import DeviceHints
 from tfa_optreg.step.tasks import Task
 
 
@@ -21,9 +20,6 @@ class Devices(Protocol):
     """What the machine's devices can do. Only private names tell, so `hosts` answers."""
 
     def xla_works(self, device: str) -> bool: ...
-
-    def barrier(self, first: Array, second: Array) -> tuple[Array, Array]:
-        """See `perform.Barrier`."""
 
 
 class TensorFlowBackend(Backend):
@@ -42,7 +38,7 @@ class TensorFlowBackend(Backend):
         self._in_v1_graph = in_v1_graph
 
     def squared_norm(self, x: Array) -> Array:
-        return 2 * tf.nn.l2_loss(x)  # One pass, where XLA on a CPU would first write the squares.
+        return 2 * tf.nn.l2_loss(x)  # One op, which does not write the squares out.
 
     # Assigning
 
@@ -120,11 +116,9 @@ class TensorFlowBackend(Backend):
         device = device_of(operand.variable)
         return tf.device(device) if device else contextlib.nullcontext()
 
-    def hints(self, operand: Operand) -> DeviceHints:
-        if self.inside_xla:
-            return DeviceHints(barrier=self.devices.barrier)
+    def word(self, operand: Operand) -> str:
         # Beside a GPU, TensorFlow does int32 arithmetic on the CPU, and would copy slots there.
-        return DeviceHints(word="int32" if _is_on_cpu(operand.variable) else "int64")
+        return "int32" if self.inside_xla or _is_on_cpu(operand.variable) else "int64"
 
     # Gradients
 

@@ -46,6 +46,10 @@ class Engine(abc.ABC):
     def accepts(self, job: Job, operand: Operand) -> bool:
         """Whether this engine knows all that the job and the operand ask for, and suits them."""
 
+    def sums_at_no_cost(self, job: Job, operand: Operand) -> bool:
+        """Whether it takes a task's sums in the same pass over memory as the rest of the task."""
+        return False
+
     @abc.abstractmethod
     def run(self, job: Job, operands: Sequence[Operand]) -> list[Sums]:
         """Performs the job for operands that it accepts, and stores what changed.

@@ -32,8 +32,6 @@ MOST_WEIGHTS_FOR_SLOW_FUNCTIONS = 2**14
 class LoopOp(Protocol):
     """The op, which `hosts` has registered with TensorFlow."""
 
-    def runs_on(self, device: str) -> bool: ...
-
     def takes(self, dtype: str) -> bool: ...
 
     def threads(self) -> int: ...
@@ -42,6 +40,11 @@ class LoopOp(Protocol):
         self, batch: Batch, handles: Sequence[tf.Tensor], tensors: Sequence[tf.Tensor]
     ) -> tf.Tensor:
         """Gives the sums of all the batch's traces, as one vector."""
+
+
+def is_own_cpu(device: str) -> bool:
+    """A device of any other job may belong to another process, which lacks our code."""
+    return device.startswith("/job:localhost/") and "/device:CPU:" in device
 
 
 class _Traced(NamedTuple):
@@ -72,7 +75,7 @@ class LoopsEngine(Engine):
         self._compiled_code = compiled_code
 
     def accepts(self, job: Job, operand: Operand) -> bool:
-        if not self._op.runs_on(device_of(operand.variable)):
+        if not is_own_cpu(device_of(operand.variable)):
             return False
         suits_rows = self._backend.runs_on_rows(job.task, operand) and not operand.ambiguous_slots
         if sparse.is_sparse(operand.gradient) and not suits_rows:
@@ -83,6 +86,9 @@ class LoopsEngine(Engine):
         is_slow = trace.program.has_slow_functions
         is_large = trace.elements > MOST_WEIGHTS_FOR_SLOW_FUNCTIONS
         return not (is_slow and is_large and self._xla.accepts(job, operand))
+
+    def sums_at_no_cost(self, job: Job, operand: Operand) -> bool:
+        return self.accepts(job, operand)
 
     def _trace(self, job: Job, operand: Operand) -> Trace | None:
         signature = _signature(job, operand)

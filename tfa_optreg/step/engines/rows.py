@@ -12,7 +12,7 @@ from tfa_optreg.step.backends import tensorflow_rows as sparse
 from tfa_optreg.step.backends.tensorflow import TensorFlowBackend
 from tfa_optreg.step.engines.base import Engine, Job
 from tfa_optreg.step.operand import Operand
-from tfa_optreg.step.perform import DeviceHints, perform
+from tfa_optreg.step.perform import perform
 from tfa_optreg.step.tasks import Inputs, Result, Sums
 
 
@@ -39,10 +39,9 @@ class RowsEngine(Engine):
             )
         rows = sparse.rows_after_forward_pass(operand.gradient)
         inputs = self._inputs(job, operand, rows)
-        hints = DeviceHints(word=self._backend.hints(operand).word)
         is_real = rows > sparse.PADDING if self._backend.inside_xla else None
         with padding.only_rows(is_real):
-            result = perform(job.task, operand.formula, inputs, hints)
+            result = perform(job.task, operand.formula, inputs, self._backend.word(operand))
         self._store(operand, rows, result)
         return result.sums
 

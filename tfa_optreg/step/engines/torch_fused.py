@@ -12,7 +12,7 @@ import torch
 from tfa_optreg import ops
 from tfa_optreg.rules.pieces import ratio_or_one
 from tfa_optreg.step.backends.torch import TorchBackend
-from tfa_optreg.step.engines import fused_table
+from tfa_optreg.step.engines import torch_table
 from tfa_optreg.step.engines.base import Engine, Job
 from tfa_optreg.step.formula import LARGEST_GRADIENT, BoundRule
 from tfa_optreg.step.operand import Operand
@@ -29,14 +29,13 @@ class Tensors(NamedTuple):
 
 
 class TorchFusedEngine(Engine):
-    """Takes the updates of the rules in `fused_table.py`."""
+    """Takes the updates of the rules in `torch_table.py`."""
 
     def __init__(self, backend: TorchBackend) -> None:
         self._backend = backend
 
     def accepts(self, job: Job, operand: Operand) -> bool:
-        kernels = fused_table.kernels_for(job, operand)
-        if kernels is None or kernels.torch is None or self._backend.in_stateless_scope:
+        if torch_table.kernel_for(job, operand) is None or self._backend.in_stateless_scope:
             return False
         # A kernel pairs elements by their place in memory, and an orthogonal initializer often
         # lays a weight out by columns.
@@ -60,7 +59,7 @@ def _update(job: Job, step: int, operands: Sequence[Operand]) -> None:
     # The scale of `global_clipnorm` is left on the device, because reading it would wait.
     floats = {name: float(value) for name, value in job.numbers.items() if name != "gradient_scale"}
     rule = formula.bind(floats)
-    kernel_name = fused_table.TABLE[type(rule)].torch
+    kernel_name = torch_table.TABLE[type(rule)].name
     tensors = _tensors_of(job, operands)
     if formula.decays and kernel_name != "lamb":  # LAMB's decay is part of its direction.
         uses_option = formula.uses_decay_option
@@ -128,5 +127,5 @@ def _call_adam(rule: BoundRule, step: int, tensors: Tensors, rate: float, epsilo
     )
 
 
-# By their names in `fused_table.py`.
-KERNELS: dict[str | None, Callable[[BoundRule, int, Tensors], None]] = {"adam": adam, "lamb": lamb}
+# By their names in `torch_table.py`.
+KERNELS: dict[str, Callable[[BoundRule, int, Tensors], None]] = {"adam": adam, "lamb": lamb}

@@ -23,11 +23,11 @@ from tfa_optreg.step.backends.tensorflow_rows import is_sparse
 from tfa_optreg.step.engines.base import Engine, Job
 from tfa_optreg.step.formula import Formula, Numbers
 from tfa_optreg.step.operand import Operand
-from tfa_optreg.step.perform import Barrier, DeviceHints, perform
+from tfa_optreg.step.perform import perform
 from tfa_optreg.step.tasks import Inputs, Sums, Task
 
 # Small variables of one shape share a call, which spares calls but takes longer to compile.
-# A large one goes alone, so that it stays in the CPU's cache from one pass over it to the next.
+# A large one goes alone, because XLA may hold temporary copies for all that share a call.
 MOST_VARIABLES_IN_A_CALL = 12
 MOST_WEIGHTS_IN_A_CALL = 2**18
 
@@ -90,7 +90,7 @@ class XlaEngine(Engine):
     def run(self, job: Job, operands: Sequence[Operand]) -> list[Sums]:
         alike = collections.defaultdict(list)
         for operand in operands:
-            alike[Signature.of(job, operand, self._backend.devices.barrier)].append(operand)
+            alike[Signature.of(job, operand)].append(operand)
         numbers = tf.stack(list(job.arrays.values()))
         sums = []
         for signature, group in alike.items():
@@ -126,10 +126,9 @@ class Signature:
     weight: tf.TensorSpec | None
     gradient: tf.TensorSpec | None
     slots: tuple[tuple[str, tf.TensorSpec], ...]
-    barrier: Barrier
 
     @classmethod
-    def of(cls, job: Job, operand: Operand, barrier: Barrier) -> "Signature":
+    def of(cls, job: Job, operand: Operand) -> "Signature":
         return cls(
             task=job.task,
             formula=operand.formula.for_cache,
@@ -139,7 +138,6 @@ class Signature:
             weight=_spec(operand.variable) if operand.reads_weight else None,
             gradient=None if operand.gradient is None else _spec(operand.gradient),
             slots=tuple((name, _spec(slot)) for name, slot in operand.slots.items()),
-            barrier=barrier,
         )
 
     def variables_in_a_call(self) -> int:
@@ -179,7 +177,7 @@ def _trace_one(
     state = {name: _read(slot_handles[name], spec) for name, spec in signature.slots}
     weight = _read(weight_handle, signature.weight) if signature.weight else None
     inputs = Inputs(weight, gradient, state, numbers)
-    result = perform(signature.task, signature.formula, inputs, DeviceHints(signature.barrier))
+    result = perform(signature.task, signature.formula, inputs)
     if result.weight is not None:
         tf.raw_ops.AssignVariableOp(resource=weight_handle, value=result.weight)
     for name, value in result.slots.items():

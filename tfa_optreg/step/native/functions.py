@@ -161,8 +161,7 @@ def _reduced(operation: str, x: Symbol, axes: Sequence[int], keepdims: bool) -> 
     without = tuple(x.sizes[axis] for axis in range(rank) if axis not in axes)
     kept_strides = {axis: stride for axis, stride in x.strides().items() if axis + rank not in axes}
     span = symbols.span_with(with_ones, [kept_strides])
-    has_nothing_to_reduce = span == x.node.span
-    node = (
-        x.node if has_nothing_to_reduce else Node("reduce_" + operation, (x.node,), x.dtype, span)
-    )
+    node = x.node
+    if span != node.span:  # Otherwise the axes all have size 1.
+        node = Node("reduce_" + operation, (node,), x.dtype, span)
     return Symbol(node, with_ones if keepdims else without)

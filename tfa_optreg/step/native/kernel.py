@@ -32,6 +32,7 @@ from tfa_optreg.step.native.writing import (
     smaller,
     take_ticket,
     when,
+    word,
     words_on_stack,
 )
 
@@ -225,7 +226,7 @@ def _run_passes(this: Call) -> None:
             work = Work.in_array(this.works, index)
             with when(number < work.pass_count):
                 call(work.loops[number * 2 + 1], work.address)
-                work.next_chunk = 0
+                work.next_chunk = word(0)
 
 
 def _prepare(this: Call, work: Work) -> None:

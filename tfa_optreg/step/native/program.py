@@ -24,7 +24,7 @@ from tfa_optreg.step.native.symbols import (
     span_with,
     strides_of,
 )
-from tfa_optreg.step.perform import DeviceHints, perform
+from tfa_optreg.step.perform import perform
 from tfa_optreg.step.tasks import Inputs, Result, Task
 
 # Among the names of a task's arrays. The others are its slots' names.
@@ -164,7 +164,7 @@ def _performed(signature: Signature, inputs: Mapping[str, Symbol]) -> Result:
     }
     state = {name: symbol for name, symbol in inputs.items() if name not in (WEIGHT, GRADIENT)}
     stored = Inputs(inputs.get(WEIGHT), inputs.get(GRADIENT), state, numbers)
-    return perform(signature.task, signature.formula, stored, DeviceHints())
+    return perform(signature.task, signature.formula, stored)
 
 
 def _input(spec: ArraySpec, index: int, variable: Sizes) -> Symbol:
@@ -189,12 +189,10 @@ def _broadcasts(size: int, to: int) -> bool:
 
 
 def _stored(value: object, old: Symbol) -> Node:
-    fits = isinstance(value, Symbol) and (value.dtype, value.node.span) == (
-        old.dtype,
-        old.node.span,
-    )
-    if not isinstance(value, Symbol) or not fits:
-        raise Inexpressible("it returns an array of another type or order than it was given")
+    if not isinstance(value, Symbol) or value.dtype != old.dtype:
+        raise Inexpressible("it returns an array of another type than it was given")
+    if value.node.span != old.node.span:
+        raise Inexpressible("it returns elements in another order than it was given them")
     return value.node
 
 

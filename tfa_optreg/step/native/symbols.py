@@ -103,7 +103,9 @@ class Symbol:
     def __mod__(self, divisor: Argument) -> "Symbol":
         """It has the divisor's sign, as in Python."""
         remainder = apply("remainder", self, divisor)
-        has_other_sign = (remainder != 0) & ((remainder < 0) ^ (divisor < 0))
+        has_other_sign = (remainder != 0) & (
+            (remainder < 0) ^ apply("less", divisor, constant(0, self.dtype))
+        )
         return where(has_other_sign, remainder + divisor, remainder)
 
     def __floordiv__(self, divisor: Argument) -> "Symbol":

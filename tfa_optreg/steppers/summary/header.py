@@ -1,10 +1,11 @@
-"""What a summary opens with: the rate, the schedule, the clipping and the frozen weights."""
+"""What a summary opens with: the rate, the schedule, clipping, frozen weights and compiling."""
 
 import math
 
 from tfa_optreg import ops
 from tfa_optreg.protocols import Variable, is_function
 from tfa_optreg.step.varying import current, decayed_rate
+from tfa_optreg.steppers import replicas
 from tfa_optreg.steppers.base import Stepper
 from tfa_optreg.steppers.node import Node
 from tfa_optreg.steppers.summary import words
@@ -17,7 +18,15 @@ def lines(root: Stepper) -> list[str]:
         whose = f" of {trainer.kind}" if len(trainers) > 1 else ""
         found.append(f"Learning rate{whose}: {_rate(trainer)}")
         found.append(f"Schedule{whose}: {_schedule(trainer)}")
-    return [*found, f"Clipping: {_clipping(root)}", f"Frozen: {_frozen(root)}"]
+    found += [f"Clipping: {_clipping(root)}", f"Frozen: {_frozen(root)}"]
+    compiling = _compiling(root)
+    return found if compiling is None else [*found, f"Compiling: {compiling}"]
+
+
+def _compiling(root: Stepper) -> str | None:
+    if getattr(root.surroundings.model(), "jit_compile", False):
+        return "with the whole model, which has jit_compile=True"
+    return root.runtime.compiling_in_words(root.state.variables(), replicas.wants_compiling(root))
 
 
 def _rate(node: Node) -> str:

@@ -51,6 +51,8 @@ def annotation(name, default, maths):
     takes_selectors = name.startswith("exclude_") and default is None
     if takes_selectors or name.endswith("_dtype") or name == "transforms":
         return "Any"
+    if name == "jit_compile":
+        return 'bool | Literal["native"]'
     declared = (fields.annotations(Options) | fields.annotations(maths)).get(name)
     if default is None and declared is not None:
         return "int | None" if "whole=True" in repr(declared) else "float | None"
@@ -106,7 +108,7 @@ def host_stub(host):
     options = [name for name in hosts.load(host).options if name not in declared_by_some_rules]
     imports = [
         "from collections.abc import Callable, Iterable, Mapping, Sequence",
-        "from typing import Any, TypeAlias, TypedDict",
+        "from typing import Any, Literal, TypeAlias, TypedDict",
         "from typing_extensions import Unpack",
         f"from {BASE_MODULES[host]} import Optimizer as _Base",
     ]

@@ -134,7 +134,8 @@ EXACT = {
     "total": lambda x, y: ops.zeros_like(y) + ops.sum(ops.clip(x, -4.0, 4.0), 1, keepdims=True),
 }
 CLOSE = {
-    "functions": lambda x, y: ops.exp(x) + ops.tanh(y),
+    "exp": lambda x, y: ops.exp(x),
+    "tanh": lambda x, y: ops.tanh(x),
     "log": lambda x, y: ops.log(x * 1),
     "remainder": lambda x, y: ops.clip(x, -9.0, 9.0) * 1 % -2.0 + ops.clip(y, -9.0, 9.0) // 2.0,
 }

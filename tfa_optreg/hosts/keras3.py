@@ -271,10 +271,7 @@ class Keras3Facade(NewStyleFacade, *_mixins, Base):  # type: ignore[misc, valid-
 
     def get_config(self) -> Config:
         """The arguments, as `from_config` takes them."""
-        config = super().get_config()
-        if not config.get("jit_compile", True):
-            config[serialization.WITHOUT_XLA] = True
-        return config
+        return serialization.with_jit_compile_flag(super().get_config())
 
     # What Keras's base class keeps as plain attributes, and here the stepper decides
 

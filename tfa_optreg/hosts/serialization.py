@@ -11,8 +11,8 @@ from tfa_optreg.interfaces.host import Host
 from tfa_optreg.protocols import Config, Value, Varying, is_function, is_schedule, takes_step
 from tfa_optreg.settings.live import as_typed
 
-# A second key for `jit_compile=False`, because Keras 3's `.h5` loader drops that one.
-WITHOUT_XLA = "without_xla"
+# Keras 3's `.h5` loader drops the key `jit_compile`, so a flag stands in for each of these values.
+_FLAG_FOR_JIT_COMPILE: dict[Value, str] = {False: "without_xla", "native": "with_native_loops"}
 
 CustomObjects: TypeAlias = dict[str, Any] | None
 
@@ -54,6 +54,11 @@ def encode(host: Host, name: str, value: Value) -> Value:
     return value
 
 
+def with_jit_compile_flag(config: Config) -> Config:
+    flag = _FLAG_FOR_JIT_COMPILE.get(config.get("jit_compile"))
+    return config if flag is None else config | {flag: True}
+
+
 def _present_value(name: str, function: Varying) -> Value:
     if takes_step(function):
         raise TypeError(
@@ -73,13 +78,14 @@ def decode_all(host: Host, config: Config, custom_objects: CustomObjects = None)
 
 
 def with_jit_compile(config: Mapping[str, Value]) -> Config:
-    """The config with that argument in place of `WITHOUT_XLA`."""
+    """The config with that argument in place of its flag."""
     if not isinstance(config, Mapping):
         raise TypeError(f"A config must be a dict. Received: {config!r}")
-    if not config.get(WITHOUT_XLA):
-        return dict(config)
-    others = {name: value for name, value in config.items() if name != WITHOUT_XLA}
-    return others | {"jit_compile": False}
+    arguments = dict(config)
+    for value, flag in _FLAG_FOR_JIT_COMPILE.items():
+        if arguments.pop(flag, False):
+            arguments["jit_compile"] = value
+    return arguments
 
 
 def knowing(host: Host, custom_objects: CustomObjects) -> contextlib.AbstractContextManager[object]:

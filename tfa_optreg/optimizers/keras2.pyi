@@ -1,6 +1,6 @@
 # Written by tools/generate.py.
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from tf_keras.optimizers import Optimizer as _Base
 from tf_keras.optimizers.schedules import LearningRateSchedule as _Schedule
@@ -29,7 +29,7 @@ class _Options(TypedDict, total=False):
     state_dtype: Any
     stochastic_rounding: bool
     seed: int
-    jit_compile: bool
+    jit_compile: bool | Literal["native"]
     gradient_accumulation_steps: int | None
     use_ema: bool
     ema_momentum: float
@@ -119,7 +119,7 @@ class Adadelta(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class Adafactor(_Base):
@@ -153,7 +153,7 @@ class Adafactor(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class Adagrad(_Base):
@@ -183,7 +183,7 @@ class Adagrad(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class AdagradDA(_Base):
@@ -260,7 +260,7 @@ class Adamax(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class Adan(_Base):
@@ -376,7 +376,7 @@ class Ftrl(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class InverseSqrtDecay(_Schedule):
@@ -461,7 +461,7 @@ class Lion(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class Lookahead(_Base):
@@ -577,7 +577,7 @@ class Nadam(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class NorMuon(_Base):
@@ -698,7 +698,7 @@ class RMSprop(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class RectifiedAdam(_Base):
@@ -748,7 +748,7 @@ class RowwiseAdagrad(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class SAM(_Base):
@@ -794,7 +794,7 @@ class SGD(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class SGDW(_Base):

@@ -1,6 +1,6 @@
 # Written by tools/generate.py.
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from tf_keras.optimizers.legacy import Optimizer as _Base
 from tf_keras.optimizers.schedules import LearningRateSchedule as _Schedule
@@ -29,7 +29,7 @@ class _Options(TypedDict, total=False):
     state_dtype: Any
     stochastic_rounding: bool
     seed: int
-    jit_compile: bool
+    jit_compile: bool | Literal["native"]
     gradient_aggregator: Any
     gradient_transformers: Any
 
@@ -113,7 +113,7 @@ class Adadelta(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -145,7 +145,7 @@ class Adafactor(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -173,7 +173,7 @@ class Adagrad(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -248,7 +248,7 @@ class Adamax(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -362,7 +362,7 @@ class Ftrl(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -445,7 +445,7 @@ class Lion(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -559,7 +559,7 @@ class Nadam(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -678,7 +678,7 @@ class RMSprop(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -726,7 +726,7 @@ class RowwiseAdagrad(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -770,7 +770,7 @@ class SGD(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...

@@ -1,6 +1,6 @@
 # Written by tools/generate.py.
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from tensorflow.compat.v1.train import Optimizer as _Base
 from typing_extensions import Unpack
@@ -21,7 +21,7 @@ class _Options(TypedDict, total=False):
     state_dtype: Any
     stochastic_rounding: bool
     seed: int
-    jit_compile: bool
+    jit_compile: bool | Literal["native"]
 
 class ADOPT(_Base):
     def __init__(
@@ -103,7 +103,7 @@ class Adadelta(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class Adafactor(_Base):
@@ -133,7 +133,7 @@ class Adafactor(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class Adagrad(_Base):
@@ -159,7 +159,7 @@ class Adagrad(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class AdagradDA(_Base):
@@ -232,7 +232,7 @@ class Adamax(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class Adan(_Base):
@@ -307,7 +307,7 @@ class Ftrl(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class LAMB(_Base):
@@ -383,7 +383,7 @@ class Lion(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -449,7 +449,7 @@ class Nadam(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class NorMuon(_Base):
@@ -555,7 +555,7 @@ class RMSprop(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class RectifiedAdam(_Base):
@@ -601,7 +601,7 @@ class RowwiseAdagrad(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class SGD(_Base):
@@ -627,7 +627,7 @@ class SGD(_Base):
         state_dtype: Any = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
-        jit_compile: bool = True,
+        jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
 
 class SGDW(_Base):

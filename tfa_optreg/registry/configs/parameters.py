@@ -36,12 +36,14 @@ class Parameters:
         self._defaults: Config = {}
         self._never_converted = set(_ALWAYS_TEXT)
         self._optimizers = set(_OPTIMIZERS)
+        self._flags_or_words: set[str] = set()
         for constructor in constructors:
             for parameter in calling.parameters_of(constructor):
                 self._defaults.setdefault(parameter.name, parameter.default)
                 if isinstance(parameter.default, str) or _is_text(parameter.annotation):
                     self._never_converted.add(parameter.name)
             if isinstance(constructor, type) and issubclass(constructor, Ours):
+                self._flags_or_words.add("jit_compile")
                 rule = blueprint_of(constructor).rule
                 annotations = fields.annotations(rule)
                 self._never_converted.update(
@@ -77,7 +79,7 @@ class Parameters:
         # Keras would fail much later on such a number, and would take any such flag for True.
         if isinstance(value, str) and type(default) in (int, float):
             raise TypeError(f"{name} must be a number. Received: {name}={given!r}")
-        if isinstance(value, str) and type(default) is bool:
+        if isinstance(value, str) and type(default) is bool and name not in self._flags_or_words:
             raise TypeError(f"{name} must be true or false. Received: {name}={given!r}")
         return value
 

@@ -103,9 +103,8 @@ class Symbol:
     def __mod__(self, divisor: Argument) -> "Symbol":
         """It has the divisor's sign, as in Python."""
         remainder = apply("remainder", self, divisor)
-        has_other_sign = (remainder != 0) & (
-            (remainder < 0) ^ apply("less", divisor, constant(0, self.dtype))
-        )
+        is_negative = _as_symbol(divisor, self.dtype) < 0
+        has_other_sign = (remainder != 0) & ((remainder < 0) ^ is_negative)
         return where(has_other_sign, remainder + divisor, remainder)
 
     def __floordiv__(self, divisor: Argument) -> "Symbol":

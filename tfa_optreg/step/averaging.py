@@ -1,15 +1,20 @@
 """The option `use_ema`. Its average is kept by a wrapper's rule, `KerasAverage`."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.averages import KerasAverage
 from tfa_optreg.rules.base import Rule, WrapperRule
 from tfa_optreg.step import tasks
-from tfa_optreg.step.formula import Formula, constant_numbers
+from tfa_optreg.step.formula import Formula, Numbers, constant_numbers
 from tfa_optreg.step.operand import Operand
 from tfa_optreg.step.slots import EMA
 from tfa_optreg.step.step import Step, entry_point
+from tfa_optreg.step.tasks import Inputs, Result, Task
+
+# Beside an update's numbers, those of the average have names that begin with this.
+_OWN = "average/"
 
 
 def update_averages(step: Step, operands: Sequence[Operand], step_number: Array) -> None:
@@ -17,6 +22,40 @@ def update_averages(step: Step, operands: Sequence[Operand], step_number: Array)
     numbers = constant_numbers(rule) | {"step": step_number, "done": step_number, "seed": step.seed}
     averages = [_with_average_as_slot(operand, rule) for operand in operands]
     step.run(tasks.follow, averages, numbers)
+
+
+def after(update: Task, step: Step, numbers: Numbers) -> tuple[Task, Numbers]:
+    """A task that updates a weight and then its average, with the numbers that it needs.
+
+    Its operands come from `with_average_among_slots`.
+    """
+    rule = _average_rule(step)
+    own_numbers = {_OWN + name: value for name, value in constant_numbers(rule).items()}
+    return _UpdateAndAverage(update, Formula(rule)), numbers | own_numbers
+
+
+def with_average_among_slots(operand: Operand) -> Operand:
+    return operand._replace(slots={**operand.slots, EMA: operand.option_slots[EMA]})
+
+
+@dataclasses.dataclass(frozen=True)
+class _UpdateAndAverage:
+    """A class and not a closure, so that equal ones share their compiled code."""
+
+    update: Task
+    average: Formula
+
+    def __call__(self, formula: Formula, inputs: Inputs) -> Result:
+        state = dict(inputs.state)
+        old_average = {"average": state.pop(EMA)}
+        updated = self.update(formula, inputs._replace(state=state))
+
+        own_names = [name for name in inputs.numbers if name.startswith(_OWN)]
+        numbers = {name.removeprefix(_OWN): inputs.numbers[name] for name in own_names}
+        numbers |= {"step": inputs.numbers["step"], "done": inputs.numbers["done"] + 1}
+        averaged = tasks.follow(self.average, Inputs(updated.weight, None, old_average, numbers))
+        slots = {**updated.slots, EMA: averaged.slots["average"]}
+        return updated._replace(weight=averaged.weight, slots=slots)
 
 
 @entry_point

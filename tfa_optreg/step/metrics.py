@@ -39,27 +39,6 @@ class _Snapshot(NamedTuple):
     rows: Array
 
 
-def split(
-    step: Step, operands: Sequence[Operand], numbers: Numbers
-) -> tuple[list[Operand], list[Operand]]:
-    """The operands to measure within their update, by `tasks.measured_update`, and the others."""
-    within: list[Operand] = []
-    others: list[Operand] = []
-    for operand in operands:
-        is_within = bool(step.metric_totals) and _is_measured_within(step, operand, numbers)
-        (within if is_within else others).append(operand)
-    return within, others
-
-
-def _is_measured_within(step: Step, operand: Operand, numbers: Numbers) -> bool:
-    is_dense = step.backend.values_of(operand.gradient) is operand.gradient
-    is_rounded_later = ops.dtype(operand.variable) != operand.dtype
-    is_moved_later = is_rounded_later or operand.constraint is not None
-    if not is_dense or is_moved_later or operand.is_float8_scale or operand.condition is not None:
-        return False
-    return step.engine.sums_at_no_cost(step.job(tasks.measured_update, operand, numbers), operand)
-
-
 @contextlib.contextmanager
 def measured(
     step: Step, operands: Sequence[Operand], numbers: Numbers, so_far: Sums

@@ -12,6 +12,7 @@ from tfa_optreg.step import (
     clipping,
     constraints,
     metrics,
+    one_pass,
     shared_slots,
     skipping,
     tasks,
@@ -75,8 +76,8 @@ def _update(step: Step, operands: Sequence[Operand]) -> None:
     if step.rule.shared_slots() and moving:
         numbers |= shared_slots.update(step, moving, numbers)
 
-    measuring_themselves, others = metrics.split(step, stepping, numbers)
-    their_sums = step.summed(tasks.measured_update, measuring_themselves, numbers)
+    in_one_pass, others = one_pass.split(step, stepping, numbers)
+    their_sums = one_pass.update(step, in_one_pass, numbers)
     with metrics.measured(step, without_scales(others), numbers, their_sums):
         _move(step, [operand for operand in others if operand.condition is None], numbers)
         for operand in others:
@@ -85,7 +86,8 @@ def _update(step: Step, operands: Sequence[Operand]) -> None:
                 step.backend.when(operand.condition, move_alone)
 
     if step.options.use_ema:
-        averaging.update_averages(step, without_scales(operands), done + 1)
+        resting = [operand for operand in operands if operand.gradient is None]
+        averaging.update_averages(step, without_scales(others + resting), done + 1)
     step.backend.increment(step.count)
 
 

@@ -46,8 +46,8 @@ class Engine(abc.ABC):
     def accepts(self, job: Job, operand: Operand) -> bool:
         """Whether this engine knows all that the job and the operand ask for, and suits them."""
 
-    def sums_at_no_cost(self, job: Job, operand: Operand) -> bool:
-        """Whether it takes a task's sums in the same pass over memory as the rest of the task."""
+    def makes_one_loop(self, job: Job, operand: Operand) -> bool:
+        """Whether it computes all of a task's results, its sums too, in one loop over memory."""
         return False
 
     @abc.abstractmethod

@@ -87,7 +87,7 @@ class LoopsEngine(Engine):
         is_large = trace.elements > MOST_WEIGHTS_FOR_SLOW_FUNCTIONS
         return not (is_slow and is_large and self._xla.accepts(job, operand))
 
-    def sums_at_no_cost(self, job: Job, operand: Operand) -> bool:
+    def makes_one_loop(self, job: Job, operand: Operand) -> bool:
         return self.accepts(job, operand)
 
     def _trace(self, job: Job, operand: Operand) -> Trace | None:

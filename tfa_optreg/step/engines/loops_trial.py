@@ -8,11 +8,12 @@ from tfa_optreg.rules.base import Rule
 from tfa_optreg.step.engines.loops import LoopOp
 from tfa_optreg.step.formula import Formula
 from tfa_optreg.step.native import program
+from tfa_optreg.step.native.lanes import LANES
 from tfa_optreg.step.native.plans import Batch
 from tfa_optreg.step.native.program import GRADIENT, WEIGHT, ArraySpec, Signature
 from tfa_optreg.step.tasks import Inputs, Result
 
-_LENGTH = 11  # Full lanes, and some elements more.
+_LENGTH = LANES + 3  # Full lanes, and some elements more.
 
 
 def check(op: LoopOp) -> None:

@@ -48,6 +48,8 @@ class Compiler:
         parsed.data_layout = str(self._machine.target_data)
         parsed.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=1)
+        # The loops have their lanes already, so these would only lengthen the wait.
+        options.loop_vectorization = options.loop_interleaving = options.loop_unrolling = False
         builder = llvm.create_pass_builder(self._machine, options)
         builder.getModulePassManager().run(parsed, builder)
         return bytes(self._machine.emit_object(parsed))

@@ -97,8 +97,9 @@ def attempt(call_address: Word) -> None:
     works_bytes = this.plan.work_count * Work.bytes()
     this.works = allocate(this, works_bytes)
     call("memcpy", this.works, this.plan.works, works_bytes)
-    with kernel_rows.only_given_rows(this):
-        _run_passes(this)
+    with when(this.plan.table_rows):
+        kernel_rows.narrow_to_given_rows(this)
+    _run_passes(this)
 
 
 def release(this: Call) -> None:

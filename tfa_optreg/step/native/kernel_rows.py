@@ -1,35 +1,21 @@
 """The kernel's part of a lazy step. The loops see the gradient's rows as the whole variable."""
 
-import contextlib
-from collections.abc import Iterator
-
 from tfa_optreg.step.native import lanes
 from tfa_optreg.step.native.kernel_call import Call, allocate, allocate_zeros, require
 from tfa_optreg.step.native.lanes import Memory
-from tfa_optreg.step.native.records import Input, Work
+from tfa_optreg.step.native.records import Work
 from tfa_optreg.step.native.writing import WORD_BYTES, Cell, Word, as_long_as, call, each, when
 
 _SCRAMBLER = 0x2545F4914F6CDD1D  # Odd, so that rows at regular distances get unlike hashes.
 
 
-@contextlib.contextmanager
-def only_given_rows(this: Call) -> Iterator[None]:
-    """In a lazy step, what is inside works on copies of the rows, which are then written back."""
+def narrow_to_given_rows(this: Call) -> None:
     rows = _DistinctRows()
-    with when(this.plan.table_rows):
-        _sum_repeated_rows(this, rows)
-        Work(this.works).elements = rows.count.get() * this.plan.row_length
-        with _each_table(this) as (index, row_bytes):
-            this.data[index] = allocate(this, rows.count.get() * row_bytes)
-            with _each_row(this, rows, index, row_bytes) as (original, copy):
-                call("memcpy", copy, original, row_bytes)
-    yield
-    with (
-        when(this.plan.table_rows),
-        _each_table(this) as (index, row_bytes),
-        _each_row(this, rows, index, row_bytes) as (original, copy),
-    ):
-        call("memcpy", original, copy, row_bytes)
+    _sum_repeated_rows(this, rows)
+    work = Work(this.works)  # A lazy step has only one.
+    work.elements = rows.count.get() * this.plan.row_length
+    work.given_rows = rows.listed.get()
+    work.rows_in_given_row = this.plan.row_length // work.columns
 
 
 class _DistinctRows:
@@ -94,22 +80,3 @@ def _sum_repeated_rows(this: Call, rows: _DistinctRows) -> None:
 
 def _add(total: Memory, term: Memory, length: Word) -> None:
     lanes.for_all(length, lambda at, count: total.combine(at, "add", term.load(at, count)))
-
-
-@contextlib.contextmanager
-def _each_table(this: Call) -> Iterator[tuple[Word, Word]]:
-    """Gives the index of each variable that has rows, and the size of those."""
-    with each(this.plan.variable_count) as index:
-        row_bytes = Input.in_array(this.plan.inputs, index).row_bytes
-        with when(row_bytes):
-            yield index, row_bytes
-
-
-@contextlib.contextmanager
-def _each_row(
-    this: Call, rows: _DistinctRows, index: Word, row_bytes: Word
-) -> Iterator[tuple[Word, Word]]:
-    """Gives the address of each listed row in a variable, and that of its copy."""
-    table = call("TF_TensorData", this.tensors[index])
-    with each(rows.count.get()) as place:
-        yield table + rows.listed.get()[place] * row_bytes, this.data[index] + place * row_bytes

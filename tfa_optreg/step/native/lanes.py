@@ -20,7 +20,8 @@ from tfa_optreg.step.native.writing import (
     write,
 )
 
-LANES = 8
+LANES = 16
+CACHE_LINE = 64
 
 # LLVM's name and the bytes. A bfloat16 is only ever moved, so its bits serve.
 TYPES = {
@@ -172,6 +173,16 @@ class Memory(NamedTuple):
         """As `array[index] += x`, for any operation."""
         self.store(index, operate(operation, self.load(index, x.lanes), x))
 
+    def shifted(self, start: Word) -> "Memory":
+        """The array that begins at this index, which may be negative."""
+        return Memory(self._element(start), self.dtype)
+
+    def prefetch(self, length: Word) -> None:
+        """Has the CPU start to bring that many elements into its cache."""
+        declare("llvm.prefetch", "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        with each(length, step=CACHE_LINE // bytes_of(self.dtype)) as index:
+            write(f"call void @llvm.prefetch.p0(ptr {self._element(index)}, i32 0, i32 3, i32 1)")
+
     def _element(self, index: WordOrInt) -> str:
         one = type_of(self.dtype, 1)
         return computed(f"getelementptr {one}, ptr {self.pointer}, i64 {word(index)}")
@@ -191,9 +202,9 @@ def operate(operation: str, *operands: Value) -> Value:
     if operation == "where":
         return y._replace(text=computed("select " + ", ".join(map(str, operands))))
     if operation == "maximum":
-        return _first_if(operate("less", y, x), x, y)
+        return _second_if(operate("less", x, y), x, y)
     if operation == "minimum":
-        return _first_if(operate("less", x, y), x, y)
+        return _second_if(operate("less", y, x), x, y)
     if operation == "negative":
         negation = f"fneg {x}" if _is_float(x.dtype) else f"sub {x.type} zeroinitializer, {x.text}"
         return x._replace(text=computed(negation))
@@ -202,11 +213,12 @@ def operate(operation: str, *operands: Value) -> Value:
     return _call_llvm(_LLVM_FUNCTIONS.get(operation, operation), operands)
 
 
-def _first_if(condition: Value, x: Value, y: Value) -> Value:
-    """It is NaN if either is. A comparison with NaN is false, which already chooses a NaN in y."""
-    if _is_float(x.dtype):
-        condition = operate("or", condition, operate("not_equal", x, x))
-    return operate("where", condition, x, y)
+def _second_if(condition: Value, x: Value, y: Value) -> Value:
+    """It is NaN if either is. A comparison with NaN is false, which already chooses a NaN in x."""
+    chosen = operate("where", condition, y, x)
+    if not _is_float(x.dtype):
+        return chosen
+    return operate("where", operate("not_equal", y, y), y, chosen)
 
 
 def _call_llvm(function: str, operands: Sequence[Value]) -> Value:

@@ -8,6 +8,7 @@
 Chunks depend on the shape alone, so results do not depend on the number of threads.
 """
 
+import copy
 import functools
 
 from tfa_optreg.step.native import lanes, passes
@@ -18,6 +19,8 @@ from tfa_optreg.step.native.records import Work
 from tfa_optreg.step.native.writing import Module, Word, divided_up, each, smaller, word
 
 Values = dict[int, Value]  # By the instructions' indices.
+
+_ROWS_AHEAD = 6
 
 
 def module_for(program: Program) -> Module:
@@ -48,7 +51,8 @@ def _chunk(program: Program, one: Pass, work: Word, index: Word) -> None:
     first_row = index * frame.work.rows_in_chunk
     row_count = divided_up(frame.elements, frame.columns)
     with each(smaller(first_row + frame.work.rows_in_chunk, row_count), first_row) as row:
-        _Row(frame, one, row, partials, kept).write(scalars)
+        frame.prefetch_tables(smaller(row + _ROWS_AHEAD, row_count - 1))
+        _Row(frame.with_tables_at(row), one, row, partials, kept).write(scalars)
 
 
 def _finish(program: Program, one: Pass, is_last: bool, work: Word) -> None:
@@ -99,10 +103,33 @@ class _Frame:
         self._partials = work.partials
         self._partial_words = work.partial_words
         self.arrays = {}
+        self._table_row_lengths = {}
         for instruction in program.instructions:
             if instruction.operation == "array":
                 array = int(instruction.detail)
                 self.arrays[array] = Memory.at(work.data[work.arrays[array]], instruction.dtype)
+                if array in program.tables:
+                    has_columns = instruction.extent is Extent.ELEMENT
+                    self._table_row_lengths[array] = self.columns if has_columns else word(1)
+
+    def with_tables_at(self, row: Word) -> "_Frame":
+        """A frame whose tables are shifted, so that this row of each is the gradient's."""
+        frame = copy.copy(self)
+        frame.arrays = dict(self.arrays)
+        for array, row_length in self._table_row_lengths.items():
+            frame.arrays[array] = self.arrays[array].shifted((self._stored(row) - row) * row_length)
+        return frame
+
+    def prefetch_tables(self, row: Word) -> None:
+        """The CPU cannot foresee which of a table's rows comes next."""
+        for array, row_length in self._table_row_lengths.items():
+            start = self.arrays[array].shifted(self._stored(row) * row_length)
+            start.prefetch(smaller(row_length, SHORT_ROW))
+
+    def _stored(self, row: Word) -> Word:
+        """Where the tables have this row of the gradient."""
+        parts = self.work.rows_in_given_row
+        return self.work.given_rows[row // parts] * parts + row % parts
 
     def dtype(self, index: int) -> str:
         return self.program.instructions[index].dtype

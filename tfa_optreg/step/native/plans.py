@@ -103,15 +103,12 @@ class Plans:
             row_length=batch.traces[0].elements // UNKNOWN_ROWS,
         )
 
-    def _input(self, dtype: str, length: int, row_bytes: int = 0) -> list[int]:
-        return Input.words(dtype=self._dtype_codes[dtype], length=length, row_bytes=row_bytes)
+    def _input(self, dtype: str, length: int) -> list[int]:
+        return Input.words(dtype=self._dtype_codes[dtype], length=length)
 
     def _variable_input(self, spec: ArraySpec, table_rows: int) -> list[int]:
-        if spec.sizes[:1] != (UNKNOWN_ROWS,):
-            return self._input(spec.dtype, math.prod(spec.sizes))
-        row_length = math.prod(spec.sizes[1:])
-        row_bytes = row_length * lanes.bytes_of(spec.dtype)
-        return self._input(spec.dtype, table_rows * row_length, row_bytes)
+        sizes = (table_rows, *spec.sizes[1:]) if spec.is_table else spec.sizes
+        return self._input(spec.dtype, math.prod(sizes))
 
     def _gradient_inputs(self, trace: Trace, batch: Batch) -> list[list[int]]:
         if batch.table_rows:

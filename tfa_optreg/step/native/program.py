@@ -2,6 +2,7 @@
 
 A program sees its variable as a table. Its rows are what the task reduces separately: a matrix's
 rows, or the blocks of 8-bit state. A task that has no such thing may be cut into rows anywhere.
+In a lazy step, each of the variable's rows is a whole number of the program's.
 """
 
 import dataclasses
@@ -69,11 +70,13 @@ class Program:
     Attributes:
         stores: Pairs of an array's index and the instruction that gives its new value.
         sums: The instructions that give the task's sums.
+        tables: In a lazy step, the indices of the variables of which it uses only some rows.
     """
 
     instructions: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]
     sums: tuple[int, ...]
+    tables: tuple[int, ...]
     has_short_rows: bool
 
     def __hash__(self) -> int:
@@ -96,6 +99,11 @@ class ArraySpec(NamedTuple):
     name: str
     dtype: str
     sizes: Sizes
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it is a variable of which only the gradient's rows are used."""
+        return self.name != GRADIENT and self.sizes[:1] == (UNKNOWN_ROWS,)
 
 
 class Signature(NamedTuple):
@@ -144,6 +152,7 @@ def trace(signature: Signature) -> Trace:
 
     nodes = _in_order([*stores.keys(), *stores.values(), *sums])
     used = [node for node in nodes if node.operation == "array"]
+    arrays = tuple(signature.arrays[int(node.detail)] for node in used)
     elements = math.prod(signature.sizes)
     columns = _row_length(nodes, elements)
     listing = _Listing(nodes, used, elements)
@@ -151,9 +160,9 @@ def trace(signature: Signature) -> Trace:
         instructions=tuple(listing.instructions),
         stores=tuple((used.index(old), listing.index_of[new]) for old, new in stores.items()),
         sums=tuple(listing.index_of[node] for node in sums),
+        tables=tuple(index for index, spec in enumerate(arrays) if spec.is_table),
         has_short_rows=columns <= SHORT_ROW,
     )
-    arrays = tuple(signature.arrays[int(node.detail)] for node in used)
     return Trace(program, arrays, elements, columns, tuple(result.sums))
 
 
@@ -220,7 +229,8 @@ def _in_order(results: Iterable[Node]) -> list[Node]:
 def _row_length(nodes: Iterable[Node], elements: int) -> int:
     spans = {node.span for node in nodes} - {SCALAR, Span(elements, 1)}
     if not spans:
-        return SHORT_ROW
+        is_lazy = elements % UNKNOWN_ROWS == 0
+        return elements // UNKNOWN_ROWS if is_lazy else SHORT_ROW
     length, stride = min(spans)
     columns = length if stride == 1 else stride
     is_cut = columns > 0 and elements % columns == 0 and columns % UNKNOWN_ROWS != 0

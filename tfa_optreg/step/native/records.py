@@ -38,15 +38,10 @@ class Plan(Record):
 
 
 class Input(Record):
-    """What one of the op's inputs must be.
-
-    Attributes:
-        row_bytes: 0, unless it is a variable of which a lazy step uses only some rows.
-    """
+    """What one of the op's inputs must be."""
 
     dtype: Word
     length: Word
-    row_bytes: Word
 
 
 class Work(Record):
@@ -59,6 +54,8 @@ class Work(Record):
         first_sum: Where its sums begin in the op's output.
         data: For each of the op's inputs, the address of its elements.
         partials: The results of the reductions across rows, and then each chunk's part of them.
+        given_rows: In a lazy step, the distinct rows that the gradient has.
+        rows_in_given_row: How many of the program's rows each of those is.
     """
 
     loops: Word
@@ -74,5 +71,7 @@ class Work(Record):
     numbers: Word
     sums: Word
     partials: Word
+    given_rows: Word
+    rows_in_given_row: Word
     chunk_count: Word
     next_chunk: Word

@@ -117,6 +117,7 @@ class Word:
     __sub__ = _arithmetic("sub")
     __mul__ = _arithmetic("mul")
     __floordiv__ = _arithmetic("sdiv")
+    __mod__ = _arithmetic("srem")
     __rshift__ = _arithmetic("lshr")
     __and__ = _arithmetic("and")
     __lt__ = _comparison("slt")

@@ -20,7 +20,7 @@ from tfa_optreg.step.operand import Operand
 from tfa_optreg.step.tasks import Sums
 
 # TensorFlow takes quadratic time to lock an op's variables.
-MOST_VARIABLES_IN_AN_OP = 64
+MOST_VARIABLES_IN_AN_OP = 32
 
 # An op waits for all its gradients, and so keeps them all in memory.
 MOST_WEIGHTS_IN_AN_OP = 2**22

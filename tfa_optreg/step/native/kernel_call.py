@@ -1,6 +1,5 @@
 """One call of the op: what it holds, how it fails, and how it gets memory."""
 
-from tfa_optreg.step.native.lanes import CACHE_LINE
 from tfa_optreg.step.native.records import Plan
 from tfa_optreg.step.native.writing import (
     Record,
@@ -18,6 +17,8 @@ from tfa_optreg.step.native.writing import (
 INVALID_ARGUMENT = 3
 NOT_FOUND = 5
 RESOURCE_EXHAUSTED = 8
+
+_CACHE_LINE = 64
 
 
 class Call(Record):
@@ -61,11 +62,11 @@ def stop_if_failed(this: Call) -> None:
 
 def allocate(this: Call, size: WordOrInt) -> Word:
     """That many bytes, which last until the call ends."""
-    block = call("malloc", word(size) + CACHE_LINE)
+    block = call("malloc", word(size) + _CACHE_LINE)
     require(this, block, "a step has run out of memory.", RESOURCE_EXHAUSTED)
     block[0] = this.last_block
     this.last_block = block
-    return block + CACHE_LINE
+    return block + _CACHE_LINE
 
 
 def allocate_zeros(this: Call, size: WordOrInt) -> Word:

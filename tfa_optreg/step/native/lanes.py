@@ -21,7 +21,6 @@ from tfa_optreg.step.native.writing import (
 )
 
 LANES = 16
-CACHE_LINE = 64
 
 # LLVM's name and the bytes. A bfloat16 is only ever moved, so its bits serve.
 TYPES = {
@@ -177,11 +176,10 @@ class Memory(NamedTuple):
         """The array that begins at this index, which may be negative."""
         return Memory(self._element(start), self.dtype)
 
-    def prefetch(self, length: Word) -> None:
-        """Has the CPU start to bring that many elements into its cache."""
+    def prefetch(self, index: Word) -> None:
+        """Has the CPU start to bring an element into its cache. It may lie outside the array."""
         declare("llvm.prefetch", "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        with each(length, step=CACHE_LINE // bytes_of(self.dtype)) as index:
-            write(f"call void @llvm.prefetch.p0(ptr {self._element(index)}, i32 0, i32 3, i32 1)")
+        write(f"call void @llvm.prefetch.p0(ptr {self._element(index)}, i32 0, i32 3, i32 1)")
 
     def _element(self, index: WordOrInt) -> str:
         one = type_of(self.dtype, 1)

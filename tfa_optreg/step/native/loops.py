@@ -20,6 +20,8 @@ from tfa_optreg.step.native.writing import Module, Word, divided_up, each, small
 
 Values = dict[int, Value]  # By the instructions' indices.
 
+# How far a loop prefetches: along dense arrays, and among the rows of a lazy step.
+_ELEMENTS_AHEAD = 128
 _ROWS_AHEAD = 6
 
 
@@ -124,7 +126,8 @@ class _Frame:
         """The CPU cannot foresee which of a table's rows comes next."""
         for array, row_length in self._table_row_lengths.items():
             start = self.arrays[array].shifted(self._stored(row) * row_length)
-            start.prefetch(smaller(row_length, SHORT_ROW))
+            with each(smaller(row_length, SHORT_ROW), step=LANES) as column:
+                start.prefetch(column)
 
     def _stored(self, row: Word) -> Word:
         """Where the tables have this row of the gradient."""
@@ -188,7 +191,10 @@ class _Frame:
         instruction = self.program.instructions[index]
         operation, dtype = instruction.operation, instruction.dtype
         if operation == "array":
-            return self.arrays[int(instruction.detail)].load(position, lane_count)
+            array = self.arrays[int(instruction.detail)]
+            if lane_count > 1 and not self.program.tables:
+                array.prefetch(position + _ELEMENTS_AHEAD)
+            return array.load(position, lane_count)
         if operation == "number":
             return Memory.at(self.work.numbers, dtype).load(int(instruction.detail))
         if operation == "constant":

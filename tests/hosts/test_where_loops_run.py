@@ -119,6 +119,19 @@ def test_the_option_is_checked_and_saved():
         make("SGD", MAIN, jit_compile="fast")
     optimizer = make("SGD", MAIN, jit_compile="native")
     assert type(optimizer).from_config(optimizer.get_config()).jit_compile == "native"
+    from_text = tfa.create_optimizer({"name": "NovoGrad", "jit_compile": "Native"}, host=MAIN)
+    assert from_text.jit_compile == "native"
+
+
+@pytest.mark.parametrize("suffix", ["keras", "h5"])
+def test_a_saved_file_keeps_the_option(suffix, tmp_path):
+    model = small_model(MAIN, make("Adam", MAIN, jit_compile="native"))
+    model.train_on_batch(X, Y)
+    path = str(tmp_path / f"model.{suffix}")
+    model.save(path)
+    library = support.library(MAIN)
+    loaded = library.models.load_model(path, custom_objects={"mse": library.losses.get("mse")})
+    assert loaded.optimizer.jit_compile == "native"
 
 
 @pytest.mark.parametrize("wish", [True, "native"])
@@ -183,6 +196,25 @@ def test_a_model_that_fit_has_trained_exports_only_stock_ops(host, tmp_path, cal
     assert calls
     tf.saved_model.save(model, str(tmp_path))
     assert OP_NAME.encode() not in (tmp_path / "saved_model.pb").read_bytes()
+
+
+@pytest.mark.long
+def test_tflite_trains_with_a_function_that_has_had_loops(tmp_path, calls):
+    module = tf.Module()
+    module.weight = tf.Variable([1.0, 2.0])
+    module.optimizer = make("SGD", "legacy", lr=0.5, jit_compile="native")
+
+    @tf.function(input_signature=[tf.TensorSpec([2])])
+    def train(gradient):
+        module.optimizer.apply_gradients([(gradient, module.weight)])
+        return {"weight": module.weight + 0}
+
+    train(tf.ones(2))
+    assert calls
+    tf.saved_model.save(module, str(tmp_path), signatures={"train": train})
+    converted = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path)).convert()
+    run = tf.lite.Interpreter(model_content=converted).get_signature_runner("train")
+    assert run(gradient=np.ones(2, "float32"))["weight"].tolist() == [0.0, 1.0]
 
 
 # Where loops cannot be had

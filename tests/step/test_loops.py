@@ -20,13 +20,13 @@ pytestmark = support.needs_loops
 MAIN = HOSTS[0]
 
 # Around the lanes, a short row and a chunk.
-ODD_SHAPES = [(), (1,), (7,), (8,), (1025,), (1, 9), (9, 1), (5, 13), (3, 1031), (2, 3, 17)]
+ODD_SHAPES = [(), (1,), (15,), (16,), (1025,), (1, 17), (17, 1), (5, 13), (3, 1031), (2, 3, 17)]
 SEVERAL_CHUNKS = [(2**15 + 1,), (1200, 67)]
 
 TINY, HUGE = np.finfo("float32").tiny, np.finfo("float32").max
-SPECIAL = np.float32(
-    [0, -0.0, 1, -2.5, 0.5, 3.5, TINY, TINY / 4, -TINY / 4, 1e-20, HUGE, np.inf, -np.inf, np.nan]
-)
+# Twice: for a loop's full lanes, and for the elements that are left.
+EXTREMES = [np.nan, np.inf, -np.inf, HUGE, -HUGE, TINY, TINY / 4, -TINY / 4]
+SPECIAL = np.float32([*EXTREMES, 0, -0.0, 1e-20, 1, -2.5, 0.5, 3.5, *EXTREMES])
 
 
 @contextlib.contextmanager
@@ -200,6 +200,16 @@ def test_small_state_gets_the_same_bits(shape, state_dtype):
     assert_close(by_loops[:1], plain[:1], 1e-6)
 
 
+@pytest.mark.parametrize("shape", [(40, 64), (40, 1024), (40, 3, 256)])
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+def test_small_state_gets_the_same_bits_in_a_lazy_step(shape, state_dtype):
+    rows = [[39, 3, 3, 0], [5, 39, 17, 3]]
+    steps = [[(normal([(4, *shape[1:])], seed)[0], rows[seed % 2])] for seed in range(3)]
+    by_loops, plain = both_ways("LazyAdam", normal([shape], 0), steps, state_dtype=state_dtype)
+    assert_same(by_loops[1:], plain[1:])
+    assert_close(by_loops[:1], plain[:1], 1e-6)
+
+
 def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
     shapes = [(1500, 701), (2**20 + 3,), (5,)]
     starts, *steps = (normal(shapes, seed) for seed in range(3))
@@ -290,3 +300,52 @@ def test_metrics_inside_the_loop_are_those_from_outside(clipping):
         trained(optimizer, normal(shapes, 0), steps)
         results.append(optimizer.read_metrics())
     assert results[0] == pytest.approx(results[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("host", [host for host in HOSTS if host in ("keras3", "keras2")])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"ema_momentum": 0.7},
+        {"ema_momentum": 0.0, "state_dtype": "bfloat16"},
+        {"ema_momentum": 0.6, "ema_overwrite_frequency": 2, "weight_decay": 0.1},
+        {"ema_momentum": 0.7, "gradient_accumulation_steps": 2},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*[Gg]radients")
+def test_an_average_inside_the_loop_is_the_one_from_outside(host, arguments):
+    shapes = [(30, 64), (7,), (5, 3), (9,)]
+    results = []
+    for jit_compile in (True, False):
+        optimizer = make(
+            "SGD", host, momentum=0.9, use_ema=True, jit_compile=jit_compile, **arguments
+        )
+        optimizer.track_metrics()
+        constraints = [None, None, None, tf.nn.relu]
+        weights = [
+            variable(host, start, f"w{index}", constraint=constraint)
+            for index, (start, constraint) in enumerate(
+                zip(normal(shapes, 0), constraints, strict=True)
+            )
+        ]
+        optimizer.build(weights)
+        for number in range(1, 7):
+            gradients = normal(shapes, number)
+            gradients[1] = None if number in (1, 4) else gradients[1]
+            gradients[2] = (gradients[2], [0, 0, 1, 2, 2])
+            step(optimizer, gradients, weights)
+        metrics = np.array([*optimizer.read_metrics().values()])
+        results.append([*values(weights), *state(optimizer), metrics])
+    assert_close(*results, 1e-5)
+
+
+def test_the_update_the_metrics_and_the_average_are_one_op():
+    from tfa_optreg.hosts import loops
+
+    optimizer = make("Adam", MAIN, use_ema=True)
+    optimizer.track_metrics()
+    op = loops.op()
+    with mock.patch.object(op, "with_key", side_effect=op.with_key) as called:
+        step(optimizer, [[1.0]], [variable(MAIN, [1.0])])
+    assert called.call_count == 1

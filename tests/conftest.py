@@ -56,9 +56,8 @@ def compile_only_where_asked(request, monkeypatch):
 
     Under the mark `xla`, native loops are off, or they would take its place.
     """
-    if not importlib.util.find_spec("tensorflow") or {"cluster", "as_shipped"} & {
-        *request.keywords
-    }:
+    is_as_shipped = "cluster" in request.keywords or "as_shipped" in request.keywords
+    if is_as_shipped or not importlib.util.find_spec("tensorflow"):
         return
     if "xla" in request.keywords:
         monkeypatch.setattr("tfa_optreg.hosts.loops.op", lambda: None)

@@ -302,7 +302,7 @@ def test_metrics_inside_the_loop_are_those_from_outside(clipping):
     assert results[0] == pytest.approx(results[1], rel=1e-5)
 
 
-@pytest.mark.parametrize("host", [host for host in HOSTS if host in ("keras3", "keras2")])
+@pytest.mark.parametrize("host", support.NEW_HOSTS)
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -105,7 +105,7 @@ def test_a_gradient_takes_the_path_on_the_page():
         for frame in stacks[0]
         if Path(frame.filename).is_relative_to(PACKAGE)
     ]
-    section = PAGE.partition("## From a gradient")[2].partition("\n## ")[0]
+    section = PAGE.partition("## From a gradient")[2].partition("| Engine |")[0]
     rows = re.findall(r"^\| `([\w/.]+)` \| ([^|]+) \|", section, re.MULTILINE)
     told = [(file, name) for file, cell in rows for name in re.findall(r"(\w+)`", cell)]
     assert taken == told

@@ -240,6 +240,10 @@ BEYOND_LOOPS = {
     "numpy": lambda weight, gradient: weight - gradient * np.arange(4, dtype="float32"),
     "tensorflow": lambda weight, gradient: weight - tf.nn.relu(gradient),
     "constant": lambda weight, gradient: weight - tf.constant(0.5) * gradient,
+    "bfloat16 constant": lambda w, g: (
+        w - ops.cast(ops.ones_like(ops.cast(g, "bfloat16")), "float32")
+    ),
+    "unknown type": lambda w, g: w - ops.cast(ops.cast(ops.abs(g) * 9, "uint32"), "float32"),
     "cond": lambda w, g: ops.cond(ops.sum(g) > 0, lambda: w - g, lambda: w + g),
 }
 
@@ -248,6 +252,20 @@ BEYOND_LOOPS = {
 def test_what_no_loop_can_express_falls_back(name):
     starts, *steps = (normal([(4, 4)], seed) for seed in range(3))
     assert_same(*both_ways(rule_of(BEYOND_LOOPS[name]), starts, steps, is_expressible=False))
+
+
+def test_an_empty_variable_takes_part_in_tasks_outside_a_step():
+    optimizer = make("SGD", MAIN, lr=1.0, use_ema=True)
+    weights = [variable(MAIN, np.zeros((0, 3), "f"), "empty"), variable(MAIN, [1.0])]
+    for _ in range(2):
+        step(optimizer, [np.zeros((0, 3), "f"), [1.0]], weights)
+    optimizer.finalize_variable_values(weights)
+    assert values(weights)[1] > -1
+
+
+def test_a_gradient_of_flags_falls_back():
+    steps = [[np.ones((4, 20), bool)]]
+    assert_same(*both_ways("SGD", normal([(4, 20)], 0), steps, is_expressible=False))
 
 
 def test_a_failed_attempt_leaves_no_effect_of_the_rule_s_behind():
@@ -274,14 +292,14 @@ def test_a_rule_that_reads_its_shape_gets_a_loop_for_each():
 
 
 def test_one_loop_serves_all_shapes_and_all_numbers():
-    from tfa_optreg.step.native import loops
+    from tfa_optreg.step.native import loop_code
 
     def stepped(shapes, x):
         optimizer = make("LAMB", MAIN, lr=x, epsilon=x, weight_decay=x, clipnorm=x, cautious=True)
         trained(optimizer, normal(shapes, 0), [normal(shapes, 1)])
 
     stepped([(3,)], 0.1)
-    with mock.patch.object(loops, "module_for", side_effect=loops.module_for) as compiled:
+    with mock.patch.object(loop_code, "module_for", side_effect=loop_code.module_for) as compiled:
         stepped([(5,), (6, 7), (2, 3, 4000)], 0.2)
     assert not compiled.called
 

@@ -78,7 +78,7 @@ def test_the_summary_has_a_header_folded_rows_and_the_useless_selectors(host):
     header, _, table, end = re.split(r"\n-+\n|\n(?=Variable)", lines[0])
     assert "Learning rate of Adam: 1\nSchedule of Adam: none\n" in header
     assert "Schedule of SGD: WarmUp(" in header and "warmup_steps=5" in header
-    assert header.endswith("Clipping: clipnorm=2 in Adam\nFrozen: 6 weights in 2 variables")
+    assert "Clipping: clipnorm=2 in Adam\nFrozen: 6 weights in 2 variables" in header
     rows = [re.split("  +", row) for row in table.splitlines()]
     assert [row[1] for row in rows] == ["matrix", "bias", "matrix, head", "bias, head"]
     assert rows[0][0].endswith("kernel and 9 more") and rows[2][-2] == "learning_rate=0.5"

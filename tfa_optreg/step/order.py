@@ -11,8 +11,8 @@ from tfa_optreg.step import (
     averaging,
     clipping,
     constraints,
+    joint_task,
     metrics,
-    one_pass,
     shared_slots,
     skipping,
     tasks,
@@ -76,9 +76,8 @@ def _update(step: Step, operands: Sequence[Operand]) -> None:
     if step.rule.shared_slots() and moving:
         numbers |= shared_slots.update(step, moving, numbers)
 
-    in_one_pass, others = one_pass.split(step, stepping, numbers)
-    their_sums = one_pass.update(step, in_one_pass, numbers)
-    with metrics.measured(step, without_scales(others), numbers, their_sums):
+    joint_sums, others = joint_task.run_where_it_suits(step, stepping, numbers)
+    with metrics.measured(step, without_scales(others), numbers, joint_sums):
         _move(step, [operand for operand in others if operand.condition is None], numbers)
         for operand in others:
             if operand.condition is not None:
@@ -87,7 +86,7 @@ def _update(step: Step, operands: Sequence[Operand]) -> None:
 
     if step.options.use_ema:
         resting = [operand for operand in operands if operand.gradient is None]
-        averaging.update_averages(step, without_scales(others + resting), done + 1)
+        averaging.update_averages(step, without_scales([*others, *resting]), done + 1)
     step.backend.increment(step.count)
 
 

@@ -151,7 +151,7 @@ class Backend:
         """A scope that puts work on the operand's device."""
         return contextlib.nullcontext()
 
-    def word(self, operand: Operand) -> str:
+    def bits_dtype(self, operand: Operand) -> str:
         """The integer type in which the operand's device works on bits."""
         return "int32"
 
@@ -210,7 +210,7 @@ class Backend:
     def _unpacked_total(self, operand: Operand, total: Array) -> Array:
         if ops.dtype(total) != "int16":
             return total
-        return ops.cast(codec.unpack_bfloat16(total, self.word(operand)), operand.dtype)
+        return ops.cast(codec.unpack_bfloat16(total, self.bits_dtype(operand)), operand.dtype)
 
     def clear_accumulated(self, total: Variable, rows: Variable, mean: Gradient) -> None:
         for variable in (total, rows):

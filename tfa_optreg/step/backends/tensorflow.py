@@ -116,7 +116,7 @@ class TensorFlowBackend(Backend):
         device = device_of(operand.variable)
         return tf.device(device) if device else contextlib.nullcontext()
 
-    def word(self, operand: Operand) -> str:
+    def bits_dtype(self, operand: Operand) -> str:
         # Beside a GPU, TensorFlow does int32 arithmetic on the CPU, and would copy slots there.
         return "int32" if self.inside_xla or _is_on_cpu(operand.variable) else "int64"
 

@@ -46,8 +46,8 @@ class Engine(abc.ABC):
     def accepts(self, job: Job, operand: Operand) -> bool:
         """Whether this engine knows all that the job and the operand ask for, and suits them."""
 
-    def makes_one_loop(self, job: Job, operand: Operand) -> bool:
-        """Whether it computes all of a task's results, its sums too, in one loop over memory."""
+    def gains_from_joining(self, job: Job, operand: Operand) -> bool:
+        """Whether it takes this job, and computes a task's several results side by side."""
         return False
 
     @abc.abstractmethod

@@ -63,8 +63,8 @@ class FirstThatAccepts(Engine):
     def accepts(self, job: Job, operand: Operand) -> bool:
         return any(engine.accepts(job, operand) for engine in self._engines)
 
-    def makes_one_loop(self, job: Job, operand: Operand) -> bool:
-        return any(engine.makes_one_loop(job, operand) for engine in self._engines)
+    def gains_from_joining(self, job: Job, operand: Operand) -> bool:
+        return any(engine.gains_from_joining(job, operand) for engine in self._engines)
 
     def run(self, job: Job, operands: Sequence[Operand]) -> list[Sums]:
         operands_of: dict[Engine, list[Operand]] = {engine: [] for engine in self._engines}

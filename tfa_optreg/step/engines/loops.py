@@ -19,14 +19,14 @@ from tfa_optreg.step.native.symbols import UNKNOWN_ROWS
 from tfa_optreg.step.operand import Operand
 from tfa_optreg.step.tasks import Sums
 
-# TensorFlow takes quadratic time to lock an op's variables.
-MOST_VARIABLES_IN_AN_OP = 32
+# TensorFlow takes quadratic time to lock the operands' variables and slots.
+MOST_OPERANDS_IN_AN_OP = 32
 
 # An op waits for all its gradients, and so keeps them all in memory.
-MOST_WEIGHTS_IN_AN_OP = 2**22
+ELEMENTS_THAT_FILL_AN_OP = 2**22
 
 # Loops get exp, log and the like from the C library, one element at a time. XLA's are faster.
-MOST_WEIGHTS_FOR_SLOW_FUNCTIONS = 2**14
+MOST_ELEMENTS_FOR_SLOW_FUNCTIONS = 2**14
 
 
 class LoopOp(Protocol):
@@ -81,13 +81,13 @@ class LoopsEngine(Engine):
         if sparse.is_sparse(operand.gradient) and not suits_rows:
             return False
         trace = self._trace(job, operand)
-        if trace is None or not all(self._op.takes(spec.dtype) for spec in trace.arrays):
+        if trace is None or not all(map(self._op.takes, trace.program.dtypes)):
             return False
         is_slow = trace.program.has_slow_functions
-        is_large = trace.elements > MOST_WEIGHTS_FOR_SLOW_FUNCTIONS
+        is_large = trace.elements > MOST_ELEMENTS_FOR_SLOW_FUNCTIONS
         return not (is_slow and is_large and self._xla.accepts(job, operand))
 
-    def makes_one_loop(self, job: Job, operand: Operand) -> bool:
+    def gains_from_joining(self, job: Job, operand: Operand) -> bool:
         return self.accepts(job, operand)
 
     def _trace(self, job: Job, operand: Operand) -> Trace | None:
@@ -109,12 +109,12 @@ class LoopsEngine(Engine):
                 alike[device_of(operand.variable), traced.trace.sum_names].append(traced)
         for group in alike.values():
             with self._backend.beside(group[0].operand):
-                sums += [self._run_on_whole(job, part, numbers) for part in _in_parts(group)]
+                sums += [self._run_on_whole(job, batch, numbers) for batch in _in_batches(group)]
         return sums
 
-    def _run_on_whole(self, job: Job, group: Sequence[_Traced], numbers: tf.Tensor) -> Sums:
-        gradients = [operand.gradient for operand, trace in group if trace.gradient is not None]
-        return self._call(job, group, [numbers, *gradients])
+    def _run_on_whole(self, job: Job, batch: Sequence[_Traced], numbers: tf.Tensor) -> Sums:
+        gradients = [operand.gradient for operand, trace in batch if trace.gradient is not None]
+        return self._call(job, batch, [numbers, *gradients])
 
     def _run_on_rows(self, job: Job, traced: _Traced, numbers: tf.Tensor) -> Sums:
         operand = traced.operand
@@ -126,15 +126,15 @@ class LoopsEngine(Engine):
         return sums
 
     def _call(
-        self, job: Job, group: Sequence[_Traced], tensors: list[tf.Tensor], table_rows: int = 0
+        self, job: Job, batch: Sequence[_Traced], tensors: list[tf.Tensor], table_rows: int = 0
     ) -> Sums:
-        traces = tuple(trace for _, trace in group)
-        batch = Batch(traces, job.dtype, len(job.numbers), self._op.threads(), table_rows)
+        traces = tuple(trace for _, trace in batch)
+        request = Batch(traces, job.dtype, len(job.numbers), self._op.threads(), table_rows)
         handles = []
-        for operand, trace in group:
+        for operand, trace in batch:
             variables = {WEIGHT: operand.variable, **operand.slots}
             handles += [cast(tf.Variable, variables[spec.name]).handle for spec in trace.variables]
-        each_sum = self._op(batch, handles, tensors)
+        each_sum = self._op(request, handles, tensors)
         names = traces[0].sum_names
         if not names:
             return {}
@@ -142,18 +142,18 @@ class LoopsEngine(Engine):
         return dict(zip(names, tf.unstack(joint_sums), strict=True))
 
 
-def _in_parts(group: Sequence[_Traced]) -> Iterator[list[_Traced]]:
+def _in_batches(alike: Sequence[_Traced]) -> Iterator[list[_Traced]]:
     """One for each op. They keep the order of the layers, in which their gradients arrive."""
-    part: list[_Traced] = []
-    weights = 0
-    for traced in group:
-        part.append(traced)
-        weights += traced.trace.elements
-        if len(part) == MOST_VARIABLES_IN_AN_OP or weights >= MOST_WEIGHTS_IN_AN_OP:
-            yield part
-            part, weights = [], 0
-    if part:
-        yield part
+    batch: list[_Traced] = []
+    elements = 0
+    for traced in alike:
+        batch.append(traced)
+        elements += traced.trace.elements
+        if len(batch) == MOST_OPERANDS_IN_AN_OP or elements >= ELEMENTS_THAT_FILL_AN_OP:
+            yield batch
+            batch, elements = [], 0
+    if batch:
+        yield batch
 
 
 def _signature(job: Job, operand: Operand) -> Signature:

@@ -36,6 +36,6 @@ def run_one(job: Job, operand: Operand) -> Sums:
     for name, slot in operand.slots.items():
         state[name] = backend.scalar(slot) if name in branching_slots else backend.read(slot)
     inputs = Inputs(weight, backend.values_of(operand.gradient), state, job.arrays)
-    result = perform(job.task, operand.formula, inputs, backend.word(operand))
+    result = perform(job.task, operand.formula, inputs, backend.bits_dtype(operand))
     backend.write_result(operand, result, inputs)
     return result.sums

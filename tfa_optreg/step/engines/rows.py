@@ -41,7 +41,7 @@ class RowsEngine(Engine):
         inputs = self._inputs(job, operand, rows)
         is_real = rows > sparse.PADDING if self._backend.inside_xla else None
         with padding.only_rows(is_real):
-            result = perform(job.task, operand.formula, inputs, self._backend.word(operand))
+            result = perform(job.task, operand.formula, inputs, self._backend.bits_dtype(operand))
         self._store(operand, rows, result)
         return result.sums
 

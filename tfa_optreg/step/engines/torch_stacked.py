@@ -63,7 +63,7 @@ def _update_as_stack(job: Job, operands: Sequence[Operand]) -> None:
 
     def update_one(weight: Array, gradient: Array, state: State) -> tuple[Array, State]:
         inputs = Inputs(weight, gradient, state, job.arrays)
-        result = perform(job.task, first.formula, inputs, backend.word(first))
+        result = perform(job.task, first.formula, inputs, backend.bits_dtype(first))
         return result.weight, dict(result.slots)
 
     def stacked(values: Sequence[Array]) -> torch.Tensor:

@@ -1,12 +1,12 @@
 """Has llvmlite compile modules for this CPU. Their code stays until the process ends."""
 
-import ctypes
 import itertools
 import threading
 from collections.abc import Mapping
 
 import llvmlite.binding as llvm
 
+from tfa_optreg.step.native.lifetime import keep_for_good
 from tfa_optreg.step.native.writing import Module
 
 
@@ -25,7 +25,7 @@ class Compiler:
         )
         # This linker raises for a missing symbol, where the older MCJIT would abort.
         self._linker = llvm.create_lljit_compiler(use_jit_link=True)
-        _keep_for_good(self._linker)
+        keep_for_good(self._linker)
         self._numbers = itertools.count()
         self._lock = threading.Lock()
 
@@ -39,7 +39,7 @@ class Compiler:
             for name in module.exported:
                 library.export_symbol(name)
             linked = library.link(self._linker, f"tfa_optreg{next(self._numbers)}")
-            _keep_for_good(linked)
+            keep_for_good(linked)
             return {name: linked[name] for name in module.exported}
 
     def _object_code(self, module: Module) -> bytes:
@@ -53,8 +53,3 @@ class Compiler:
         builder = llvm.create_pass_builder(self._machine, options)
         builder.getModulePassManager().run(parsed, builder)
         return bytes(self._machine.emit_object(parsed))
-
-
-def _keep_for_good(holder: object) -> None:
-    """Python would free the code as it exits, while another thread may still be running it."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))

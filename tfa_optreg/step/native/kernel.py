@@ -14,7 +14,7 @@ from tfa_optreg.step.native.kernel_call import (
     stop_if_failed,
 )
 from tfa_optreg.step.native.lanes import Memory
-from tfa_optreg.step.native.records import ANY_LENGTH, Input, Plan, Work
+from tfa_optreg.step.native.structs import ANY_LENGTH, Input, OpPlan, Work
 from tfa_optreg.step.native.writing import (
     WORD_BYTES,
     Cell,
@@ -27,7 +27,7 @@ from tfa_optreg.step.native.writing import (
     call_for_int,
     declare,
     divided_up,
-    each,
+    for_each,
     give_back,
     smaller,
     take_ticket,
@@ -61,7 +61,7 @@ def create(construction: Word) -> None:
     candidate = Cell(address_of(f"@{NEWEST_PLAN}")[0])
     found = Cell(0)
     with as_long_as(candidate.get):
-        plan = Plan(candidate.get())
+        plan = OpPlan(candidate.get())
         with when(plan.key.equals(key[0])):
             found.set(plan.address)
         candidate.set(plan.earlier)
@@ -104,7 +104,7 @@ def attempt(call_address: Word) -> None:
 
 def release(this: Call) -> None:
     # The tensors go before the locks, or the next writer would find them shared and copy them.
-    with when(this.tensors), each(this.plan.input_count) as index:
+    with when(this.tensors), for_each(this.plan.input_count) as index:
         call("TF_DeleteTensor", this.tensors[index])  # It takes 0 too.
     call("TF_DeleteTensor", this.output)
     call("TF_ReleaseVariableInputLockHolder", this.locks)
@@ -123,18 +123,18 @@ def _lock_variables(this: Call) -> None:
     input_count = call_for_int("TF_NumInputs", this.context)
     require(this, input_count.equals(plan.input_count), "a loop got the wrong number of inputs.")
     indices = allocate(this, plan.variable_count * 4)
-    with each(plan.input_count) as index:
+    with for_each(plan.input_count) as index:
         is_handle = call_for_int("TF_InputDatatype", this.context, index).equals(_RESOURCE)
         should_be = index < plan.variable_count
         require(this, is_handle.equals(should_be), "a loop got the wrong number of variables.")
         with when(is_handle):
             Memory.at(indices, "int32").store(index, lanes.counting_from(index, 1))
-    is_exclusive = 1
+    is_exclusive, is_sparse = 1, plan.table_rows > 0
     call(
         "TF_MaybeLockVariableInputMutexesInOrder",
         this.context,
         is_exclusive,
-        plan.table_rows > 0,
+        is_sparse,
         indices,
         plan.variable_count,
         address_of("@copy_tensor"),
@@ -148,7 +148,7 @@ def _fetch_inputs(this: Call) -> None:
     plan = this.plan
     this.data = allocate(this, plan.input_count * WORD_BYTES)
     this.tensors = allocate_zeros(this, plan.input_count * WORD_BYTES)
-    with each(plan.input_count) as index:
+    with for_each(plan.input_count) as index:
         with when(index < plan.variable_count):
             _fetch_variable(this, index)
         with when(index >= plan.variable_count):
@@ -163,13 +163,14 @@ def _fetch_inputs(this: Call) -> None:
 def _fetch_variable(this: Call, index: Word) -> None:
     """If an earlier read still uses the variable's memory, the variable gets a copy to change."""
     is_locked, is_variant = 1, 0
+    is_sparse = this.plan.table_rows > 0
     call(
         "TF_GetInputTensorFromVariable",
         this.context,
         index,
         is_locked,
         is_variant,
-        this.plan.table_rows > 0,
+        is_sparse,
         address_of("@copy_tensor"),
         this.tensors.at(index),
         this.status,
@@ -212,7 +213,7 @@ def _allocate_output(this: Call) -> None:
 def _run_passes(this: Call) -> None:
     plan = this.plan
     elements = Cell(0)
-    with each(plan.work_count) as index:
+    with for_each(plan.work_count) as index:
         work = Work.in_array(this.works, index)
         _prepare(this, work)
         elements.set(elements.get() + work.elements)
@@ -220,13 +221,13 @@ def _run_passes(this: Call) -> None:
     helpers = allocate(this, plan.threads * WORD_BYTES)
 
     # Nothing can fail from here on.
-    with each(plan.pass_count) as number:
+    with for_each(plan.pass_count) as number:
         this.pass_number = number
         _take_chunks_together(this, helpers, helper_count)
-        with each(plan.work_count) as index:
+        with for_each(plan.work_count) as index:
             work = Work.in_array(this.works, index)
             with when(number < work.pass_count):
-                call(work.loops[number * 2 + 1], work.address)
+                call(work.finish_functions[number], work.address)
                 work.next_chunk = word(0)
 
 
@@ -246,23 +247,23 @@ def _take_chunks_together(this: Call, helpers: Word, helper_count: Word) -> None
     A new thread inherits how this one treats subnormals. If none starts, this one does all.
     """
     started = Cell(0)
-    with each(helper_count):
+    with for_each(helper_count):
         place = helpers.at(started.get())
         error = call_for_int("pthread_create", place, 0, address_of("@take_chunks"), this.address)
         started.set(started.get() + error.equals(0))
     call("take_chunks", this.address)
-    with each(started.get()) as index:
+    with for_each(started.get()) as index:
         call("pthread_join", helpers[index], 0)
 
 
 def take_chunks(call_address: Word) -> None:
     """Runs the present pass on each chunk that no other thread has taken."""
     this = Call(call_address)
-    with each(this.plan.work_count) as index:
+    with for_each(this.plan.work_count) as index:
         work = Work.in_array(this.works, index)
         with when(this.pass_number < work.pass_count):
             tickets = work.address_of("next_chunk")
             chunk = Cell(take_ticket(tickets))
             with as_long_as(lambda: chunk.get() < work.chunk_count):
-                call(work.loops[this.pass_number * 2], work.address, chunk.get())
+                call(work.chunk_functions[this.pass_number], work.address, chunk.get())
                 chunk.set(take_ticket(tickets))

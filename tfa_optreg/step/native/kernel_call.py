@@ -1,8 +1,8 @@
 """One call of the op: what it holds, how it fails, and how it gets memory."""
 
-from tfa_optreg.step.native.records import Plan
+from tfa_optreg.step.native.structs import OpPlan
 from tfa_optreg.step.native.writing import (
-    Record,
+    Struct,
     Word,
     WordOrInt,
     c_string,
@@ -21,7 +21,7 @@ RESOURCE_EXHAUSTED = 8
 _CACHE_LINE = 64
 
 
-class Call(Record):
+class Call(Struct):
     """It starts as zeros, and `kernel.release` frees whatever is not 0, however the call ends.
 
     Attributes:
@@ -44,8 +44,8 @@ class Call(Record):
     pass_number: Word
 
     @property
-    def plan(self) -> Plan:
-        return Plan(self.plan_address)
+    def plan(self) -> OpPlan:
+        return OpPlan(self.plan_address)
 
 
 def require(this: Call, condition: Word, message: str, code: int = INVALID_ARGUMENT) -> None:

@@ -3,8 +3,8 @@
 from tfa_optreg.step.native import lanes
 from tfa_optreg.step.native.kernel_call import Call, allocate, allocate_zeros, require
 from tfa_optreg.step.native.lanes import Memory
-from tfa_optreg.step.native.records import Work
-from tfa_optreg.step.native.writing import WORD_BYTES, Cell, Word, as_long_as, call, each, when
+from tfa_optreg.step.native.structs import Work
+from tfa_optreg.step.native.writing import WORD_BYTES, Cell, Word, as_long_as, call, for_each, when
 
 _SCRAMBLER = 0x2545F4914F6CDD1D  # Odd, so that rows at regular distances get unlike hashes.
 
@@ -62,7 +62,7 @@ def _sum_repeated_rows(this: Call, rows: _DistinctRows) -> None:
 
     rows.make_room(this, given_count)
     places = allocate(this, given_count * WORD_BYTES)
-    with each(given_count) as index:
+    with for_each(given_count) as index:
         row = this.data[rows_index][index]
         is_inside = (row >= 0) & (row < plan.table_rows)
         require(this, is_inside, "a sparse gradient has a row outside its variable.")
@@ -72,7 +72,7 @@ def _sum_repeated_rows(this: Call, rows: _DistinctRows) -> None:
     sums = allocate_zeros(this, rows.count.get() * row_bytes)
     values = this.data[values_index]
     for dtype in ("float32", "float64"):
-        with when(plan.dtype_bytes.equals(lanes.bytes_of(dtype))), each(given_count) as index:
+        with when(plan.dtype_bytes.equals(lanes.bytes_of(dtype))), for_each(given_count) as index:
             total = Memory.at(sums + places[index] * row_bytes, dtype)
             _add(total, Memory.at(values + index * row_bytes, dtype), plan.row_length)
     this.data[values_index] = sums

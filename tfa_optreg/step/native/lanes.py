@@ -14,7 +14,7 @@ from tfa_optreg.step.native.writing import (
     WordOrInt,
     computed,
     declare,
-    each,
+    for_each,
     on_stack,
     word,
     write,
@@ -90,9 +90,9 @@ def _is_float(dtype: str) -> bool:
 def for_all(count: Word, body: Callable[[Word, int], None]) -> None:
     """Writes `body(index, lanes)` twice: for full lanes, and for the elements that are left."""
     in_full_lanes = count & -LANES
-    with each(in_full_lanes, step=LANES) as index:
+    with for_each(in_full_lanes, step=LANES) as index:
         body(index, LANES)
-    with each(count, start=in_full_lanes) as index:
+    with for_each(count, start=in_full_lanes) as index:
         body(index, 1)
 
 

@@ -102,38 +102,49 @@ def _reductions_before(program: Program, counted: Callable[[Instruction], bool])
 
 
 def _pass(program: Program, reductions: list[int], stores: list[tuple[int, int]]) -> Pass:
-    instructions = program.instructions
-    waits = _reductions_before(program, counted=is_within_row)
     results = [_reduced(program, index) for index in reductions] + [value for _, value in stores]
     needed = needed_for(program, results)
+    sweeps = _sweeps(program, needed, results, reductions)
+    placed = {index for sweep in sweeps for index in sweep.before + sweep.reductions}
+    for_rows = with_extent(program, needed, Extent.ROW)
+    after_sweeps = [index for index in for_rows if index not in placed]
+    scalars = with_extent(program, needed, Extent.WHOLE)
+    return Pass(scalars, sweeps, after_sweeps, reductions, stores)
+
+
+def _sweeps(
+    program: Program, needed: list[int], results: list[int], across_rows: list[int]
+) -> list[Sweep]:
+    """A reduction within the row takes the first sweep that it can. The results take the last."""
+    instructions = program.instructions
+    first_possible = _reductions_before(program, counted=is_within_row)
     for_rows = with_extent(program, needed, Extent.ROW)
     within_row = [index for index in for_rows if is_within_row(instructions[index])]
     once_a_row = [index for index in for_rows if index not in within_row]
     for_elements = with_extent(program, results, Extent.ELEMENT)
-    last = max([0, *(waits[index] for index in within_row + for_elements)])
+    last = max([0, *(first_possible[index] for index in within_row + for_elements)])
 
+    outside_sweeps = set(with_extent(program, needed, Extent.WHOLE, Extent.ROW))
+    kept: set[int] = set()
     sweeps = []
-    known = set(with_extent(program, needed, Extent.WHOLE, Extent.ROW))
     for number in range(last + 1):
-        own_reductions = [index for index in within_row if waits[index] == number]
-        own_results = [_reduced(program, index) for index in own_reductions]
+        reductions = [index for index in within_row if first_possible[index] == number]
+        wanted = [_reduced(program, index) for index in reductions]
         if number == last:
-            own_results += for_elements
-            own_reductions += with_extent(program, reductions, Extent.COLUMN)
-        used = with_extent(program, needed_for(program, own_results, known), *_WITHIN_ROWS)
+            wanted += for_elements
+            reductions += with_extent(program, across_rows, Extent.COLUMN)
+        sources = needed_for(program, wanted, known=outside_sweeps | kept)
+        used = with_extent(program, sources, *_WITHIN_ROWS)
         sweep = Sweep(
-            before=[index for index in once_a_row if waits[index] == number],
-            recalled=[index for index in used if index in known],
-            computed=[index for index in used if index not in known],
-            reductions=own_reductions,
+            before=[index for index in once_a_row if first_possible[index] == number],
+            recalled=[index for index in used if index in kept],
+            computed=[index for index in used if index not in kept],
+            reductions=reductions,
         )
         sweeps.append(sweep)
         if program.has_short_rows:  # Otherwise a later sweep computes them again.
-            known.update(index for index in used if _is_worth_keeping(instructions[index]))
-
-    after_sweeps = [index for index in once_a_row if waits[index] > last]
-    scalars = with_extent(program, needed, Extent.WHOLE)
-    return Pass(scalars, sweeps, after_sweeps, reductions, stores)
+            kept.update(index for index in used if _is_worth_keeping(instructions[index]))
+    return sweeps
 
 
 def _reduced(program: Program, reduction: int) -> int:

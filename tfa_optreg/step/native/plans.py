@@ -7,9 +7,10 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tfa_optreg.step.native import lanes, loops
+from tfa_optreg.step.native import lanes, loop_code
+from tfa_optreg.step.native.lifetime import keep_for_good
 from tfa_optreg.step.native.program import GRADIENT, ArraySpec, Extent, Program, Trace
-from tfa_optreg.step.native.records import ANY_LENGTH, Input, Plan, Work
+from tfa_optreg.step.native.structs import ANY_LENGTH, Input, OpPlan, Work
 from tfa_optreg.step.native.symbols import UNKNOWN_ROWS
 from tfa_optreg.step.native.writing import Module
 
@@ -24,6 +25,7 @@ class Batch(NamedTuple):
 
     The op's inputs are each trace's variables, the numbers as one vector, and then the gradient
     of each trace that uses one. A lazy step has one trace, and ends with the values and the rows.
+    No variable may come twice.
 
     Attributes:
         table_rows: In a lazy step, how many rows the variable has. Otherwise 0.
@@ -34,6 +36,13 @@ class Batch(NamedTuple):
     number_count: int
     threads: int
     table_rows: int = 0
+
+
+class _Code(NamedTuple):
+    """The addresses of a program's functions, with one of each kind for each pass."""
+
+    chunks: list[int]
+    finishes: list[int]
 
 
 class Plans:
@@ -54,7 +63,7 @@ class Plans:
         self._compile = compile
         self._dtype_codes = dtype_codes
         self._keys: dict[Batch, int] = {}
-        self._loops: dict[Program, list[int]] = {}
+        self._code: dict[Program, _Code] = {}
         self._lock = threading.Lock()
 
     def key_for(self, batch: Batch) -> int:
@@ -83,10 +92,10 @@ class Plans:
         sum_count = 0
         for position, trace in enumerate(batch.traces):
             arrays = [index_of[position, spec.name] for spec in trace.arrays]
-            works += self._work(trace, arrays, first_sum=sum_count)
+            works += self._work(trace, arrays, first_sum=sum_count, is_lazy=batch.table_rows > 0)
             sum_count += len(trace.sum_names)
 
-        return Plan.words(
+        return OpPlan.words(
             key=key,
             earlier=self.newest.value,
             inputs=_for_good([word for words in inputs for word in words]),
@@ -94,7 +103,7 @@ class Plans:
             variable_count=len(variables),
             works=_for_good(works),
             work_count=len(batch.traces),
-            pass_count=max(len(self._loops_of(trace.program)) // 2 for trace in batch.traces),
+            pass_count=max(len(self._code_of(trace.program).chunks) for trace in batch.traces),
             sum_count=sum_count,
             dtype=self._dtype_codes[batch.dtype],
             dtype_bytes=lanes.bytes_of(batch.dtype),
@@ -117,30 +126,35 @@ class Plans:
             return []
         return [self._input(trace.gradient.dtype, trace.elements)]
 
-    def _work(self, trace: Trace, arrays: list[int], first_sum: int) -> list[int]:
-        scalars = loops.reductions_across_rows(trace.program, Extent.WHOLE)
-        vectors = loops.reductions_across_rows(trace.program, Extent.COLUMN)
+    def _work(self, trace: Trace, arrays: list[int], first_sum: int, is_lazy: bool) -> list[int]:
+        scalars = loop_code.reductions_across_rows(trace.program, Extent.WHOLE)
+        vectors = loop_code.reductions_across_rows(trace.program, Extent.COLUMN)
         fewest_rows = _FEWEST_ROWS_FOR_COLUMN_RESULTS if vectors else 1
-        functions = self._loops_of(trace.program)
+        code = self._code_of(trace.program)
         return Work.words(
-            loops=_for_good(functions),
-            pass_count=len(functions) // 2,
+            chunk_functions=_for_good(code.chunks),
+            finish_functions=_for_good(code.finishes),
+            pass_count=len(code.chunks),
             arrays=_for_good(arrays),
-            elements=trace.elements % 2**63,  # A lazy step sets its own.
+            elements=0 if is_lazy else trace.elements,  # A lazy step counts its own.
             columns=trace.columns,
             rows_in_chunk=max(_ELEMENTS_IN_A_CHUNK // trace.columns, fewest_rows),
             partial_words=len(scalars) + len(vectors) * trace.columns,
             first_sum=first_sum,
         )
 
-    def _loops_of(self, program: Program) -> list[int]:
-        if program not in self._loops:
-            self._loops[program] = list(self._compile(loops.module_for(program)).values())
-        return self._loops[program]
+    def _code_of(self, program: Program) -> _Code:
+        if program not in self._code:
+            addresses = self._compile(loop_code.module_for(program))
+            self._code[program] = _Code(
+                chunks=[addresses[name] for name in addresses if name.startswith("chunk")],
+                finishes=[addresses[name] for name in addresses if name.startswith("finish")],
+            )
+        return self._code[program]
 
 
 def _for_good(words: Sequence[int]) -> int:
-    """The address of these words, in memory that outlasts even Python's exit."""
+    """The address of these words, in memory that is never freed."""
     array = (ctypes.c_int64 * len(words))(*words)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(array))
+    keep_for_good(array)
     return ctypes.addressof(array)

@@ -1,6 +1,6 @@
 """`Program`: what a task computes, without the shapes, so that one loop serves many variables.
 
-A program sees its variable as a table. Its rows are what the task reduces separately: a matrix's
+A program sees its variable as a grid. Its rows are what the task reduces separately: a matrix's
 rows, or the blocks of 8-bit state. A task that has no such thing may be cut into rows anywhere.
 In a lazy step, each of the variable's rows is a whole number of the program's.
 """
@@ -87,6 +87,10 @@ class Program:
         return hash(self.instructions)
 
     @functools.cached_property
+    def dtypes(self) -> frozenset[str]:
+        return frozenset(instruction.dtype for instruction in self.instructions)
+
+    @functools.cached_property
     def has_slow_functions(self) -> bool:
         """Whether it calls the C library for each element."""
         for_elements = [each for each in self.instructions if each.extent is Extent.ELEMENT]
@@ -141,6 +145,8 @@ class Trace(NamedTuple):
 
 def trace(signature: Signature) -> Trace:
     """Performs the task on symbols. It raises `Inexpressible`, or whatever the task raises."""
+    if 0 in signature.sizes:
+        raise Inexpressible("its variable is empty")
     inputs = {
         spec.name: _input(spec, index, signature.sizes)
         for index, spec in enumerate(signature.arrays)
@@ -177,6 +183,8 @@ def _performed(signature: Signature, inputs: Mapping[str, Symbol]) -> Result:
 
 
 def _input(spec: ArraySpec, index: int, variable: Sizes) -> Symbol:
+    if spec.dtype == "bool":
+        raise Inexpressible("it is given flags, which have a byte each in memory but a bit in LLVM")
     span = _likely_span(spec.sizes, variable)
     return Symbol(Node("array", (), spec.dtype, span, index), spec.sizes)
 
@@ -227,6 +235,10 @@ def _in_order(results: Iterable[Node]) -> list[Node]:
 
 
 def _row_length(nodes: Iterable[Node], elements: int) -> int:
+    """Loops index an array by its extent alone, so this also keeps them within their arrays.
+
+    It raises unless every span is that of the whole, the rows, the columns or the elements.
+    """
     spans = {node.span for node in nodes} - {SCALAR, Span(elements, 1)}
     if not spans:
         is_lazy = elements % UNKNOWN_ROWS == 0
@@ -235,7 +247,7 @@ def _row_length(nodes: Iterable[Node], elements: int) -> int:
     columns = length if stride == 1 else stride
     is_cut = columns > 0 and elements % columns == 0 and columns % UNKNOWN_ROWS != 0
     if not is_cut or not spans <= {Span(columns, 1), Span(elements // columns, columns)}:
-        raise Inexpressible("its arrays do not divide into one table's rows and columns")
+        raise Inexpressible("its arrays do not divide into one grid's rows and columns")
     return columns
 
 
@@ -265,6 +277,7 @@ class _Listing:
         if reduced is Extent.COLUMN:
             raise Inexpressible("it reduces what it has for each column")
         if reduced is Extent.ELEMENT and extent is Extent.WHOLE:
+            # Each row is reduced first, and then the rows' results are.
             within_rows = self._add(instruction._replace(extent=Extent.ROW))
             return instruction._replace(operands=(within_rows,))
         return instruction

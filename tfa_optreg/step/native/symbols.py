@@ -176,6 +176,8 @@ def where(condition: Argument, x: Argument, y: Argument) -> Symbol:
 
 def constant(number: Number, dtype: str, like: Symbol | None = None) -> Symbol:
     """A scalar, or an array shaped as `like`."""
+    if dtype == "bfloat16":
+        raise Inexpressible("it has a constant in bfloat16, of which a loop knows only the bits")
     value = np.asarray(number).astype(dtype, casting="same_kind").item()
     if dtype not in FLOATS and value != number:
         raise Inexpressible(f"{number} does not fit in {dtype}")

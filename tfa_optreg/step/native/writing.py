@@ -1,8 +1,8 @@
 """Writes functions in LLVM's language by running Python ones.
 
 Inside `Module.define`, nothing is computed. An operation on a `Word` writes an instruction,
-`with when(...)` writes an `if`, and `with each(...)` writes a `for`. A Python `if`, `for` or call
-happens once, while writing.
+`with when(...)` writes an `if`, and `with for_each(...)` writes a `for`. A Python `if`, `for` or
+call happens once, while writing.
 
 A word is a 64-bit integer, and serves as a number, a flag or an address. Every function takes and
 returns words, which is how 64-bit Linux passes C's integers and pointers too.
@@ -190,12 +190,12 @@ class Cell:
         write(f"store i64 {value}, ptr {self._pointer}")
 
 
-# Records
+# Structs
 
-_Record = TypeVar("_Record", bound="Record")
+_Struct = TypeVar("_Struct", bound="Struct")
 
 
-class Record:
+class Struct:
     """Named words in memory. A subclass annotates them, and native code sees them as attributes."""
 
     address: Word
@@ -213,12 +213,12 @@ class Record:
 
     @classmethod
     def words(cls, **values: int) -> list[int]:
-        """For Python to make such a record. What is not given is 0."""
+        """For Python to make such a struct. What is not given is 0."""
         given = dict.fromkeys(cls.names(), 0) | values
         return [given[name] for name in cls.names()]
 
     @classmethod
-    def in_array(cls: type[_Record], start: Word, index: WordOrInt) -> _Record:
+    def in_array(cls: type[_Struct], start: Word, index: WordOrInt) -> _Struct:
         return cls(start + word(index) * cls.bytes())
 
     def address_of(self, name: str) -> Word:
@@ -259,7 +259,7 @@ def as_long_as(condition: Callable[[], Word]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def each(stop: WordOrInt, start: WordOrInt = 0, step: int = 1) -> Iterator[Word]:
+def for_each(stop: WordOrInt, start: WordOrInt = 0, step: int = 1) -> Iterator[Word]:
     """A loop over `range(start, stop, step)`."""
     index = Cell(start)
     with as_long_as(lambda: index.get() < stop):

@@ -1,22 +1,22 @@
 """What Python tells the op, and what the op tells a loop. Every field is a word."""
 
-from tfa_optreg.step.native.writing import Record, Word
+from tfa_optreg.step.native.writing import Struct, Word
 
 # An `Input.length` that only the running step knows.
 ANY_LENGTH = -1
 
 
-class Plan(Record):
-    """All that one op does. Its inputs are variables, then the numbers, then other tensors.
+class OpPlan(Struct):
+    """All that one op does. Its inputs are variables (slots too), the numbers, and other tensors.
 
     Attributes:
         earlier: The plan that was registered before this one, or 0.
         inputs: An array of `Input`.
-        works: An array of `Work`, with one for each weight.
+        works: An array of `Work`, with one for each operand.
         dtype: TensorFlow's code for the working type.
         dtype_bytes: The size of that type.
         threads: How many may share the work.
-        table_rows: 0, unless the step is lazy. It then has one weight with this many rows, and its
+        table_rows: 0, unless the step is lazy. It then has one operand with this many rows, and its
             last two inputs are the gradient's values and rows.
         row_length: How many elements each of those rows has.
     """
@@ -37,18 +37,19 @@ class Plan(Record):
     row_length: Word
 
 
-class Input(Record):
+class Input(Struct):
     """What one of the op's inputs must be."""
 
     dtype: Word
     length: Word
 
 
-class Work(Record):
-    """The task for one weight. Each call has its own copy, and fills in the fields from `data` on.
+class Work(Struct):
+    """The task for one operand. Each call has its own copy, and fills in the fields from `data` on.
 
     Attributes:
-        loops: Two functions for each pass. See `loops.py`.
+        chunk_functions: One for each pass. See `loop_code.py`.
+        finish_functions: Likewise.
         arrays: For each of the program's arrays, the index of the op's input.
         partial_words: The size of a chunk's partial results.
         first_sum: Where its sums begin in the op's output.
@@ -58,7 +59,8 @@ class Work(Record):
         rows_in_given_row: How many of the program's rows each of those is.
     """
 
-    loops: Word
+    chunk_functions: Word
+    finish_functions: Word
     pass_count: Word
     arrays: Word
     elements: Word

@@ -15,8 +15,8 @@ from tfa_optreg.step.native import lanes, passes
 from tfa_optreg.step.native.lanes import LANES, Memory, Value
 from tfa_optreg.step.native.passes import Pass, Sweep, with_extent
 from tfa_optreg.step.native.program import SHORT_ROW, Extent, Program
-from tfa_optreg.step.native.records import Work
-from tfa_optreg.step.native.writing import Module, Word, divided_up, each, smaller, word
+from tfa_optreg.step.native.structs import Work
+from tfa_optreg.step.native.writing import Module, Word, divided_up, for_each, smaller, word
 
 Values = dict[int, Value]  # By the instructions' indices.
 
@@ -28,10 +28,10 @@ _ROWS_AHEAD = 6
 def module_for(program: Program) -> Module:
     module = Module()
     all_passes = passes.passes_of(program)
-    for number, one in enumerate(all_passes):
+    for number, this_pass in enumerate(all_passes):
         is_last = number == len(all_passes) - 1
-        module.define(functools.partial(_chunk, program, one), f"chunk{number}")
-        module.define(functools.partial(_finish, program, one, is_last), f"finish{number}")
+        module.define(functools.partial(_chunk, program, this_pass), f"chunk{number}")
+        module.define(functools.partial(_finish, program, this_pass, is_last), f"finish{number}")
     return module
 
 
@@ -41,25 +41,25 @@ def reductions_across_rows(program: Program, extent: Extent) -> list[int]:
     return with_extent(program, across, extent)
 
 
-def _chunk(program: Program, one: Pass, work: Word, index: Word) -> None:
+def _chunk(program: Program, this_pass: Pass, work: Word, index: Word) -> None:
     frame = _Frame(program, Work(work))
-    partials = {each: frame.partial(each, index + 1) for each in one.reductions}
+    partials = {each: frame.partial(each, index + 1) for each in this_pass.reductions}
     for reduction, partial in partials.items():
         frame.reset(reduction, partial)
-    recalled = sorted({each for sweep in one.sweeps for each in sweep.recalled})
+    recalled = sorted({each for sweep in this_pass.sweeps for each in sweep.recalled})
     kept = {each: Memory.on_stack(SHORT_ROW, frame.dtype(each)) for each in recalled}
-    scalars = frame.evaluated(one.scalars, {})
+    scalars = frame.evaluated(this_pass.scalars, {})
 
     first_row = index * frame.work.rows_in_chunk
     row_count = divided_up(frame.elements, frame.columns)
-    with each(smaller(first_row + frame.work.rows_in_chunk, row_count), first_row) as row:
+    with for_each(smaller(first_row + frame.work.rows_in_chunk, row_count), first_row) as row:
         frame.prefetch_tables(smaller(row + _ROWS_AHEAD, row_count - 1))
-        _Row(frame.with_tables_at(row), one, row, partials, kept).write(scalars)
+        _Row(frame.with_tables_at(row), this_pass, row, partials, kept).write(scalars)
 
 
-def _finish(program: Program, one: Pass, is_last: bool, work: Word) -> None:
+def _finish(program: Program, this_pass: Pass, is_last: bool, work: Word) -> None:
     frame = _Frame(program, Work(work))
-    for reduction in one.reductions:
+    for reduction in this_pass.reductions:
         _join_partials(frame, reduction)
     if is_last:
         _write_results_without_rows(frame)
@@ -68,9 +68,9 @@ def _finish(program: Program, one: Pass, is_last: bool, work: Word) -> None:
 def _join_partials(frame: "_Frame", reduction: int) -> None:
     total = frame.partial(reduction, word(0))
     frame.reset(reduction, total)
-    with each(frame.work.chunk_count) as chunk:
+    with for_each(frame.work.chunk_count) as chunk:
         part = frame.partial(reduction, chunk + 1)
-        with each(frame.length(reduction)) as index:
+        with for_each(frame.length(reduction)) as index:
             total.combine(index, frame.combining(reduction), part.load(index))
 
 
@@ -82,7 +82,7 @@ def _write_results_without_rows(frame: "_Frame") -> None:
     needed = passes.needed_for(program, results)
     scalars = frame.evaluated(with_extent(program, needed, Extent.WHOLE), {})
     if for_columns:
-        with each(frame.columns) as column:
+        with for_each(frame.columns) as column:
             in_column = with_extent(program, needed, Extent.COLUMN)
             values = frame.evaluated(in_column, scalars, {Extent.COLUMN: column})
             for array, value in for_columns:
@@ -126,7 +126,7 @@ class _Frame:
         """The CPU cannot foresee which of a table's rows comes next."""
         for array, row_length in self._table_row_lengths.items():
             start = self.arrays[array].shifted(self._stored(row) * row_length)
-            with each(smaller(row_length, SHORT_ROW), step=LANES) as column:
+            with for_each(smaller(row_length, SHORT_ROW), step=LANES) as column:
                 start.prefetch(column)
 
     def _stored(self, row: Word) -> Word:
@@ -167,7 +167,7 @@ class _Frame:
         return lanes.neutral(self.combining(reduction), self.dtype(reduction))
 
     def reset(self, reduction: int, partial: Memory) -> None:
-        with each(self.length(reduction)) as index:
+        with for_each(self.length(reduction)) as index:
             partial.store(index, self.neutral(reduction))
 
     def evaluated(
@@ -184,10 +184,10 @@ class _Frame:
         values = dict(known)
         for index in indices:
             position = (positions or {}).get(self.program.instructions[index].extent, word(0))
-            values[index] = self._value(index, values, position, lane_count)
+            values[index] = self._result_of(index, values, position, lane_count)
         return values
 
-    def _value(self, index: int, values: Values, position: Word, lane_count: int) -> Value:
+    def _result_of(self, index: int, values: Values, position: Word, lane_count: int) -> Value:
         instruction = self.program.instructions[index]
         operation, dtype = instruction.operation, instruction.dtype
         if operation == "array":
@@ -222,19 +222,19 @@ class _Row:
 
     Args:
         partials: The chunk's part of each reduction across rows.
-        kept: Room for what one sweep keeps for a later one.
+        kept: Room for what one sweep keeps for a later this_pass.
     """
 
     def __init__(
         self,
         frame: _Frame,
-        one: Pass,
+        this_pass: Pass,
         row: Word,
         partials: dict[int, Memory],
         kept: dict[int, Memory],
     ) -> None:
         self._frame = frame
-        self._pass = one
+        self._pass = this_pass
         self._row = row
         self._partials = partials
         self._kept = kept

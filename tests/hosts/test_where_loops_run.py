@@ -102,6 +102,27 @@ def test_xla_around_the_step_gets_no_loop():
     )
 
 
+@pytest.mark.parametrize(("shape", "rows"), [((2, 3), [0, 1, 2]), ((2, 2), [[0], [1]])])
+def test_a_sparse_gradient_of_a_wrong_shape_that_only_the_step_sees(shape, rows):
+    weight = variable(MAIN, np.zeros((3, 2), "float32"))
+    optimizer = make("Adagrad", MAIN, jit_compile="native")
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None]), tf.TensorSpec(None, "int32")])
+    def take_step(given, rows):
+        optimizer.apply_gradients([(tf.IndexedSlices(given, rows), weight)])
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?i)shape"):
+        take_step(tf.ones(shape), tf.constant(rows))
+    assert not values([weight])[0].any()
+
+
+@pytest.mark.parametrize("wish", [True, "native"])
+def test_the_summary_says_what_a_user_s_function_needs(wish):
+    optimizer = make("SGD", MAIN, jit_compile=wish)
+    optimizer.build([variable(MAIN, [1.0])])
+    assert ('needs jit_compile="native"' in summary_of(optimizer)) == (wish is True)
+
+
 def test_a_wrapper_follows_its_inner_optimizer():
     inner = make("SGD", MAIN, lr=0.5, jit_compile="native")
     graph = traced_step(support.space(MAIN).MovingAverage(inner))

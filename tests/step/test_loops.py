@@ -244,6 +244,9 @@ BEYOND_LOOPS = {
         w - ops.cast(ops.ones_like(ops.cast(g, "bfloat16")), "float32")
     ),
     "unknown type": lambda w, g: w - ops.cast(ops.cast(ops.abs(g) * 9, "uint32"), "float32"),
+    "is_tensor": lambda w, g: w - (tf.nn.relu(g) if tf.is_tensor(g) else g),
+    "isinstance": lambda w, g: w - (tf.nn.relu(g) if isinstance(g, tf.Tensor) else g),
+    "hasattr": lambda w, g: w - (g if hasattr(g, "device") else -g),
     "cond": lambda w, g: ops.cond(ops.sum(g) > 0, lambda: w - g, lambda: w + g),
 }
 

@@ -25,7 +25,8 @@ def library_of(*values: Array) -> ModuleType:
     """The module with the array functions for these values: NumPy, unless one is a framework's."""
     for value in values:
         sample = value[0] if isinstance(value, list) else value
-        library = _library_of_class(sample.__class__)
+        cls: type = type(sample)
+        library = _library_of_class(cls)
         if library is not None:
             return library
     return np

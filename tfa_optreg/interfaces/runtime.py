@@ -53,7 +53,7 @@ class Runtime(abc.ABC):
         """What the machine, the program's settings and the present graph let us compile with."""
         return Compilers()
 
-    def compiling_in_words(self, variables: Sequence[Variable], is_wanted: bool) -> str | None:
+    def compiling_in_words(self, variables: Sequence[Variable], wish: bool | str) -> str | None:
         """How `fit` would compile these variables' step, or None where that is Keras's affair."""
         return None
 

@@ -44,16 +44,18 @@ def steps_for(
 
 
 def _compilers(root: Stepper) -> choice.Compilers:
-    if not wants_compiling(root):
+    wish = joint_jit_compile(root)
+    if not wish:
         return choice.Compilers()
+    return root.runtime.compilers(loops_in_any_function=wish == "native")
+
+
+def joint_jit_compile(root: Stepper) -> bool | str:
+    """False if any optimizer in the tree has that, or else "native" if any has that."""
     wishes = [stepper.settings.options.jit_compile for stepper in root.steppers()]
-    return root.runtime.compilers(loops_in_any_function="native" in wishes)
-
-
-def wants_compiling(root: Stepper) -> bool:
-    if getattr(root.surroundings.model(), "run_eagerly", False):
+    if not all(wishes) or getattr(root.surroundings.model(), "run_eagerly", False):
         return False
-    return all(stepper.settings.options.jit_compile for stepper in root.steppers())
+    return "native" if "native" in wishes else True
 
 
 def run_task(stepper: Stepper, task: Task, records: Sequence[Record]) -> Op:

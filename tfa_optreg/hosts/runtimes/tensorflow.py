@@ -50,13 +50,14 @@ class TensorFlowRuntime(Runtime):
         has_loops = takes_our_op and loops.suit_present_graph(loops_in_any_function)
         return Compilers(not devices.may_need_determinism(), loops.op() if has_loops else None)
 
-    def compiling_in_words(self, variables: Sequence[Variable], is_wanted: bool) -> str:
-        if not is_wanted or tf.config.functions_run_eagerly():
+    def compiling_in_words(self, variables: Sequence[Variable], wish: bool | str) -> str:
+        if not wish or tf.config.functions_run_eagerly():
             return "none, because of jit_compile=False or eager execution"
         in_use = sorted({device_of(copy) for each in variables for copy in copies_of(each)})
         problem = "this is a v1 graph" if self.in_v1_graph() else loops.problem_on(in_use)
         if problem is None:
-            return "native loops"
+            limit = "" if wish == "native" else '. Your own tf.function needs jit_compile="native"'
+            return f"native loops for what they can compute{limit}"
         has_xla = not devices.may_need_determinism() and all(map(devices.xla_works, in_use))
         return f"{'XLA' if has_xla else 'none'}. There are no native loops, because {problem}"
 

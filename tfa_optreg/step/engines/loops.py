@@ -120,8 +120,10 @@ class LoopsEngine(Engine):
         operand = traced.operand
         # The op sums repeated rows itself. A graph then drops the ops that would have done so.
         gradient = operand.gradient if operand.given_rows is None else operand.given_rows
-        tensors = [numbers, tf.cast(gradient.values, job.dtype), tf.cast(gradient.indices, "int64")]
-        sums = self._call(job, [traced], tensors, table_rows=ops.shape(operand.variable)[0])
+        table_rows, *row_shape = ops.shape(operand.variable)
+        values = _with_shape(tf.cast(gradient.values, job.dtype), [None, *row_shape])
+        rows = _with_shape(tf.cast(gradient.indices, "int64"), [None])
+        sums = self._call(job, [traced], [numbers, values, rows], table_rows)
         sparse.allow_plain_reads(operand.variable)
         return sums
 
@@ -140,6 +142,11 @@ class LoopsEngine(Engine):
             return {}
         joint_sums = tf.reduce_sum(tf.reshape(each_sum, (len(traces), len(names))), axis=0)
         return dict(zip(names, tf.unstack(joint_sums), strict=True))
+
+
+def _with_shape(x: tf.Tensor, shape: list[int | None]) -> tf.Tensor:
+    """The op checks only how many elements there are, and a graph may not know their shape."""
+    return x if x.shape.is_subtype_of(tf.TensorShape(shape)) else tf.ensure_shape(x, shape)
 
 
 def _in_batches(alike: Sequence[_Traced]) -> Iterator[list[_Traced]]:

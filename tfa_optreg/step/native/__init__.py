@@ -8,5 +8,5 @@
     writing.py, lanes.py       how the files above write LLVM's language
     compiler.py, lifetime.py   llvmlite, and keeping what it has made
 
-`docs/architecture.md` explains the design. Nothing here imports TensorFlow.
+`docs/architecture.md` explains the design.
 """

@@ -11,6 +11,7 @@ from types import EllipsisType
 from typing import NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
+import tensorflow as tf
 
 from tfa_optreg.arrays.libraries import Shape
 
@@ -79,6 +80,17 @@ class Symbol:
     @property
     def shape(self) -> Shape:
         return tuple(None if size % UNKNOWN_ROWS == 0 else size for size in self.sizes)
+
+    # A rule that asks what it was given must take the same branch as it does for a tensor.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return tf.Tensor  # `isinstance` accepts this as well as the true class.
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if hasattr(tf.Tensor, name) or name in ("device", "graph", "op"):
+            raise Inexpressible(f"it uses a tensor's {name}")
+        raise AttributeError(name)
 
     def strides(self) -> dict[int, int]:
         """The `strides_of` this symbol."""

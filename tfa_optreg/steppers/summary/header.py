@@ -26,7 +26,8 @@ def lines(root: Stepper) -> list[str]:
 def _compiling(root: Stepper) -> str | None:
     if getattr(root.surroundings.model(), "jit_compile", False):
         return "with the whole model, which has jit_compile=True"
-    return root.runtime.compiling_in_words(root.state.variables(), replicas.wants_compiling(root))
+    wish = replicas.joint_jit_compile(root)
+    return root.runtime.compiling_in_words(root.state.variables(), wish)
 
 
 def _rate(node: Node) -> str:

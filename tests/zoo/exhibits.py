@@ -252,7 +252,7 @@ def thresholds(keras):
         from tfa_optreg.step.engines import loops, xla
 
         most = xla.MOST_WEIGHTS_IN_A_CALL
-        shapes["most_in_an_op"] = [(4,)] * (loops.MOST_VARIABLES_IN_AN_OP + 1)
+        shapes["most_in_an_op"] = [(4,)] * (loops.MOST_OPERANDS_IN_AN_OP + 1)
         shapes["chunk"] = [_matrix(2**15 + more) for more in (-1, 0, 1)]
         shapes["most_weights"] = [_matrix(most // 2)] * 3 + [_matrix(most + 1)]
         shapes["most_variables"] = [(4,)] * (xla.MOST_VARIABLES_IN_A_CALL + 1)

@@ -123,7 +123,7 @@ def outcome(model):
         ),
     ],
 )
-@pytest.mark.xla
+@pytest.mark.as_shipped
 @pytest.mark.long
 def test_every_route_resumes_exactly_in_a_fresh_process(cases, tmp_path):
     expected = {}
@@ -240,7 +240,7 @@ def train_with_backup(host, folder, kill):
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 @pytest.mark.slow
-@pytest.mark.xla
+@pytest.mark.as_shipped
 def test_a_killed_job_ends_as_an_unbroken_one(host, tmp_path):
     program = (
         "from tests.hosts.test_saving import train_with_backup as t; "

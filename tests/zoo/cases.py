@@ -44,6 +44,8 @@ RULES = {
         "l1_regularization_strength": 0.01,
         "l2_regularization_strength": 0.2,
     },
+    "COCOB": {"alpha": 20},
+    "Prodigy": {"d0": 0.01},
 }
 _OTHERWISE = {"learning_rate": 0.05}
 

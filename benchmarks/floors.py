@@ -6,6 +6,7 @@ from benchmarks import steps
 from benchmarks.workloads import LARGE, medians, report
 from tfa_optreg import rules
 from tfa_optreg.hosts.internals import stepper_of
+from tfa_optreg.settings.treatments import rule_for
 
 # A pass reads or writes one number for each weight. These rules first need a sum over the variable.
 EXTRA_PASSES = {
@@ -28,31 +29,28 @@ def passes(optimizer, name):
     The gradient is read; the weight and each slot are read and written, but a starting point is
     only read.
     """
-    slots = [
-        slot
-        for slot in stepper_of(optimizer).settings.rule_for("w", (2, 2)).slots()
-        if slot.shape_for((2, 2)) == (2, 2)
-    ]
+    shape = (2, 2)
+    rule = rule_for(stepper_of(optimizer).settings.rule, "w", shape)
+    slots = [slot for slot in rule.slots() if slot.shape_for(shape) == shape]
     return 3 + sum(1 if slot.name == "start" else 2 for slot in slots) + EXTRA_PASSES.get(name, 0)
 
 
 def floors():
     floor, results = steps.floor(LARGE), {}
-    for name in (rule.__name__ for rule in rules.BUILT_IN if rule.__name__ != "LazyAdam"):
+    names = [rule.__name__ for rule in rules.BUILT_IN]
+    for name in (name for name in names if name not in ("LazyAdam", *BOUND_BY_ARITHMETIC)):
         optimizer = steps.ours(name)
-        rounds = 1 if name in BOUND_BY_ARITHMETIC else 3
         time, three_passes = medians(
-            {name: steps.dense(optimizer, LARGE), "floor": floor}, rounds, 2
+            {name: steps.dense(optimizer, LARGE), "floor": floor}, rounds=3, repeats=2
         ).values()
         count = passes(optimizer, name)
         report(
             f"large: {name} / its floor of {count} passes",
             time,
             three_passes * count / 3,
-            None if name in (*EXTRA_PASSES, *BOUND_BY_ARITHMETIC) else 1.4,
+            None if name in EXTRA_PASSES else 1.4,
         )
-        if name not in BOUND_BY_ARITHMETIC:
-            results[name] = (time / three_passes, count / 3)
+        results[name] = (time / three_passes, count / 3)
     chart(results, Path(__file__).parents[1] / "docs/performance.png")
 
 

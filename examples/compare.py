@@ -1,175 +1,126 @@
-"""How soon each optimizer reaches the loss that a tuned Keras AdamW ends on.
+"""How soon tfa.recipe, or any optimizer, reaches the loss that a tuned Keras AdamW ends on.
 
-python examples/compare.py [NAME ...] [--tasks transformer convolutional recommender]
-                           [--seeds 3] [--out comparison]
+python examples/compare.py [NAME ...] [--tasks TASK ...] [--seeds 3] [--out comparison]
 
-Without names, each task has its own candidates. Writes table.md and losses.png.
+The default NAME is "recipe", which is not tuned. Any other is an optimizer's name, and its rate is
+tuned first. Writes table.md, losses.png and shares.png.
 """
 
 import argparse
+import dataclasses
+import functools
 import math
 from pathlib import Path
 
-import keras
-import matplotlib.pyplot as plt
-import numpy as np
-import tasks
+import baseline
+import report
+import runs
+from tasks import TASKS
 
 import tfa_optreg as tfa
 
-ours = tfa.optimizers
-BASELINE = "Keras AdamW"
-DECAY = 0.01
-LENGTHS = (1, 0.75, 0.6, 0.5, 0.4, 0.3, 0.2)
+RECIPE = "recipe"
+DEFAULT_TASKS = ["transformer", "table", "recommender"]  # They need only the extra "examples".
+LENGTHS = [0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 1.0, 1.4, 2.0]  # As shares of a full run.
 
-# How to make each candidate from a schedule, and the rate that its search starts at.
-RECIPES = {
-    BASELINE: (lambda rate: keras.optimizers.AdamW(rate, DECAY), 0.01),
-    "Adam": (lambda rate: ours.Adam(rate, weight_decay=DECAY), 0.01),
-    "Muon": (
-        lambda rate: ours.Muon(
-            rate, weight_decay=DECAY, consistent_rms=0.2, exclude_layers="@head"
-        ),
-        0.01,
-    ),
-    "SOAP": (lambda rate: ours.SOAP(rate, weight_decay=DECAY, max_precondition_dim=256), 0.01),
-    "LazyAdam": (lambda rate: ours.LazyAdam(rate, weight_decay=DECAY), 0.01),
-    "RowwiseAdagrad": (lambda rate: ours.RowwiseAdagrad(rate, 1e-6), 0.03),
-}
-CANDIDATES = {
-    "transformer": ["Muon"],
-    "convolutional": ["Adam", "Muon", "SOAP"],
-    "recommender": ["LazyAdam", "RowwiseAdagrad"],
+# For these names: the rate that the search starts at, and other arguments than the defaults.
+USUAL_ARGUMENTS = {
+    "Adam": (0.01, {"weight_decay": 0.01}),
+    "Muon": (0.01, {"weight_decay": 0.01, "consistent_rms": 0.2, "exclude_layers": "@head"}),
+    "SOAP": (0.01, {"weight_decay": 0.01, "max_precondition_dim": 256}),
+    "LazyAdam": (0.01, {"weight_decay": 0.01}),
+    "RowwiseAdagrad": (0.03, {"initial_accumulator_value": 1e-6}),
 }
 
 
-def recipe(name):
-    if name in RECIPES:
-        return RECIPES[name]
-    rate = tfa.create_optimizer(name).learning_rate
-    if not hasattr(rate, "assign"):  # It has none.
-        return lambda _: tfa.create_optimizer(name), 0.0
-    return lambda schedule: tfa.create_optimizer(name, schedule), 3 * float(rate)
+def with_rate(name, settings):
+    """How to make the named optimizer, with the rate and schedule of those `baseline.Settings`."""
+    if name in USUAL_ARGUMENTS:
+        _, arguments = USUAL_ARGUMENTS[name]
+        make = functools.partial(getattr(tfa.optimizers, name), **arguments)
+    else:
+        make = functools.partial(tfa.create_optimizer, name)
+    return lambda model, steps: make(settings.schedule(steps))
 
 
-def tuned(runner, start, steps):
-    """Tries rates a factor of 2 apart, always beside the best so far.
-
-    Returns the best, and whether it lies at an edge.
-    """
-    task = runner.task
-    trials = task.trials if start else 1
-    losses = {}
-    while len(losses) < trials:
-        best = min(losses, key=losses.get, default=0)
-        untried = [p for p in range(-9, 10) if p not in losses]
-        power = min(untried, key=lambda p: abs(p - best))
-        rate = start * 2**power
-        _, seed_losses = measure(runner, rate, steps, task.tuning_seeds, task.validation)
-        losses[power] = seed_losses.mean()
-    best = min(losses, key=losses.get)
-    is_at_edge = bool(start) and best in (min(losses), max(losses))
-    return start * 2**best, is_at_edge
+def first_rate(name):
+    """Where the search for a rate starts. None if the optimizer has no rate."""
+    if name in USUAL_ARGUMENTS:
+        rate, _ = USUAL_ARGUMENTS[name]
+        return rate
+    default = tfa.create_optimizer(name).learning_rate
+    return 3 * float(default) if hasattr(default, "assign") else None
 
 
-def measure(runner, rate, steps, seeds, part):
-    """The median seconds, and each seed's loss on that part of the data."""
-    seconds = []
-    losses = []
-    for seed in seeds:
-        seconds.append(runner.run(rate, steps, seed))
-        losses.append(runner.loss(part))
-    return np.median(seconds), np.array(losses)
+def candidate(name, task, adamw_settings):
+    """How to make the optimizer from a model and a number of steps, and its rate in words."""
+    if name.strip().lower() == RECIPE:
+        return functools.partial(tfa.recipe, pretrained=task.is_pretrained), "its own"
+    start = first_rate(name)
+    if start is None:
+        return lambda model, steps: tfa.create_optimizer(name), "none"
+
+    @functools.cache
+    def loss_of(settings):
+        return runs.tuning_loss(task, with_rate(name, settings))
+
+    rates = [start * 2**power for power in range(-9, 10)]
+    best = baseline.descend(adamw_settings._replace(rate=start), "rate", rates, loss_of)
+    return with_rate(name, best), f"{best.rate:.3g}"
 
 
-def compare(task, names, seeds):
-    """Tunes and times each candidate.
+def measure(task, make_optimizer, share, seeds):
+    steps = runs.whole_calls(share * task.steps)
+    length = report.Length([runs.run(task, make_optimizer, steps, seed) for seed in seeds])
+    print(f"{steps} steps: {length.loss:.4f} in {length.seconds:.1f} s", flush=True)
+    return length
 
-    Returns for each: its rate, its seconds of compiling, and (steps, seconds, losses) for ever
-    shorter runs.
-    """
-    results = {}
-    target = None
-    for name in [BASELINE, *names]:
-        make, start = recipe(name)
-        runner = tasks.Runner(task, make)
-        rate, is_at_edge = tuned(runner, start, task.steps)
-        runs = []
-        for share in LENGTHS:
-            steps = max(20, 20 * round(share * task.steps / 20))
-            seconds, losses = measure(runner, rate, steps, range(1, seeds + 1), task.test)
-            runs.append((steps, seconds, losses))
-            loss = losses.mean()
-            print(f"{name} at {rate:.3g}, {steps} steps: {loss:.4f} in {seconds:.1f} s", flush=True)
-            target = target or full_run_losses(runs).mean()
-            if name == BASELINE or loss > target:
-                break
-        results[name] = (rate_label(rate, is_at_edge), runner.compile_seconds, runs)
+
+def lengths_around(target_loss, measure_share):
+    """Runs of several lengths, until one reaches the loss and the next shorter one does not."""
+    lengths = {1.0: measure_share(1.0)}
+    share = 0.5 if lengths[1.0].loss <= target_loss else 1.0
+    if share not in lengths:
+        lengths[share] = measure_share(share)
+    reaches = lengths[share].loss <= target_loss
+    index = LENGTHS.index(share)
+    onward = LENGTHS[:index][::-1] if reaches else LENGTHS[index + 1 :]
+    for share in onward:
+        if share not in lengths:
+            lengths[share] = measure_share(share)
+        has_crossed = (lengths[share].loss <= target_loss) != reaches
+        if has_crossed:
+            break
+    return lengths
+
+
+def compare(title, names, seeds, epochs=None):
+    task = TASKS[title]()
+    settings = baseline.tuned(title, task)
+    if epochs:
+        steps = math.ceil(epochs * len(task.train[0]) / task.batch_size)
+        task = dataclasses.replace(task, steps=runs.whole_calls(steps))
+
+    print(f"{title}, {report.BASELINE}")
+    adamw_runs = measure(task, settings.adamw, 1.0, seeds)
+    results = [report.Result(report.BASELINE, f"{settings.rate:.3g}", {1.0: adamw_runs})]
+    for name in names:
+        print(f"{title}, {name}")
+        make_optimizer, rate = candidate(name, task, settings)
+        measure_share = functools.partial(measure, task, make_optimizer, seeds=seeds)
+        results.append(report.Result(name, rate, lengths_around(adamw_runs.loss, measure_share)))
     return results
-
-
-def full_run_losses(runs):
-    _, _, losses = runs[0]
-    return losses
-
-
-def rate_label(rate, is_at_edge):
-    if not rate:
-        return "none"
-    return f"{rate:.3g} (at an edge)" if is_at_edge else f"{rate:.3g}"
-
-
-def baseline_run(results):
-    """The seconds and the mean loss of the baseline's full run."""
-    _, _, runs = results[BASELINE]
-    _, seconds, losses = runs[0]
-    return seconds, losses.mean()
-
-
-def rows(title, results):
-    baseline_seconds, target = baseline_run(results)
-    for name, (rate, compiling, runs) in results.items():
-        reached = [(steps, seconds) for steps, seconds, losses in runs if losses.mean() <= target]
-        if reached:
-            steps, seconds = reached[-1]
-            timing = f"{seconds:.1f} | {seconds / baseline_seconds:.2f}"
-        else:
-            steps = "not reached"
-            timing = " | "
-        losses = full_run_losses(runs)
-        loss = f"{losses.mean():.3f} ± {losses.std():.3f}"
-        yield f"| {title} | {name} | {rate} | {loss} | {steps} | {timing} | {compiling:.1f} |"
-
-
-def plot(everything, path):
-    figure, panels = plt.subplots(
-        1, len(everything), figsize=(4 * len(everything), 3.4), layout="constrained", squeeze=False
-    )
-    names = list(dict.fromkeys(name for results in everything.values() for name in results))
-    for panel, (title, results) in zip(panels[0], everything.items(), strict=True):
-        for name, (_, _, runs) in results.items():
-            times = [seconds for _, seconds, _ in runs]
-            means = [losses.mean() for _, _, losses in runs]
-            panel.plot(times, means, "o-", label=name, color=f"C{names.index(name)}")
-        _, target = baseline_run(results)
-        panel.axhline(target, color="gray", linestyle=":")
-        panel.set(title=title, xlabel="seconds of a whole run", ylabel="test loss at its end")
-        panel.set_xlim(left=0)
-        panel.legend()
-    figure.savefig(path, dpi=90)
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*")
-    parser.add_argument(
-        "--tasks", nargs="+", type=str.lower, choices=tasks.TASKS, default=list(tasks.TASKS)
-    )
+    parser.add_argument("names", nargs="*", default=[RECIPE])
+    parser.add_argument("--tasks", nargs="+", type=str.lower, choices=TASKS, default=DEFAULT_TASKS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
-        "--epochs", type=int, help="the length of a full run; the default is a few hundred steps"
+        "--epochs", type=int, help="another length of a full run, for which AdamW is not tuned anew"
     )
     parser.add_argument("--out", type=Path, default="comparison")
     parser.add_argument("--usr_dir", help="a package folder that registers optimizers of your own")
@@ -178,29 +129,17 @@ def main():
         if arguments.usr_dir:
             tfa.import_usr_dir(arguments.usr_dir)
         for name in arguments.names:
-            recipe(name)  # Rejects an unknown name before any training.
+            if name.strip().lower() != RECIPE:
+                first_rate(name)  # Rejects an unknown name before any training.
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
-    everything = {}
+    seeds = range(1, arguments.seeds + 1)
+    results = {}
     for title in arguments.tasks:
-        task = tasks.TASKS[title]()
-        if arguments.epochs:
-            steps = arguments.epochs * len(task.train[0]) / task.batch_size
-            task.steps = 20 * math.ceil(steps / 20)
-        names = arguments.names or CANDIDATES[title]
-        everything[title] = compare(task, names, arguments.seeds)
-    lines = [
-        "| Task | Optimizer | Rate | Loss of a full run | Steps to AdamW's loss "
-        "| Seconds | Share | Compiling |",
-        "|---" * 8 + "|",
-    ]
-    for title, results in everything.items():
-        lines.extend(rows(title, results))
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "table.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    plot(everything, arguments.out / "losses.png")
-    print("", *lines, f"\nWrote table.md and losses.png in {arguments.out}", sep="\n")
+        results[title] = compare(title, arguments.names, seeds, arguments.epochs)
+        report.write(results, arguments.out)
+    print("", report.table(results), f"The table and the plots are in {arguments.out}", sep="\n")
 
 
 if __name__ == "__main__":

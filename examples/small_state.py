@@ -7,10 +7,12 @@ python examples/small_state.py digits    # every rule, one seed
 import argparse
 import functools
 
+import baseline
 import digits
 import keras
 import numpy as np
-import tasks
+import runs
+from tasks import TASKS
 
 import tfa_optreg as tfa
 
@@ -39,18 +41,19 @@ ARGUMENTS = {
 
 
 def on_phonemes():
-    task = tasks.transformer()
+    task = TASKS["transformer"]()
     for name, rate in (("Adam", 0.01), ("NovoGrad", 0.03), ("Lion", 0.002)):
         cells = []
         for form in FORMS:
-            make = functools.partial(getattr(tfa.optimizers, name), state_dtype=form)
-            runner = tasks.Runner(task, make)
-            losses = []
-            for seed in (1, 2, 3):
-                runner.run(rate, 200, seed)
-                losses.append(runner.loss(task.test))
+            make_optimizer = functools.partial(with_state_dtype, name, rate, form)
+            losses = [runs.run(task, make_optimizer, 200, seed).loss for seed in (1, 2, 3)]
             cells.append(f"{np.mean(losses):.3f} ± {np.std(losses):.3f}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def with_state_dtype(name, rate, form, model, steps):
+    schedule = baseline.Settings(rate).schedule(steps)
+    return getattr(tfa.optimizers, name)(schedule, state_dtype=form)
 
 
 def linear_model(optimizer):

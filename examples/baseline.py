@@ -50,16 +50,15 @@ def rates(per_doubling):
     return [float(f"{0.008 * 2**power:.3g}") for power in powers]
 
 
-# One argument after another, each with its values in order. The rate comes again at the end.
-SEARCH = [
-    ("rate", rates(per_doubling=1)),
-    ("falling_share", [0.1, 0.25, 0.5, 1.0]),
-    ("warmup_share", [0.0, 0.03, 0.1, 0.3, 0.5]),
-    ("beta_2", [0.8, 0.9, 0.95, 0.99, 0.999, 0.9999]),
-    ("weight_decay", [0.0, 0.01, 0.1, 0.3, 1.0, 3.0, 10.0]),
-    ("clipping", [0.1, 1.0, None]),
-    ("rate", rates(per_doubling=2)),
-]
+# One argument after another, each with its values in order.
+SEARCH = {
+    "falling_share": [0.1, 0.25, 0.5, 1.0],
+    "warmup_share": [0.0, 0.03, 0.1, 0.3, 0.5],
+    "beta_2": [0.8, 0.9, 0.95, 0.99, 0.999, 0.9999],
+    "weight_decay": [0.0, 0.01, 0.1, 0.3, 1.0, 3.0, 10.0],
+    "clipping": [0.1, 1.0, None],
+    "rate": rates(per_doubling=2),
+}
 
 
 def descend(settings, name, values, loss_of):
@@ -100,10 +99,14 @@ def tuned(title, task):
             record_trials(title, trials)
         return trials[settings]
 
-    best = Settings(task.first_rate)
-    for name, values in SEARCH:
-        best = descend(best, name, values, loss_of)
-    return best
+    best = descend(Settings(task.first_rate), "rate", rates(per_doubling=1), loss_of)
+    while True:
+        earlier_rate = best.rate
+        for name, values in SEARCH.items():
+            best = descend(best, name, values, loss_of)
+        # The other arguments were chosen at the earlier rate, and may not suit a distant one.
+        if 0.6 < best.rate / earlier_rate < 1.6:
+            return best
 
 
 def main():

@@ -18,9 +18,8 @@ def definitions(count):
     for path in sorted(folder.glob("data.*")):
         lines += path.read_text(encoding="utf-8").splitlines()
     entries = [line for line in lines if " | " in line]
-    chosen = [
-        entries[index] for index in np.random.RandomState(0).permutation(len(entries))[:count]
-    ]
+    order = np.random.RandomState(0).permutation(len(entries))
+    chosen = [entries[index] for index in order[:count]]
     texts = [entry.split(" | ")[1].split(";")[0].strip() for entry in chosen]
     categories = [int(entry.split()[1]) for entry in chosen]
     return texts, np.array(categories)

@@ -207,3 +207,27 @@ def test_under_xla_norms_and_means_cover_only_the_real_rows(accumulation):
         return values([weight])
 
     assert_close(trained(False), trained(True))
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("name", ["Muon", "NorMuon"])
+def test_muons_tables_can_be_lazy(name, host):
+    arguments = {"learning_rate": 0.1, "adam_weight_decay": 0.1}
+    lazy = make(name, host, overrides={"@embeddings": {"lazy_update": True}}, **arguments)
+    table = variable(host, TABLE, "words/embeddings")
+    dense = make(name, host, **arguments)
+    rows = variable(host, TABLE[[1, 3]], "words/embeddings")
+    for gradient in (TABLE[:2], -TABLE[2:4]):
+        step(lazy, [(gradient, [1, 3])], [table])
+        step(dense, [gradient], [rows])
+    (result,) = values([table])
+    assert_close([result[[1, 3]]], values([rows]))
+    assert_same([result[::2]], [TABLE[::2]])
+
+
+def test_muons_matrices_cannot_be_lazy():
+    optimizer = make("Muon", MAIN, overrides={"kernel": {"lazy_update": True}})
+    kernel = variable(MAIN, TABLE, "dense/kernel")
+    with pytest.raises(ValueError, match="needs the whole of dense/kernel"):
+        step(optimizer, [TABLE], [kernel])
+    assert_same(values([kernel]), [TABLE])

@@ -25,6 +25,7 @@ def _decay_argument(rule: "Muon") -> str:
     decay_argument=_decay_argument,
     own_decay_fraction=lambda rule: rule.learning_rate * getattr(rule, _decay_argument(rule)),
     part_in_use=lambda rule: "Adam" if rule.uses_adam else None,
+    has_lazy_tables=True,
 )
 @dataclass(frozen=True)
 class Muon(OnMatrices):
@@ -75,9 +76,9 @@ class Muon(OnMatrices):
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Self:
         is_excluded = matches(self.exclude_layers, path)
         if is_excluded or (self.exclude_embeddings and _is_embedding(path, shape)):
-            return self.knowing(uses_adam=True)
+            return self.knowing(uses_adam=True, supports_lazy=True)
         rule = super().for_variable(path, shape)
-        return rule.knowing(uses_adam=not rule.is_matrix)
+        return rule.knowing(uses_adam=not rule.is_matrix, supports_lazy=not rule.is_matrix)
 
     def slots(self) -> list[Slot]:
         return moment_slots() if self.uses_adam else [Slot("m", kind="momentum")]

@@ -40,6 +40,7 @@ class Traits:
         can_be_projected: False if it computes the weight anew, so that LowRank cannot serve it.
         unprojectable_arguments: Those that LowRank would confine to its basis, so they must be 0.
         part_in_use: Given a variable's rule, the name of another algorithm that it follows.
+        has_lazy_tables: Although the class refuses `lazy_update`, its rule for a table supports it.
     """
 
     has_keras_signature: bool = False
@@ -61,6 +62,7 @@ class Traits:
     can_be_projected: bool = True
     unprojectable_arguments: tuple[str, ...] = ()
     part_in_use: Callable[[Any], str | None] = lambda rule: None
+    has_lazy_tables: bool = False
 
 
 _declared: dict[type, dict[str, Any]] = {}

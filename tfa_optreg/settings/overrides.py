@@ -9,7 +9,7 @@ from tfa_optreg.checks import Annotation, Rate, clean
 from tfa_optreg.protocols import Config, Value
 from tfa_optreg.rules.base import Rule, WrapperRule
 from tfa_optreg.rules.traits import traits_of
-from tfa_optreg.selectors import Selector, VariablePath, in_words, matches
+from tfa_optreg.selectors import ROLE_SELECTORS, Selector, VariablePath, in_words, matches
 from tfa_optreg.spelling import fold, suggestion
 from tfa_optreg.step.options import FOR_ONE_VARIABLE, Options
 
@@ -65,7 +65,7 @@ def checked(rule: Rule, selector: Selector, given: Mapping[str, Value]) -> Overr
         arguments = dict(_checked_argument(rule, name, value) for name, value in given.items())
         if len(arguments) < len(given):
             raise TypeError(f"An argument is given under two names. Received: {list(given)}")
-        _check_together(rule, arguments)
+        _check_together(rule, selector, arguments)
     except (TypeError, ValueError) as error:
         raise type(error)(f"In overrides, for {in_words(selector)}: {error}") from None
     return Override(selector, arguments)
@@ -94,12 +94,18 @@ def _why_not(rule: Rule, name: str) -> str:
     return f"{type(rule).__name__} has no argument {name!r} to be overridden.{hint}"
 
 
-def _check_together(rule: Rule, arguments: Config) -> None:
+def _check_together(rule: Rule, selector: Selector, arguments: Config) -> None:
     own_rule = rule_with(rule, arguments)
     if own_rule.shared_slots() != rule.shared_slots():
         raise ValueError(f"{list(arguments)} would change the slots that all variables share.")
-    if arguments.get("lazy_update"):
+    if arguments.get("lazy_update") and not _may_choose_lazy_tables(rule, selector):
         check_supports_lazy(own_rule)
+
+
+def _may_choose_lazy_tables(rule: Rule, selector: Selector) -> bool:
+    """If so, only the variables can tell, and `treatment_of` checks each."""
+    is_another_role = selector in ROLE_SELECTORS and selector != "@embeddings"
+    return traits_of(rule).has_lazy_tables and not is_another_role
 
 
 def check_supports_lazy(rule: Rule) -> None:

@@ -32,6 +32,10 @@ def treatment_of(variable: Variable, path: VariablePath, settings: Settings) -> 
     rule_path, rule_shape = projections.as_rule_sees(given_rule, path, shape, transforms)
     rule = rule_for(given_rule, rule_path, rule_shape)
     options = overrides.options_with(settings.options, overridden, rule)
+    if overridden.get("lazy_update") and not rule.supports_lazy:
+        raise ValueError(
+            f"{type(rule).__name__} needs the whole of {path}, so its lazy_update must be False."
+        )
     has_16_bits = ops.dtype(variable) in ("float16", "bfloat16")
     packings = packing.for_slots(rule.slots(), rule_shape, options.state_dtype)
     packings += packing.for_slots(slots_of(transforms), shape, options.state_dtype)

@@ -18,6 +18,7 @@ py_library(
             "*.md",
             "*.py",
             "docs/*",
+            "examples/**/*.json",
             "examples/**/*.py",
             "tests/**/*.json",
             "tests/**/*.npz",

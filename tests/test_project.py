@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,6 +32,10 @@ def python_blocks(page):
     ],
 )
 def test_a_pages_code_runs(page, tmp_path):
+    if page.stem == "finetuning":
+        pytest.importorskip(
+            "keras_hub", reason='needs the extra "finetune", which CI installs last'
+        )
     (tmp_path / "page.py").write_text("\n".join(python_blocks(page)), encoding="utf-8")
     run_python("-B", "page.py", cwd=tmp_path)
 
@@ -124,6 +129,28 @@ def test_the_comparison_example(tmp_path):
     )
     assert "| cocob | none |" in (tmp_path / "table.md").read_text(encoding="utf-8")
     assert (tmp_path / "losses.png").stat().st_size
+
+
+@pytest.mark.slow
+def test_the_recipe_beats_the_tuned_baseline_in_the_comparison(tmp_path):
+    run_python("examples/compare.py", "--tasks", "convolutional", "--seeds", 2, "--out", tmp_path)
+    *_, recipe = (tmp_path / "table.md").read_text(encoding="utf-8").splitlines()
+    steps = float(recipe.split("|")[5].split()[0])
+    assert steps < 600 and (tmp_path / "shares.png").stat().st_size
+
+
+def test_the_comparison_interpolates_between_lengths():
+    pytest.importorskip("matplotlib")
+    report = runpy.run_path(str(ROOT / "examples/report.py"))
+
+    def length(steps, loss):
+        run = SimpleNamespace(steps=steps, loss=loss, seconds=steps / 10, compile_seconds=1)
+        return report["Length"]([run])
+
+    lengths = {1.0: length(800, 1.0), 0.5: length(400, 2.0), 0.1: length(100, 4.0)}
+    result = report["Result"]("candidate", "none", lengths)
+    assert result.cost_of(3.0) == pytest.approx((200, 20))
+    assert result.cost_of(1.0) == (800, 80) and result.cost_of(0.9) is None
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Optimizers for TensorFlow and Keras.
 
 After this import, `model.compile(optimizer="Novograd")` works.
+`recipe(model, steps)` chooses an optimizer for a model.
 """
 
 from tfa_optreg import callbacks, ops, optimizers, registry, rules, schedules, transforms
@@ -20,6 +21,7 @@ from tfa_optreg.registry import (
 )
 from tfa_optreg.registry import plugins as _plugins
 from tfa_optreg.registry import publish as _publish
+from tfa_optreg.registry.recipes import recipe
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
 from tfa_optreg.training.anatomies import anatomy_of
@@ -56,6 +58,7 @@ __all__ = [
     "minimize",
     "ops",
     "optimizers",
+    "recipe",
     "register_optimizer",
     "registry",
     "rules",

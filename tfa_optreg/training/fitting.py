@@ -16,7 +16,7 @@ from tfa_optreg.interfaces.host import Host
 from tfa_optreg.protocols import Model
 from tfa_optreg.step.backends.base import Scope
 from tfa_optreg.steppers.averages import schedule_free, to_evaluation_point, to_training_point
-from tfa_optreg.training import averages, skips
+from tfa_optreg.training import averages, overruns, skips
 from tfa_optreg.training.step_watch import StepWatch
 
 
@@ -123,6 +123,7 @@ def _around_train_end(callbacks: CallbackList) -> Iterator[None]:
 
     if holders.steppers_of(model) and hosts.of_model_if_any(model) is not None:
         skips.warn_of_spoiled_statistics(model)
+        overruns.warn_of_overruns(model)
     if callbacks in _step_watches:
         _step_watches.pop(callbacks).warn_if_no_step()
 

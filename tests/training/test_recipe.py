@@ -1,0 +1,309 @@
+"""`tfa.recipe`: what it chooses, what overrides that, and that its optimizer is an ordinary one."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+
+import tfa_optreg as tfa
+from tests import support
+from tests.fixtures import record_recipe
+from tests.fixtures.record_recipe import choices, recommender, transformer
+from tests.support import HOSTS, NEW_HOSTS, assert_close, assert_same, library
+from tfa_optreg.training.recipes import VERSIONS
+
+keras = library(HOSTS[0])
+TOKENS = np.random.RandomState(0).randint(0, 50, (32, 6)).astype("int32")
+TARGETS = np.sin(TOKENS[:, :1]).astype("float32")
+
+
+def seeded(build, keras=keras, **arguments):
+    keras.utils.set_random_seed(0)
+    return build(keras, **arguments)
+
+
+def fit(model, optimizer=None, epochs=2):
+    """Four steps an epoch. Returns the weights."""
+    if optimizer is not None:
+        model.compile(optimizer, "mse")
+    model.fit(TOKENS, TARGETS, batch_size=8, epochs=epochs, shuffle=False, verbose=0)
+    return model.get_weights()
+
+
+def first_moves(model, optimizer):
+    """For each variable, the mean size of its first step on a gradient of ones and minus ones."""
+    variables = model.trainable_variables
+    for variable in variables:  # So that decay moves nothing.
+        variable.assign(np.zeros(variable.shape, "float32"))
+    signs = [np.random.RandomState(0).choice([-1.0, 1.0], each.shape) for each in variables]
+    support.step(optimizer, [each.astype("float32") for each in signs], variables)
+    moves = [np.abs(value).mean() for value in support.values(variables)]
+    return lambda variable: moves[list(map(id, variables)).index(id(variable))]
+
+
+def dense_layers(model):
+    return [layer for layer in model.layers if isinstance(layer, keras.layers.Dense)]
+
+
+@pytest.fixture(autouse=True)
+def refuse_our_warnings():
+    """A selector of the recipe's that matches nothing, or is shadowed, would warn its user."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=UserWarning, module="tfa_optreg")
+        yield
+
+
+# What it chooses
+
+
+@support.needs_keras3
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("case", record_recipe.CASES)
+def test_a_version_keeps_its_choices(case, version):
+    recorded = json.loads(record_recipe.record_of(version).read_text(encoding="utf-8"))
+    assert record_recipe.choices_for(keras, case, version) == recorded[case]
+
+
+@pytest.mark.parametrize("host", NEW_HOSTS)
+def test_it_trains_as_the_config_that_the_manual_describes(host):
+    schedule = {"peak": 0.045, "warmup_steps": 10, "stable_steps": 96, "decay_steps": 144}
+    config = {
+        "name": "tfa_optreg>Muon",
+        "learning_rate": {"name": "warmup_stable_decay", "initial": 45e-5, **schedule},
+        "momentum": 0.83,
+        "weight_decay": 0.1,
+        "adam_beta_2": 0.99,
+        "global_clipnorm": 1,
+        "exclude_layers": "@head",
+        "lr_multipliers": [[["@norms", "@biases"], 0.267], ["@embeddings", 4.44], ["@head", 0.417]],
+    }
+    model, twin = seeded(transformer, library(host)), seeded(transformer, library(host))
+    expected = fit(twin, tfa.create_optimizer(config, host=host))
+    assert_same(fit(model, tfa.recipe(model, 250)), expected)
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_no_name_changes_a_step(pretrained):
+    model, misnamed = seeded(transformer), seeded(transformer, name=str)
+    expected = fit(model, tfa.recipe(model, 8, pretrained=pretrained))
+    assert_same(fit(misnamed, tfa.recipe(misnamed, 8, pretrained=pretrained)), expected)
+
+
+def test_steps_shrink_with_the_fan_in():
+    moves = []
+    for width in (32, 128):
+        model = transformer(keras, width)
+        move_of = first_moves(model, tfa.recipe(model, 10))
+        widening, *_, head = dense_layers(model)
+        table = model.layers[1].embeddings
+        moves.append([move_of(each) for each in (widening.kernel, head.kernel, table)])
+    assert_close([np.divide(*moves)], [[2, 4, 1]], tolerance=0.05)
+
+
+@pytest.mark.parametrize(("build", "rule"), [(recommender, "Adam"), (transformer, "Muon")])
+@support.needs_tensorflow
+def test_a_large_table_costs_only_its_batch(build, rule):
+    model = build(keras, 100_000) if build is recommender else build(keras, 8, 100_000)
+    optimizer = tfa.recipe(model, 100)
+    assert type(optimizer).__name__ == rule
+    earlier = fit(model, optimizer)[0]
+    model.fit(TOKENS + 50, TARGETS, verbose=0)
+    later = model.get_weights()[0]
+    assert np.flatnonzero((earlier != later).any(1)).tolist() == np.unique(TOKENS + 50).tolist()
+
+
+def test_a_frozen_variable_has_its_rate_when_it_is_thawed():
+    model = transformer(keras)
+    model.layers[1].trainable = False
+    optimizer = tfa.recipe(model, 10, learning_rate=0.045)
+    model.layers[1].trainable = True
+    assert first_moves(model, optimizer)(model.layers[1].embeddings) > 0.19
+
+
+# Fine-tuning
+
+
+def test_fine_tuning_is_gentler_towards_the_stem_and_bold_in_the_head():
+    model = transformer(keras)
+    move_of = first_moves(model, tfa.recipe(model, 10, pretrained=True, learning_rate=1e-4))
+    stem = move_of(model.layers[1].embeddings)
+    first, _, _, last, head = (move_of(layer.kernel) for layer in dense_layers(model))
+    assert stem < first < last
+    assert_close([np.divide([stem, last, head], 1e-4)], [[0.6, 1, 40]], tolerance=0.01)
+
+
+def test_layers_outside_the_given_backbone_are_new():
+    backbone = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(8)])
+    new = keras.layers.Dense(8)
+    model = keras.Sequential([keras.Input((4,)), backbone, new, keras.layers.Dense(1)])
+    move_of = first_moves(model, tfa.recipe(model, 10, pretrained=backbone))
+    assert move_of(new.kernel) > 10 * move_of(backbone.layers[-1].kernel)
+
+
+def test_a_head_that_predicts_words_is_pretrained():
+    layers = [keras.layers.Dense(8), keras.layers.Dense(10_000)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    move_of = first_moves(model, tfa.recipe(model, 10, pretrained=True))
+    assert move_of(layers[1].kernel) < 2 * move_of(layers[0].kernel)
+
+
+def test_the_end_of_a_backbone_is_no_new_head():
+    whole = transformer(keras)
+    backbone = keras.Model(whole.input, whole.layers[-2].output)
+    move_of = first_moves(backbone, tfa.recipe(backbone, 10, pretrained=True))
+    *_, widening, last = dense_layers(backbone)
+    assert move_of(last.kernel) == pytest.approx(move_of(widening.kernel), rel=0.01)
+
+
+def test_frozen_matrices_are_taken_for_pretrained_ones():
+    model = transformer(keras)
+    dense_layers(model)[0].trainable = False
+    with pytest.warns(UserWarning, match="frozen.*pretrained=backbone"):
+        guessed = tfa.recipe(model, 100)
+    assert choices(guessed) == choices(tfa.recipe(model, 100, pretrained=True))
+    assert type(tfa.recipe(model, 100, pretrained=False)).__name__ == "Muon"
+
+
+@support.needs_keras3
+@pytest.mark.long
+def test_a_lora_run_resumes(tmp_path):
+    def compiled():
+        model = seeded(transformer)
+        for layer in dense_layers(model)[:-1]:
+            layer.enable_lora(2)
+        model.compile(tfa.recipe(model, 16, state_dtype="int8"), "mse")
+        return model
+
+    unbroken, resumed = compiled(), compiled()
+    fit(unbroken)
+    unbroken.save_weights(tmp_path / "half.weights.h5")
+    resumed.load_weights(tmp_path / "half.weights.h5")
+    fit(unbroken), fit(resumed)
+    assert support.values([dense_layers(resumed)[0].lora_kernel_b])[0].any()
+    assert_close([resumed.predict(TOKENS, verbose=0)], [unbroken.predict(TOKENS, verbose=0)], 1e-3)
+
+
+# An ordinary optimizer
+
+
+@pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_its_config_reproduces_it_on_another_copy_of_the_model(host, pretrained):
+    model, twin = seeded(transformer, library(host)), seeded(transformer, library(host))
+    optimizer = tfa.recipe(model, 8, pretrained=pretrained)
+    text = json.dumps(library(host).optimizers.serialize(optimizer))
+    remade = tfa.create_optimizer(json.loads(text), host=host)
+    assert_same(fit(twin, remade), fit(model, optimizer))
+
+
+@pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.parametrize("build", [transformer, recommender])
+def test_a_saved_model_resumes_exactly(host, build, tmp_path):
+    model = seeded(build, library(host))
+    fit(model, tfa.recipe(model, 16, state_dtype="bfloat16"))
+    model.save(tmp_path / "half.keras")
+    assert_same(fit(library(host).models.load_model(tmp_path / "half.keras")), fit(model))
+
+
+def test_the_summary_needs_no_compile(capsys):
+    model = transformer(keras)
+    tfa.recipe(model, 250).summary()
+    rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert any("embedding (50, 32) Muon's Adam 4.44" in row for row in rows)
+
+
+def test_a_run_far_past_its_steps_warns():
+    model = recommender(keras)
+    fit(model, tfa.recipe(model, 7))
+    with pytest.warns(UserWarning, match="taken 16 steps, but its schedule ended after 7"):
+        fit(model)
+
+
+# Arguments
+
+
+def test_an_argument_replaces_the_recipes():
+    model = transformer(keras)
+    optimizer = tfa.recipe(model, 100, momentum=0.5, learning_rate=0.25, clipnorm=2)
+    assert (optimizer.momentum, optimizer.clipnorm, optimizer.global_clipnorm) == (0.5, 2, None)
+    assert support.as_numpy(optimizer.learning_rate) == 0.25
+
+
+def test_rate_factor_scales_every_step():
+    model = transformer(keras)
+    moves = []
+    for factor in (1, 0.5):
+        move_of = first_moves(model, tfa.recipe(model, 10, rate_factor=factor))
+        moves.append([move_of(variable) for variable in model.trainable_variables])
+    assert_close([np.divide(*moves)], [np.full(len(moves[0]), 2)], tolerance=0.01)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"overrides": {"@head": {"lr": 0.02}}},
+        {"overrides": {"@head": {"lr_multiplier": 2}}},
+        {"lr_multipliers": {"@head": 2}},
+    ],
+)
+def test_a_rate_for_a_selector_replaces_the_recipes_there_alone(arguments):
+    model = transformer(keras)
+    move_of = first_moves(model, tfa.recipe(model, 10, learning_rate=0.01, **arguments))
+    plain = first_moves(model, tfa.recipe(model, 10, learning_rate=0.01))
+    head, table = model.layers[-1].kernel, model.layers[1].embeddings
+    assert move_of(head) == pytest.approx(2 * plain(table) / 4.44, rel=0.01)
+    assert move_of(table) == plain(table)
+
+
+def test_an_excluded_matrix_gets_a_rate_that_suits_adam():
+    model = transformer(keras)
+    layer, table = dense_layers(model)[0], model.layers[1].embeddings
+    move_of = first_moves(model, tfa.recipe(model, 10, exclude_layers=layer))
+    assert move_of(layer.kernel) / move_of(table) == pytest.approx(0.15 / 32 / 0.2, rel=0.01)
+
+
+def test_an_argument_holds_for_the_tables_too_but_decay_spares_what_it_spared():
+    model = recommender(keras, 100_000)
+    optimizer = tfa.recipe(model, 100, lazy_update=False, beta_1=0.5, weight_decay=0.3)
+    overridden = [arguments for _, arguments in optimizer.overrides]
+    assert {name for each in overridden for name in each} == {
+        "lr_multiplier",
+        "beta_2",
+        "weight_decay",
+    }
+
+
+def test_arguments_as_people_type_them():
+    model = transformer(keras)
+    typed = tfa.recipe(model, 1e3, pretrained=np.True_, version=1.0)
+    assert choices(typed) == choices(tfa.recipe(model, np.int64(1000), pretrained=1))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"steps": 0}, "steps must be a whole number >= 1"),
+        ({"steps": None}, "steps must be a whole number"),
+        ({"version": 99}, r"version must be one of \[1\]"),
+        ({"rate_factor": -1}, "rate_factor must be a number > 0"),
+        ({"rate_factor": 2, "lr": 0.1}, "Give only one"),
+        ({"pretrained": "yes"}, "'yes' in pretrained matches no variable"),
+        ({"pretrained": 2}, "pretrained must be True or False"),
+        ({"beta_2": 0.9}, "the recipe chooses Muon.*beta_2"),
+        ({"model": "resnet"}, "model must be a Keras model"),
+    ],
+)
+def test_a_bad_argument_raises(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        tfa.recipe(**{"model": transformer(keras), "steps": 10} | arguments)
+
+
+def test_a_backbone_of_another_model_raises():
+    with pytest.raises(ValueError, match="in pretrained matches no variable"):
+        tfa.recipe(transformer(keras), 10, pretrained=recommender(keras))
+
+
+def test_an_unbuilt_model_raises():
+    with pytest.raises(ValueError, match="Build it"):
+        tfa.recipe(keras.Sequential([keras.layers.Dense(1)]), 10)

@@ -1,0 +1,130 @@
+"""`recipe`: joins what a version of the recipe chooses with the user's own arguments."""
+
+from collections.abc import Mapping
+
+from tfa_optreg import hosts
+from tfa_optreg.checks import Period, Positive, clean
+from tfa_optreg.hosts.internals import loader_of, stepper_of
+from tfa_optreg.hosts.keras_host import ApiOptimizer
+from tfa_optreg.protocols import Config, Model, Value, Variable
+from tfa_optreg.registry.create import create_optimizer
+from tfa_optreg.selectors import Selection, Selectors
+from tfa_optreg.settings.overrides import MULTIPLIER, Override, arguments_at
+from tfa_optreg.settings.settings import RATE
+from tfa_optreg.step.options import CLIPPING
+from tfa_optreg.steppers import editing, models
+from tfa_optreg.steppers.base import Stepper
+from tfa_optreg.training.recipes import VERSIONS
+from tfa_optreg.training.recipes.choices import Choices
+from tfa_optreg.training.recipes.survey import Part, survey
+
+_EXCLUDED = "exclude_layers"
+
+
+def recipe(
+    model: Model,
+    steps: int,
+    *,
+    pretrained: Value = None,
+    version: int | None = None,
+    rate_factor: float = 1.0,
+    **arguments: Value,
+) -> ApiOptimizer:
+    """An optimizer for this model and a run of this length, which needs no tuning.
+
+        model.compile(tfa.recipe(model, steps=10_000), loss)
+
+    It is an ordinary Muon or Adam with a schedule. Its `summary()` shows what was chosen.
+
+    Args:
+        model: A built model of either Keras, after any freezing or `enable_lora`.
+        steps: The number of steps in the whole run: epochs times batches, divided by any
+            `gradient_accumulation_steps`. The rate falls to nearly 0 by then.
+        pretrained: True for fine-tuning, with a new head. If more than the head is new, give the
+            pretrained layers, as in `pretrained=backbone`. By default a model counts as pretrained
+            if it has LoRA or frozen matrices.
+        version: Pins the choices, which a later release may improve. The default is the latest, 1.
+        rate_factor: Scales every rate, and keeps the schedule.
+        **arguments: The optimizer's, such as `state_dtype="int8"`. Each replaces the recipe's
+            choice, so `learning_rate` replaces the schedule. With a selector, as in `overrides`,
+            it does so for the chosen variables.
+    """
+    host = hosts.of_model(model)
+    steps = clean("steps", steps, Period)
+    rate_factor = clean("rate_factor", rate_factor, Positive)
+    choose = VERSIONS[_clean_version(version)]
+    given = _clean_arguments(arguments, rate_factor)
+    given.setdefault("host", "legacy" if hosts.in_v1_graph() else host.name)
+
+    parts = survey(model, pretrained, given.get(_EXCLUDED))
+    choices = choose(parts, steps)
+    schedule = choices.schedule._replace(peak=rate_factor * choices.schedule.peak)
+    optimizer = _optimizer(choices, schedule.config(steps), given)
+
+    stepper = stepper_of(optimizer)
+    models.attach(stepper, model)  # So `summary` and custom loops need no `compile`.
+    loader_of(optimizer).note_model(is_all_it_trains=True)
+    users_overrides = editing.present_overrides(stepper)
+    recipes_overrides = _grouped(_left_open(choices.overrides, stepper, given))
+    editing.change(stepper, "overrides", [*users_overrides, *recipes_overrides])
+    return optimizer
+
+
+def _clean_version(given: Value) -> int:
+    version: int = max(VERSIONS) if given is None else clean("version", given, Period)
+    if version not in VERSIONS:
+        raise ValueError(
+            f"version must be one of {list(VERSIONS)} in this release. Received: version={given!r}"
+        )
+    return version
+
+
+def _clean_arguments(arguments: Config, rate_factor: float) -> Config:
+    given = dict(arguments)
+    sets_rate = given.get(RATE) is not None or given.get("lr") is not None
+    if sets_rate and rate_factor != 1:
+        raise TypeError("learning_rate replaces the rate that rate_factor scales. Give only one.")
+    if _EXCLUDED in given:
+        given[_EXCLUDED] = clean(_EXCLUDED, given[_EXCLUDED], Selectors)
+    return given
+
+
+def _optimizer(choices: Choices, schedule: Config, given: Config) -> ApiOptimizer:
+    """With the arguments that hold for all variables."""
+    config = {"name": f"tfa_optreg>{choices.rule}", RATE: schedule, **choices.arguments}
+    if given.keys() & CLIPPING:
+        config.pop("global_clipnorm", None)
+    if _EXCLUDED in given:
+        # Without the recipe's own, tables would take Muon's step at Adam's rate.
+        given = given | {_EXCLUDED: [*config.get(_EXCLUDED, []), *given[_EXCLUDED]]}
+    try:
+        return create_optimizer(config, **given)
+    except TypeError as error:
+        raise TypeError(f"For this model, the recipe chooses {choices.rule}. {error}") from None
+
+
+def _left_open(
+    overrides: Mapping[Part, Config], stepper: Stepper, given: Config
+) -> dict[Part, Config]:
+    """The recipe's overrides, without the arguments that the user has set for each part."""
+    # A new weight_decay is for the variables that the recipe decays, and not for the others.
+    set_for_all = given.keys() - {"weight_decay"}
+    users_overrides = stepper.settings.all_overrides()
+    paths = stepper.paths([part.variable for part in overrides])
+    left = {}
+    for (part, arguments), path in zip(overrides.items(), paths, strict=True):
+        set_for_part = arguments_at(path, users_overrides).keys()
+        taken = set_for_all | set_for_part
+        if RATE in set_for_part or arguments[MULTIPLIER] == 1:
+            taken.add(MULTIPLIER)
+        left[part] = {name: value for name, value in arguments.items() if name not in taken}
+    return left
+
+
+def _grouped(overrides: Mapping[Part, Config]) -> list[Override]:
+    """One override for all variables that are treated alike."""
+    groups: dict[tuple[tuple[str, Value], ...], list[Variable]] = {}
+    for part, arguments in overrides.items():
+        if arguments:
+            groups.setdefault(tuple(arguments.items()), []).append(part.variable)
+    return [Override(Selection(tuple(group)), dict(pairs)) for pairs, group in groups.items()]

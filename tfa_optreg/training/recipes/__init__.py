@@ -1,0 +1,13 @@
+"""What `tfa.recipe` chooses. `registry/recipes.py` makes the optimizer from that.
+
+`survey.py` describes a model as a list of parts. Each version is a function from those parts and a
+run's length to `Choices`. A released version never changes: a better recipe is a new file.
+"""
+
+from collections.abc import Callable, Sequence
+
+from tfa_optreg.training.recipes import version_1
+from tfa_optreg.training.recipes.choices import Choices
+from tfa_optreg.training.recipes.survey import Part
+
+VERSIONS: dict[int, Callable[[Sequence[Part], int], Choices]] = {1: version_1.choose}

@@ -2,7 +2,7 @@
 
 python examples/baseline.py TASK [TASK ...]
 
-A trial that is on record is not run again. Delete the file to start anew.
+A trial that is on record is not run again. After changing a task, delete its file.
 """
 
 import argparse

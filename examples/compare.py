@@ -2,7 +2,7 @@
 
 python examples/compare.py [NAME ...] [--tasks TASK ...] [--seeds 3] [--out comparison]
 
-The default NAME is "recipe", which is not tuned. Any other is an optimizer's name, and its rate is
+The default NAME is "recipe", which runs as it is. Any other is an optimizer's name, and its rate is
 tuned first. Writes table.md, losses.png and shares.png.
 """
 
@@ -21,7 +21,7 @@ import tfa_optreg as tfa
 
 RECIPE = "recipe"
 DEFAULT_TASKS = ["transformer", "table", "recommender"]  # They need only the extra "examples".
-LENGTHS = [0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 1.0, 1.4, 2.0]  # As shares of a full run.
+SHARES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 1.0, 1.4, 2.0]  # The lengths to try, over a full run's.
 
 # For these names: the rate that the search starts at, and other arguments than the defaults.
 USUAL_ARGUMENTS = {
@@ -31,6 +31,10 @@ USUAL_ARGUMENTS = {
     "LazyAdam": (0.01, {"weight_decay": 0.01}),
     "RowwiseAdagrad": (0.03, {"initial_accumulator_value": 1e-6}),
 }
+
+
+def is_recipe(name):
+    return name.strip().lower() == RECIPE
 
 
 def with_rate(name, settings):
@@ -54,7 +58,7 @@ def first_rate(name):
 
 def candidate(name, task, adamw_settings):
     """How to make the optimizer from a model and a number of steps, and its rate in words."""
-    if name.strip().lower() == RECIPE:
+    if is_recipe(name):
         return functools.partial(tfa.recipe, pretrained=task.is_pretrained), "its own"
     start = first_rate(name)
     if start is None:
@@ -78,19 +82,19 @@ def measure(task, make_optimizer, share, seeds):
 
 def lengths_around(target_loss, measure_share):
     """Runs of several lengths, until one reaches the loss and the next shorter one does not."""
-    lengths = {1.0: measure_share(1.0)}
-    share = 0.5 if lengths[1.0].loss <= target_loss else 1.0
-    if share not in lengths:
-        lengths[share] = measure_share(share)
-    reaches = lengths[share].loss <= target_loss
-    index = LENGTHS.index(share)
-    onward = LENGTHS[:index][::-1] if reaches else LENGTHS[index + 1 :]
-    for share in onward:
+    lengths = {}
+
+    def reaches(share):
         if share not in lengths:
             lengths[share] = measure_share(share)
-        has_crossed = (lengths[share].loss <= target_loss) != reaches
-        if has_crossed:
-            break
+        return lengths[share].loss <= target_loss
+
+    # Starting from the middle saves runs.
+    index = SHARES.index(0.5 if reaches(1.0) else 1.0)
+    while reaches(SHARES[index]) and index > 0:
+        index -= 1
+    while not reaches(SHARES[index]) and index < len(SHARES) - 1:
+        index += 1
     return lengths
 
 
@@ -129,7 +133,7 @@ def main():
         if arguments.usr_dir:
             tfa.import_usr_dir(arguments.usr_dir)
         for name in arguments.names:
-            if name.strip().lower() != RECIPE:
+            if not is_recipe(name):
                 first_rate(name)  # Rejects an unknown name before any training.
     except (OSError, ValueError) as error:
         parser.error(str(error))

@@ -19,6 +19,7 @@ class Length:
         self.steps = runs[0].steps
         self.loss = np.mean(losses)
         self.spread = np.std(losses, ddof=1) if len(runs) > 1 else 0.0
+        self.error = self.spread / np.sqrt(len(runs))  # Of the mean.
         self.seconds = np.median([run.seconds for run in runs])
         self.compile_seconds = np.median([run.compile_seconds for run in runs])
 
@@ -41,18 +42,25 @@ class Result(NamedTuple):
     def shortest_first(self):
         return [self.lengths[share] for share in sorted(self.lengths)]
 
+    def around(self, loss):
+        """The last length that falls short of the loss and the first that reaches it, or None."""
+        short = None
+        for length in self.shortest_first:
+            if length.loss <= loss:
+                return short, length
+            short = length
+        return short, None
+
     def cost_of(self, loss):
         """Of a run that would end on that loss, or None if the longest fell short.
 
         Between two lengths, the loss is taken to fall in a line with the logarithm of the cost.
         """
-        lengths = self.shortest_first
-        enough = next((length for length in lengths if length.loss <= loss), None)
+        short, enough = self.around(loss)
         if enough is None:
             return None
-        if enough is lengths[0]:
+        if short is None:
             return Cost(enough.steps, enough.seconds)
-        short = lengths[lengths.index(enough) - 1]
         way_back = (loss - enough.loss) / (short.loss - enough.loss)
         steps = enough.steps * (short.steps / enough.steps) ** way_back
         seconds = enough.seconds * (short.seconds / enough.seconds) ** way_back
@@ -64,11 +72,26 @@ class Result(NamedTuple):
         return cost and Cost(cost.steps / adamw.full.steps, cost.seconds / adamw.full.seconds)
 
 
+def steps_in_words(result, adamw):
+    """With their share of AdamW's, and the standard error that the seeds leave in that."""
+    short, enough = result.around(adamw.full.loss)
+    if enough is None:
+        return "not reached"
+    if result is adamw:
+        return f"{enough.steps}"
+    share = result.shares_of(adamw).steps
+    if short is None:
+        return f"at most {enough.steps} ({share:.2f})"
+    error_in_loss = np.hypot(adamw.full.error, max(short.error, enough.error))
+    slope = (short.loss - enough.loss) / np.log(enough.steps / short.steps)
+    return f"{share * adamw.full.steps:.0f} ({share:.2f} ± {share * error_in_loss / slope:.2f})"
+
+
 def row(title, result, adamw):
     full = result.full
     cost = result.cost_of(adamw.full.loss)
     shares = result.shares_of(adamw)
-    steps = f"{cost.steps:.0f} ({shares.steps:.2f})" if cost else "not reached"
+    steps = steps_in_words(result, adamw)
     seconds = f"{cost.seconds:.1f} ({shares.seconds:.2f})" if cost else ""
     loss = f"{full.loss:#.4g} ± {full.spread:.2g}"
     cells = [title, result.name, result.rate, loss, steps, seconds, f"{full.compile_seconds:.1f}"]
@@ -104,12 +127,12 @@ def plot_losses(results, path):
 
 
 def plot_shares(results, path):
-    """A pair of bars for each candidate that reached AdamW's loss."""
     bars = {}
     for title, (adamw, *candidates) in results.items():
         for result in candidates:
             label = title if len(candidates) == 1 else f"{title}\n{result.name}"
-            bars[label] = result.shares_of(adamw) or Cost(np.nan, np.nan)
+            shares = result.shares_of(adamw)
+            bars[label if shares else f"{label}\n(not reached)"] = shares or Cost(np.nan, np.nan)
     figure, panel = plt.subplots(figsize=(2 + len(bars), 2.4), layout="constrained")
     places = np.arange(len(bars))
     for offset, kind in zip((-0.2, 0.2), Cost._fields, strict=True):

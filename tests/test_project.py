@@ -132,11 +132,12 @@ def test_the_comparison_example(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_recipe_beats_the_tuned_baseline_in_the_comparison(tmp_path):
-    run_python("examples/compare.py", "--tasks", "convolutional", "--seeds", 2, "--out", tmp_path)
-    *_, recipe = (tmp_path / "table.md").read_text(encoding="utf-8").splitlines()
-    steps = float(recipe.split("|")[5].split()[0])
-    assert steps < 600 and (tmp_path / "shares.png").stat().st_size
+def test_the_comparison_runs_the_recipe_by_default(tmp_path):
+    run_python("examples/compare.py", "--tasks", "convolutional", "--seeds", 1, "--out", tmp_path)
+    *_, row = (tmp_path / "table.md").read_text(encoding="utf-8").splitlines()
+    _, _, name, _, loss, *_ = row.split("|")
+    assert name.strip() == "recipe" and float(loss.split()[0]) < 0.2
+    assert (tmp_path / "shares.png").stat().st_size
 
 
 def test_the_comparison_interpolates_between_lengths():

@@ -50,7 +50,7 @@ def dense_layers(model):
 def refuse_our_warnings():
     """A selector of the recipe's that matches nothing, or is shadowed, would warn its user."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", category=UserWarning, module="tfa_optreg")
+        warnings.filterwarnings("error", category=UserWarning, module="tfa_optreg|tests")
         yield
 
 
@@ -66,6 +66,7 @@ def test_a_version_keeps_its_choices(case, version):
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.long
 def test_it_trains_as_the_config_that_the_manual_describes(host):
     schedule = {"peak": 0.045, "warmup_steps": 10, "stable_steps": 96, "decay_steps": 144}
     config = {
@@ -79,15 +80,21 @@ def test_it_trains_as_the_config_that_the_manual_describes(host):
         "lr_multipliers": [[["@norms", "@biases"], 0.267], ["@embeddings", 4.44], ["@head", 0.417]],
     }
     model, twin = seeded(transformer, library(host)), seeded(transformer, library(host))
-    expected = fit(twin, tfa.create_optimizer(config, host=host))
-    assert_same(fit(model, tfa.recipe(model, 250)), expected)
+    expected = fit(twin, tfa.create_optimizer(config, host=host), epochs=3)
+    assert_same(fit(model, tfa.recipe(model, 250), epochs=3), expected)
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.long
 def test_no_name_changes_a_step(pretrained):
-    model, misnamed = seeded(transformer), seeded(transformer, name=str)
+    model, misnamed = seeded(transformer), seeded(transformer, misleading_names=True)
     expected = fit(model, tfa.recipe(model, 8, pretrained=pretrained))
     assert_same(fit(misnamed, tfa.recipe(misnamed, 8, pretrained=pretrained)), expected)
+
+
+def test_a_layer_norm_does_not_make_a_recommender_a_transformer():
+    normed = recommender(keras, norm="LayerNormalization")
+    assert type(tfa.recipe(normed, 100)).__name__ == "Adam"
 
 
 def test_steps_shrink_with_the_fan_in():
@@ -103,6 +110,7 @@ def test_steps_shrink_with_the_fan_in():
 
 @pytest.mark.parametrize(("build", "rule"), [(recommender, "Adam"), (transformer, "Muon")])
 @support.needs_tensorflow
+@pytest.mark.long
 def test_a_large_table_costs_only_its_batch(build, rule):
     model = build(keras, 100_000) if build is recommender else build(keras, 8, 100_000)
     optimizer = tfa.recipe(model, 100)
@@ -165,6 +173,20 @@ def test_frozen_matrices_are_taken_for_pretrained_ones():
     assert type(tfa.recipe(model, 100, pretrained=False)).__name__ == "Muon"
 
 
+def test_frozen_batch_norms_are_a_sign_of_fine_tuning():
+    model = record_recipe.convolutional(keras)
+    model.layers[1].trainable = False
+    with pytest.warns(UserWarning, match="frozen layers"):
+        assert type(tfa.recipe(model, 100)).__name__ == "Adam"
+
+
+@support.needs_keras3
+def test_lora_alone_says_that_a_model_is_pretrained():
+    model = recommender(keras)
+    dense_layers(model)[0].enable_lora(2)
+    assert choices(tfa.recipe(model, 100)) == choices(tfa.recipe(model, 100, pretrained=True))
+
+
 @support.needs_keras3
 @pytest.mark.long
 def test_a_lora_run_resumes(tmp_path):
@@ -172,7 +194,7 @@ def test_a_lora_run_resumes(tmp_path):
         model = seeded(transformer)
         for layer in dense_layers(model)[:-1]:
             layer.enable_lora(2)
-        model.compile(tfa.recipe(model, 16, state_dtype="int8"), "mse")
+        model.compile(tfa.recipe(model, 16, pretrained=True, state_dtype="int8"), "mse")
         return model
 
     unbroken, resumed = compiled(), compiled()
@@ -189,6 +211,7 @@ def test_a_lora_run_resumes(tmp_path):
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
 @pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.long
 def test_its_config_reproduces_it_on_another_copy_of_the_model(host, pretrained):
     model, twin = seeded(transformer, library(host)), seeded(transformer, library(host))
     optimizer = tfa.recipe(model, 8, pretrained=pretrained)
@@ -199,6 +222,7 @@ def test_its_config_reproduces_it_on_another_copy_of_the_model(host, pretrained)
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
 @pytest.mark.parametrize("build", [transformer, recommender])
+@pytest.mark.long
 def test_a_saved_model_resumes_exactly(host, build, tmp_path):
     model = seeded(build, library(host))
     fit(model, tfa.recipe(model, 16, state_dtype="bfloat16"))
@@ -218,6 +242,36 @@ def test_a_run_far_past_its_steps_warns():
     fit(model, tfa.recipe(model, 7))
     with pytest.warns(UserWarning, match="taken 16 steps, but its schedule ended after 7"):
         fit(model)
+
+
+def test_a_fit_that_ends_inside_the_warm_up_warns():
+    model = recommender(keras)
+    fit(model, tfa.recipe(model, 1000), epochs=1)
+    with pytest.warns(UserWarning, match="ended at step 12, inside Adam's warm-up of 40"):
+        fit(model)
+
+
+@pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.parametrize("moment", ["on_epoch_begin", "on_epoch_end"])
+def test_a_callback_that_ends_the_schedule_warns(host, moment):
+    model = recommender(library(host))
+    model.compile(tfa.recipe(model, 1), "mse")
+
+    def set_rate(epoch, logs):
+        model.optimizer.learning_rate = 0.01
+
+    callback = library(host).callbacks.LambdaCallback(**{moment: set_rate})
+    with pytest.warns(UserWarning, match="has ended its schedule"):
+        model.fit(TOKENS, TARGETS, callbacks=[callback], verbose=0)
+
+
+@support.needs_keras3
+def test_lora_after_the_recipe_warns():
+    model = recommender(keras)
+    optimizer = tfa.recipe(model, 8, pretrained=True)
+    dense_layers(model)[0].enable_lora(2)
+    with pytest.warns(UserWarning, match="has not seen.*lora_kernel_a"):
+        fit(model, optimizer)
 
 
 # Arguments
@@ -263,15 +317,30 @@ def test_an_excluded_matrix_gets_a_rate_that_suits_adam():
     assert move_of(layer.kernel) / move_of(table) == pytest.approx(0.15 / 32 / 0.2, rel=0.01)
 
 
-def test_an_argument_holds_for_the_tables_too_but_decay_spares_what_it_spared():
+def test_an_argument_holds_for_large_tables_too():
     model = recommender(keras, 100_000)
-    optimizer = tfa.recipe(model, 100, lazy_update=False, beta_1=0.5, weight_decay=0.3)
-    overridden = [arguments for _, arguments in optimizer.overrides]
-    assert {name for each in overridden for name in each} == {
-        "lr_multiplier",
-        "beta_2",
-        "weight_decay",
-    }
+    optimizer = tfa.recipe(model, 100, lazy_update=False, beta_1=0.5)
+    earlier = fit(model, optimizer)[0]
+    model.fit(TOKENS + 50, TARGETS, verbose=0)
+    assert (model.get_weights()[0][:50] != earlier[:50]).any()  # Momentum moves absent rows.
+
+
+def test_another_decay_reaches_the_head_and_spares_vectors():
+    model = recommender(keras)
+    variables = model.trainable_variables
+    for variable in variables:
+        variable.assign(np.ones(variable.shape, "float32"))
+    optimizer = tfa.recipe(model, 100, learning_rate=0.1, weight_decay=0.5)
+    support.step(optimizer, [np.zeros(each.shape, "float32") for each in variables], variables)
+    means = [value.mean() for value in support.values(variables)]
+    assert means[0] == pytest.approx(0.95)
+    assert [mean < 1 for mean in means] == [len(each.shape) == 2 for each in variables]
+
+
+def test_an_unset_flag_keeps_the_recipes_choice():
+    model = recommender(keras)
+    unset = dict.fromkeys(["learning_rate", "clipnorm", "exclude_layers", "host", "version"])
+    assert choices(tfa.recipe(model, 100, **unset)) == choices(tfa.recipe(model, 100))
 
 
 def test_arguments_as_people_type_them():
@@ -289,6 +358,7 @@ def test_arguments_as_people_type_them():
         ({"rate_factor": -1}, "rate_factor must be a number > 0"),
         ({"rate_factor": 2, "lr": 0.1}, "Give only one"),
         ({"pretrained": "yes"}, "'yes' in pretrained matches no variable"),
+        ({"pretrained": []}, "pretrained is empty"),
         ({"pretrained": 2}, "pretrained must be True or False"),
         ({"beta_2": 0.9}, "the recipe chooses Muon.*beta_2"),
         ({"model": "resnet"}, "model must be a Keras model"),
@@ -302,6 +372,13 @@ def test_a_bad_argument_raises(arguments, message):
 def test_a_backbone_of_another_model_raises():
     with pytest.raises(ValueError, match="in pretrained matches no variable"):
         tfa.recipe(transformer(keras), 10, pretrained=recommender(keras))
+
+
+def test_a_frozen_model_raises():
+    model = recommender(keras)
+    model.trainable = False
+    with pytest.raises(ValueError, match="are frozen"):
+        tfa.recipe(model, 10)
 
 
 def test_an_unbuilt_model_raises():

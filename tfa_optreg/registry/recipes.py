@@ -8,14 +8,14 @@ from tfa_optreg.hosts.internals import loader_of, stepper_of
 from tfa_optreg.hosts.keras_host import ApiOptimizer
 from tfa_optreg.protocols import Config, Model, Value, Variable
 from tfa_optreg.registry.create import create_optimizer
+from tfa_optreg.registry.schedules import schedule_class
+from tfa_optreg.rules.rates import WarmupStableDecay
 from tfa_optreg.selectors import Selection, Selectors
 from tfa_optreg.settings.overrides import MULTIPLIER, Override, arguments_at
 from tfa_optreg.settings.settings import RATE
-from tfa_optreg.step.options import CLIPPING
 from tfa_optreg.steppers import editing, models
 from tfa_optreg.steppers.base import Stepper
-from tfa_optreg.training.recipes import VERSIONS
-from tfa_optreg.training.recipes.choices import Choices
+from tfa_optreg.training.recipes import VERSIONS, staleness
 from tfa_optreg.training.recipes.survey import Part, survey
 
 _EXCLUDED = "exclude_layers"
@@ -42,7 +42,7 @@ def recipe(
             `gradient_accumulation_steps`. The rate falls to nearly 0 by then.
         pretrained: True for fine-tuning, with a new head. If more than the head is new, give the
             pretrained layers, as in `pretrained=backbone`. By default a model counts as pretrained
-            if it has LoRA or frozen matrices.
+            if it has LoRA, frozen matrices or frozen batch norms.
         version: Pins the choices, which a later release may improve. The default is the latest, 1.
         rate_factor: Scales every rate, and keeps the schedule.
         **arguments: The optimizer's, such as `state_dtype="int8"`. Each replaces the recipe's
@@ -53,13 +53,16 @@ def recipe(
     steps = clean("steps", steps, Period)
     rate_factor = clean("rate_factor", rate_factor, Positive)
     choose = VERSIONS[_clean_version(version)]
-    given = _clean_arguments(arguments, rate_factor)
-    given.setdefault("host", "legacy" if hosts.in_v1_graph() else host.name)
+    api = arguments.pop("host", None) or ("legacy" if hosts.in_v1_graph() else host.name)
+    given = _clean_arguments(arguments)
+    if RATE in given and rate_factor != 1:
+        raise TypeError("learning_rate replaces the rate that rate_factor scales. Give only one.")
 
-    parts = survey(model, pretrained, given.get(_EXCLUDED))
+    parts = survey(model, pretrained, given.get(_EXCLUDED, ()))
     choices = choose(parts, steps)
-    schedule = choices.schedule._replace(peak=rate_factor * choices.schedule.peak)
-    optimizer = _optimizer(choices, schedule.config(steps), given)
+    scaled = choices.schedule._replace(peak=rate_factor * choices.schedule.peak)
+    schedule = schedule_class(WarmupStableDecay, hosts.clean_name(api))(**scaled.arguments(steps))
+    optimizer = _optimizer(choices.rule, {RATE: schedule, **choices.arguments}, given, api)
 
     stepper = stepper_of(optimizer)
     models.attach(stepper, model)  # So `summary` and custom loops need no `compile`.
@@ -67,6 +70,7 @@ def recipe(
     users_overrides = editing.present_overrides(stepper)
     recipes_overrides = _grouped(_left_open(choices.overrides, stepper, given))
     editing.change(stepper, "overrides", [*users_overrides, *recipes_overrides])
+    staleness.note_parts(stepper, parts)
     return optimizer
 
 
@@ -79,46 +83,56 @@ def _clean_version(given: Value) -> int:
     return version
 
 
-def _clean_arguments(arguments: Config, rate_factor: float) -> Config:
+def _clean_arguments(arguments: Config) -> Config:
+    """A script may pass None for a flag that was not set. For these, that keeps the recipe's."""
     given = dict(arguments)
-    sets_rate = given.get(RATE) is not None or given.get("lr") is not None
-    if sets_rate and rate_factor != 1:
-        raise TypeError("learning_rate replaces the rate that rate_factor scales. Give only one.")
+    for name in (RATE, "lr", "clipnorm", "clipvalue", _EXCLUDED):
+        if given.get(name) is None:
+            given.pop(name, None)
+    if "lr" in given and RATE not in given:
+        given[RATE] = given.pop("lr")
     if _EXCLUDED in given:
         given[_EXCLUDED] = clean(_EXCLUDED, given[_EXCLUDED], Selectors)
     return given
 
 
-def _optimizer(choices: Choices, schedule: Config, given: Config) -> ApiOptimizer:
+def _optimizer(rule: str, chosen: Config, given: Config, host: str) -> ApiOptimizer:
     """With the arguments that hold for all variables."""
-    config = {"name": f"tfa_optreg>{choices.rule}", RATE: schedule, **choices.arguments}
-    if given.keys() & CLIPPING:
-        config.pop("global_clipnorm", None)
+    arguments = chosen | given
+    if "clipnorm" in given or "clipvalue" in given:
+        arguments["global_clipnorm"] = given.get("global_clipnorm")
     if _EXCLUDED in given:
         # Without the recipe's own, tables would take Muon's step at Adam's rate.
-        given = given | {_EXCLUDED: [*config.get(_EXCLUDED, []), *given[_EXCLUDED]]}
+        arguments[_EXCLUDED] = [*chosen.get(_EXCLUDED, []), *given[_EXCLUDED]]
     try:
-        return create_optimizer(config, **given)
+        return create_optimizer(f"tfa_optreg>{rule}", host=host, **arguments)
     except TypeError as error:
-        raise TypeError(f"For this model, the recipe chooses {choices.rule}. {error}") from None
+        raise TypeError(f"For this model, the recipe chooses {rule}. {error}") from None
 
 
 def _left_open(
     overrides: Mapping[Part, Config], stepper: Stepper, given: Config
 ) -> dict[Part, Config]:
     """The recipe's overrides, without the arguments that the user has set for each part."""
-    # A new weight_decay is for the variables that the recipe decays, and not for the others.
-    set_for_all = given.keys() - {"weight_decay"}
     users_overrides = stepper.settings.all_overrides()
     paths = stepper.paths([part.variable for part in overrides])
     left = {}
     for (part, arguments), path in zip(overrides.items(), paths, strict=True):
-        set_for_part = arguments_at(path, users_overrides).keys()
-        taken = set_for_all | set_for_part
-        if RATE in set_for_part or arguments[MULTIPLIER] == 1:
-            taken.add(MULTIPLIER)
+        set_for_part = set(arguments_at(path, users_overrides))
+        if RATE in set_for_part:  # That rate is meant as it stands.
+            set_for_part.add(MULTIPLIER)
+        taken = _reaching(part, given) | set_for_part
         left[part] = {name: value for name, value in arguments.items() if name not in taken}
     return left
+
+
+def _reaching(part: Part, given: Config) -> set[str]:
+    """The names of the arguments that replace the recipe's for this part.
+
+    A `weight_decay` is not meant for the vectors and tables that the recipe spares.
+    """
+    is_like_a_matrix = part.role in ("matrix", "adapter")
+    return set(given) if is_like_a_matrix else set(given) - {"weight_decay"}
 
 
 def _grouped(overrides: Mapping[Part, Config]) -> list[Override]:

@@ -16,7 +16,9 @@ from tfa_optreg.interfaces.host import Host
 from tfa_optreg.protocols import Model
 from tfa_optreg.step.backends.base import Scope
 from tfa_optreg.steppers.averages import schedule_free, to_evaluation_point, to_training_point
-from tfa_optreg.training import averages, overruns, skips
+from tfa_optreg.training import averages, skips
+from tfa_optreg.training.recipes import staleness
+from tfa_optreg.training.schedule_watch import ScheduleWatch
 from tfa_optreg.training.step_watch import StepWatch
 
 
@@ -36,6 +38,8 @@ class _WatchedFit(NamedTuple):
 
 
 _step_watches: weakref.WeakKeyDictionary[CallbackList, StepWatch] = weakref.WeakKeyDictionary()
+_schedule_watches: weakref.WeakKeyDictionary[CallbackList, ScheduleWatch]
+_schedule_watches = weakref.WeakKeyDictionary()
 _watched_fits: weakref.WeakKeyDictionary[CallbackList, _WatchedFit] = weakref.WeakKeyDictionary()
 
 
@@ -77,6 +81,8 @@ def _around_train_begin(callbacks: CallbackList) -> Iterator[None]:
         host.sync(model)
         lora.revive(host, model)
         _step_watches[callbacks] = StepWatch(model)
+        _schedule_watches[callbacks] = ScheduleWatch(model)
+        staleness.warn_of_new_variables(model)
         skip_watch = skips.SkipWatch.of(model)
         if skip_watch is not None:
             _watched_fits[callbacks] = _WatchedFit(skip_watch, host.steps_per_execution(model))
@@ -105,6 +111,8 @@ def _around_epoch_end(callbacks: CallbackList) -> Iterator[None]:
         if stopper.best_weights is not earlier:
             with averages.averaged_weights(callbacks.model):
                 stopper.best_weights = callbacks.model.get_weights()
+    if callbacks in _schedule_watches:
+        _schedule_watches[callbacks].after_epoch()
 
 
 @contextlib.contextmanager
@@ -123,9 +131,9 @@ def _around_train_end(callbacks: CallbackList) -> Iterator[None]:
 
     if holders.steppers_of(model) and hosts.of_model_if_any(model) is not None:
         skips.warn_of_spoiled_statistics(model)
-        overruns.warn_of_overruns(model)
     if callbacks in _step_watches:
         _step_watches.pop(callbacks).warn_if_no_step()
+        _schedule_watches.pop(callbacks).after_fit()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """What `tfa.recipe` chooses. `registry/recipes.py` makes the optimizer from that.
 
 `survey.py` describes a model as a list of parts. Each version is a function from those parts and a
-run's length to `Choices`. A released version never changes: a better recipe is a new file.
+run's length to `Choices`. A released version's results never change, so a better recipe is a new
+file, and the shared files may only gain facts.
 """
 
 from collections.abc import Callable, Sequence

@@ -21,12 +21,12 @@ class Schedule(NamedTuple):
     rising_share: float
     falling_share: float
 
-    def config(self, steps: int) -> Config:
+    def arguments(self, steps: int) -> Config:
+        """Those of a `WarmupStableDecay`."""
         rising_steps = round(self.rising_share * steps)
         falling_steps = round(self.falling_share * (steps - rising_steps))
         lowest = rounded(_LOWEST_SHARE * self.peak)
         return {
-            "name": "warmup_stable_decay",
             "peak": rounded(self.peak),
             "warmup_steps": rising_steps,
             "stable_steps": steps - rising_steps - falling_steps,

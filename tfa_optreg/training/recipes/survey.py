@@ -5,11 +5,13 @@ import math
 import warnings
 from collections.abc import Sequence
 
-from tfa_optreg import hosts, ops, selectors
+import numpy as np
+
+from tfa_optreg import hosts, ops
 from tfa_optreg.anatomy import Role
 from tfa_optreg.checks import clean
 from tfa_optreg.protocols import Model, Value, Variable
-from tfa_optreg.selectors import Selectors, VariablePath, matches
+from tfa_optreg.selectors import Selector, Selectors, VariablePath, matches
 from tfa_optreg.settings import doubts
 from tfa_optreg.steppers.surroundings import Surroundings
 from tfa_optreg.training.anatomies import anatomy_of
@@ -50,12 +52,15 @@ class Part:
         return self.role == "matrix" and not self.is_in_head
 
 
-def survey(model: Model, pretrained: Value, exclude_layers: Value) -> list[Part]:
-    """The arguments are as `tfa.recipe` was given them.
+def survey(model: Model, pretrained: Value, excluded_by: Sequence[Selector]) -> list[Part]:
+    """Frozen variables are among the parts, because they may be thawed later.
 
-    Frozen variables are among the parts, because they may be thawed later.
+    Args:
+        model: A built model.
+        pretrained: As `tfa.recipe` was given it.
+        excluded_by: The user's `exclude_layers`.
     """
-    excluded = _chosen(model, clean("exclude_layers", exclude_layers, Selectors))
+    excluded = [matches(excluded_by, path) for path in _paths(model, excluded_by)]
     host = hosts.of_model(model)
     key = host.runtime.key
     trainable = set(map(key, model.trainable_variables))
@@ -77,20 +82,17 @@ def survey(model: Model, pretrained: Value, exclude_layers: Value) -> list[Part]
             is_excluded=excluded[index],
         )
         parts.append(part)
+    if not trainable:
+        raise ValueError("All of the model's weights are frozen. Thaw some before the recipe.")
     flags = _pretrained_flags(model, parts, pretrained)
     pairs = zip(parts, flags, strict=True)
     return [dataclasses.replace(part, is_pretrained=flag) for part, flag in pairs]
 
 
-def _paths(model: Model, chosen_by: Sequence[selectors.Selector]) -> list[VariablePath]:
+def _paths(model: Model, chosen_by: Sequence[Selector]) -> list[VariablePath]:
     surroundings = Surroundings(hosts.of_model(model))
     surroundings.attach(model)
     return surroundings.paths(list(anatomy_of(model)), chosen_by, reads_model=True)
-
-
-def _chosen(model: Model, chosen_by: Sequence[selectors.Selector]) -> list[bool]:
-    """For each of the model's variables, whether one of the selectors chooses it."""
-    return [matches(chosen_by, path) for path in _paths(model, chosen_by)]
 
 
 # Which parts are pretrained
@@ -99,32 +101,40 @@ def _chosen(model: Model, chosen_by: Sequence[selectors.Selector]) -> list[bool]
 def _pretrained_flags(model: Model, parts: Sequence[Part], given: Value) -> list[bool]:
     if given is None:
         given = _looks_pretrained(parts)
-    if isinstance(given, int) or getattr(given, "dtype", None) == "bool":
-        is_pretrained = clean("pretrained", given, bool)
-        has_new_head = _has_new_head(parts)
-        return [is_pretrained and not (part.is_in_head and has_new_head) for part in parts]
+    is_flag = isinstance(given, int | np.bool_)
+    if not is_flag:
+        return _chosen_as_pretrained(model, clean("pretrained", given, Selectors))
+    is_pretrained = clean("pretrained", given, bool)
+    has_new_head = _has_new_head(parts)
+    return [is_pretrained and not (part.is_in_head and has_new_head) for part in parts]
 
-    chosen_by = clean("pretrained", given, Selectors)
-    paths = _paths(model, chosen_by)
-    for message in doubts.unmatched("pretrained", chosen_by, paths, has_all_weights=True):
-        # Otherwise the pretrained weights would get rates that destroy them.
-        raise ValueError(f"{message} Give True, False, or this model's pretrained layers.")
-    return _chosen(model, chosen_by)
+
+def _chosen_as_pretrained(model: Model, selectors: Sequence[Selector]) -> list[bool]:
+    """A useless selector raises, or pretrained weights would get rates that destroy them."""
+    paths = _paths(model, selectors)
+    problems = list(doubts.unmatched("pretrained", selectors, paths, has_all_weights=True))
+    if not selectors:
+        problems.append("pretrained is empty.")
+    if problems:
+        raise ValueError(f"{problems[0]} Give True, False, or this model's pretrained layers.")
+    return [matches(selectors, path) for path in paths]
 
 
 def _looks_pretrained(parts: Sequence[Part]) -> bool:
-    if any(part.role == "adapter" for part in parts):
-        return True
+    """Few would freeze a matrix or a batch norm that has learned nothing yet."""
+    has_lora = any(part.role == "adapter" for part in parts)
     matrices = [part for part in parts if part.is_hidden_matrix]
-    has_frozen_matrices = not all(part.is_trainable for part in matrices)
-    if has_frozen_matrices and any(part.is_trainable for part in matrices):
+    batch_norms = [part for part in parts if part.role == "norm" and part.is_in_batch_norm]
+    has_frozen_layers = not all(part.is_trainable for part in matrices + batch_norms)
+    looks_pretrained = has_lora or has_frozen_layers
+    if looks_pretrained and any(part.is_trainable for part in matrices):
         warnings.warn(
-            "Some of the model's matrices are frozen, so the recipe takes all outside the head to "
-            "be pretrained. To settle that, give pretrained=True, pretrained=False, or the "
-            "pretrained layers, as in pretrained=backbone.",
+            "The model has LoRA or frozen layers, so the recipe takes all outside its head to be "
+            "pretrained, and trains that slowly. If some of it is new, give the pretrained layers, "
+            "as in pretrained=backbone. Otherwise give pretrained=True, or False.",
             stacklevel=5,
         )
-    return has_frozen_matrices
+    return looks_pretrained
 
 
 def _has_new_head(parts: Sequence[Part]) -> bool:

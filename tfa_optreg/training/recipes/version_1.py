@@ -1,8 +1,10 @@
-"""The first recipe. docs/recipe.md has its rates as a table, and the experiments behind them.
+"""The first recipe. docs/recipe.md has it as a table.
 
-Each constant is the value for a run of 250 steps. A longer run gets lower rates and more momentum.
+Each rate here is that for a run of 250 steps, and `length` is a run's steps over those. A longer
+run gets lower rates and more momentum.
 """
 
+import collections
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -22,15 +24,20 @@ def choose(parts: Sequence[Part], steps: int) -> Choices:
     length = max(steps, _FEWEST_STEPS) / _REFERENCE_STEPS
     if any(part.is_pretrained for part in parts):
         return _for_fine_tuning(parts, length)
-    shape = _shape_of(parts)
-    if shape.is_mostly_tables or not shape.has_hidden_matrices:
-        return _for_tables(parts, shape, length)
-    return _for_matrices(parts, shape, length)
+    kind = _kind_of(parts)
+    if kind.is_shallow:
+        return _for_shallow_models(parts, kind, length)
+    return _for_deep_models(parts, kind, length)
 
 
 def _momentum(length: float) -> float:
     """A short run cannot wait for a long average."""
     return 1 - 0.17 / math.sqrt(length)
+
+
+def _is_large_table(part: Part) -> bool:
+    """Lazy steps learn a little less, so they are for tables that take long to pass over."""
+    return part.is_table and part.fan_in >= _ROWS_OF_A_LARGE_TABLE
 
 
 def _overrides(
@@ -42,86 +49,100 @@ def _overrides(
     """`peak` and `rate_of` are on one scale, so the run's length cancels out."""
     overrides = {}
     for part in parts:
-        overrides[part] = {"lr_multiplier": rounded(rate_of(part) / peak), **arguments_of(part)}
+        multiplier = rounded(rate_of(part) / peak)
+        own_rate = {} if multiplier == 1 else {"lr_multiplier": multiplier}
+        overrides[part] = own_rate | arguments_of(part)
     return overrides
 
 
 # From scratch
 
+_RATE_OF_A_PLAIN_TABLE = 0.028
 
-class _Shape(NamedTuple):
+
+class _Kind(NamedTuple):
     """What kind of model the parts make."""
 
     has_hidden_matrices: bool
-    has_layer_norms: bool
-    ends_in_a_table: bool
+    is_transformer: bool
+    has_head: bool
     is_mostly_tables: bool
+
+    @property
+    def is_shallow(self) -> bool:
+        """A small transformer with a large vocabulary still learns most in its matrices."""
+        is_recommender = self.is_mostly_tables and not self.is_transformer
+        return is_recommender or not self.has_hidden_matrices
 
     @property
     def has_tied_table(self) -> bool:
         """Whether a table also gives the logits, as in many language models."""
-        return self.has_layer_norms and self.ends_in_a_table
+        return self.is_transformer and not self.has_head
 
 
-def _shape_of(parts: Sequence[Part]) -> _Shape:
+def _kind_of(parts: Sequence[Part]) -> _Kind:
     trained = [part for part in parts if part.is_trainable]
-    has_layer_norms = any(part.role == "norm" and not part.is_in_batch_norm for part in parts)
     weights = sum(part.size for part in trained)
     weights_in_tables = sum(part.size for part in trained if part.is_table)
-    return _Shape(
+    return _Kind(
         has_hidden_matrices=any(part.is_hidden_matrix for part in trained),
-        has_layer_norms=has_layer_norms,
-        ends_in_a_table=not any(part.is_in_head for part in parts),
-        # A small transformer with a large vocabulary still learns most in its matrices.
-        is_mostly_tables=weights_in_tables > 0.9 * weights and not has_layer_norms,
+        is_transformer=_has_transformer_block(parts),
+        has_head=any(part.is_in_head for part in parts),
+        is_mostly_tables=weights_in_tables > 0.9 * weights,
     )
 
 
-def _is_lazy(part: Part, shape: _Shape) -> bool:
-    """Lazy steps learn a little less, so they are for tables that take long to pass over."""
-    return part.is_table and part.fan_in >= _ROWS_OF_A_LARGE_TABLE and not shape.has_tied_table
+def _has_transformer_block(parts: Sequence[Part]) -> bool:
+    """A level with a layer norm and as many matrices as a query, a key and a value have."""
+    norms = [part for part in parts if part.role == "norm" and not part.is_in_batch_norm]
+    matrices_at = collections.Counter(part.depth for part in parts if part.is_hidden_matrix)
+    return any(matrices_at[norm.depth] >= 3 for norm in norms)
 
 
-def _adams_rate(part: Part, shape: _Shape) -> float:
+def _is_lazy(part: Part, kind: _Kind) -> bool:
+    return _is_large_table(part) and not kind.has_tied_table  # Logits make its gradient dense.
+
+
+def _adams_rate(part: Part, kind: _Kind) -> float:
     """Adam moves every weight alike, so a matrix's effect grows with its inputs."""
     if part.is_table:
-        return _rate_of_table(part, shape)
+        return _rate_of_table(part, kind)
     if part.role != "matrix":
         return 0.012
     fan_in = max(part.fan_in, 16)
     if not part.is_in_head:
         return 0.15 / fan_in
-    if shape.has_hidden_matrices:
+    if kind.has_hidden_matrices:
         return 0.6 / fan_in
     return 0.3 / math.sqrt(fan_in)  # In a linear model, the head has all the work.
 
 
-def _rate_of_table(part: Part, shape: _Shape) -> float:
-    if _is_lazy(part, shape):
+def _rate_of_table(part: Part, kind: _Kind) -> float:
+    if _is_lazy(part, kind):
         return 0.007
-    if shape.has_tied_table:
+    if kind.has_tied_table:
         return min(3 / part.fan_out, 0.2)
-    # Behind a layer norm, rows may grow without harm, and soon outweigh their random start.
-    return 0.2 if shape.has_layer_norms else 0.028
+    # Behind a transformer's norms, rows may grow without harm, and soon outweigh their start.
+    return 0.2 if kind.is_transformer else _RATE_OF_A_PLAIN_TABLE
 
 
-def _for_matrices(parts: Sequence[Part], shape: _Shape, length: float) -> Choices:
+def _for_deep_models(parts: Sequence[Part], kind: _Kind, length: float) -> Choices:
     """Muon. Its step already shrinks with the root of the fan-in, so one rate serves all widths."""
     peak = 0.045
 
     def rate_of(part: Part) -> float:
         takes_muons_step = part.is_hidden_matrix and not part.is_excluded
-        return peak if takes_muons_step else _adams_rate(part, shape)
+        return peak if takes_muons_step else _adams_rate(part, kind)
 
     def arguments_of(part: Part) -> Config:
-        if _is_lazy(part, shape):
+        if _is_lazy(part, kind):
             return {"lazy_update": True, "adam_beta_1": 0.0, "adam_beta_2": 0.999}
         return {}
 
     is_present = {
         "@embeddings": any(part.is_table for part in parts),
         "@adapters": any(part.role == "adapter" for part in parts),
-        "@head": any(part.is_in_head for part in parts),
+        "@head": kind.has_head,
     }
     arguments = {
         "momentum": rounded(min(_momentum(length), 0.95)),
@@ -136,15 +157,15 @@ def _for_matrices(parts: Sequence[Part], shape: _Shape, length: float) -> Choice
     return Choices("Muon", schedule, arguments, _overrides(parts, peak, rate_of, arguments_of))
 
 
-def _for_tables(parts: Sequence[Part], shape: _Shape, length: float) -> Choices:
+def _for_shallow_models(parts: Sequence[Part], kind: _Kind, length: float) -> Choices:
     """AdamW, for recommenders and linear models. Muon gains nothing there."""
-    peak = 0.028
+    peak = _RATE_OF_A_PLAIN_TABLE
 
     def rate_of(part: Part) -> float:
-        return _adams_rate(part, shape)
+        return _adams_rate(part, kind)
 
     def arguments_of(part: Part) -> Config:
-        if _is_lazy(part, shape):
+        if _is_lazy(part, kind):
             # Without momentum and with a long memory, Adam on a row is nearly Adagrad.
             return {"lazy_update": True, "beta_1": 0.0, "beta_2": 0.999, "weight_decay": 0.0}
         is_decayed = part.is_table or part.is_hidden_matrix
@@ -185,7 +206,7 @@ def _for_fine_tuning(parts: Sequence[Part], length: float) -> Choices:
 
     def arguments_of(part: Part) -> Config:
         arguments: Config = {} if part.is_hidden_matrix else {"weight_decay": 0.0}
-        if part.is_table and part.fan_in >= _ROWS_OF_A_LARGE_TABLE:
+        if _is_large_table(part):
             arguments["lazy_update"] = True
         return arguments
 

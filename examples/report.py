@@ -93,7 +93,8 @@ def row(title, result, adamw):
     shares = result.shares_of(adamw)
     steps = steps_in_words(result, adamw)
     seconds = f"{cost.seconds:.1f} ({shares.seconds:.2f})" if cost else ""
-    loss = f"{full.loss:#.4g} ± {full.spread:.2g}"
+    decimals = 3 if adamw.full.loss > 0.1 else 5
+    loss = f"{full.loss:.{decimals}f} ± {full.spread:.{decimals}f}"
     cells = [title, result.name, result.rate, loss, steps, seconds, f"{full.compile_seconds:.1f}"]
     return f"| {' | '.join(cells)} |"
 

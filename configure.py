@@ -134,6 +134,8 @@ def main() -> None:
         f"build --python_path={shlex.quote(sys.executable)}\n"
         "build --incompatible_use_python_toolchains=false\n"
         "test --test_output=errors\n"
+        "# The sandbox would hide an environment that lies there.\n"
+        "test --sandbox_add_mount_pair=/tmp\n"
     )
     print("Wrote .bazelrc. `bazel test //...` now runs the tests with this interpreter.")
 

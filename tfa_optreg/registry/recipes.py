@@ -62,7 +62,7 @@ def recipe(
     choices = choose(parts, steps)
     scaled = choices.schedule._replace(peak=rate_factor * choices.schedule.peak)
     schedule = schedule_class(WarmupStableDecay, hosts.clean_name(api))(**scaled.arguments(steps))
-    optimizer = _optimizer(choices.rule, {RATE: schedule, **choices.arguments}, given, api)
+    optimizer = _make_optimizer(choices.rule, {RATE: schedule, **choices.arguments}, given, api)
 
     stepper = stepper_of(optimizer)
     models.attach(stepper, model)  # So `summary` and custom loops need no `compile`.
@@ -96,7 +96,7 @@ def _clean_arguments(arguments: Config) -> Config:
     return given
 
 
-def _optimizer(rule: str, chosen: Config, given: Config, host: str) -> ApiOptimizer:
+def _make_optimizer(rule: str, chosen: Config, given: Config, host: str) -> ApiOptimizer:
     """With the arguments that hold for all variables."""
     arguments = chosen | given
     if "clipnorm" in given or "clipvalue" in given:

@@ -12,6 +12,7 @@ from tfa_optreg.protocols import Model, Variable
 from tfa_optreg.steppers import models
 from tfa_optreg.steppers.base import Stepper
 from tfa_optreg.steppers.node import Node
+from tfa_optreg.steppers.rule import RuleStepper, rule_steppers
 
 # Finding optimizers
 
@@ -46,6 +47,11 @@ def ours(optimizers: Iterable[object]) -> list[Ours]:
 def steppers_of(model: object) -> list[Stepper]:
     """The stepper of each of our optimizers that a model holds."""
     return [stepper_of(optimizer) for optimizer in ours(optimizers_of(model))]
+
+
+def rule_steppers_of(model: object) -> list[RuleStepper]:
+    """Those that run a rule, inside wrappers and groups too."""
+    return [stepper for root in steppers_of(model) for stepper in rule_steppers(root)]
 
 
 def inner_optimizers(optimizer: Ours) -> list[ApiOptimizer]:

@@ -4,7 +4,7 @@ from tfa_optreg import fields
 from tfa_optreg.hosts import holders
 from tfa_optreg.protocols import Model
 from tfa_optreg.rules.rates import WarmupStableDecay
-from tfa_optreg.steppers.rule import RuleStepper, rule_steppers
+from tfa_optreg.steppers.rule import RuleStepper
 
 # A count of batches that was rounded down is no mistake, and nor is a short tail at a low rate.
 _TOLERATED_OVERRUN = 1.25
@@ -18,11 +18,10 @@ class ScheduleWatch:
     def __init__(self, model: Model) -> None:
         self._schedules: dict[RuleStepper, WarmupStableDecay] = {}
         self._epochs = 0
-        for root in holders.steppers_of(model):
-            for stepper in rule_steppers(root):
-                schedule = _schedule_of(stepper)
-                if schedule is not None and not stepper.runtime.in_v1_graph():
-                    self._schedules[stepper] = schedule
+        for stepper in holders.rule_steppers_of(model):
+            schedule = _schedule_of(stepper)
+            if schedule is not None and not stepper.runtime.in_v1_graph():
+                self._schedules[stepper] = schedule
 
     def after_epoch(self) -> None:
         self._epochs += 1

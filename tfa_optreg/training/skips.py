@@ -10,7 +10,7 @@ from tfa_optreg.paths import path_of
 from tfa_optreg.protocols import Model
 from tfa_optreg.step import skipping
 from tfa_optreg.step.backends.base import sound_alarm
-from tfa_optreg.steppers.rule import RuleStepper, rule_steppers
+from tfa_optreg.steppers.rule import RuleStepper
 
 
 class SkipWatch:
@@ -78,5 +78,5 @@ def warn_of_spoiled_statistics(model: Model) -> None:
 
 
 def _skipping(model: Model) -> list[RuleStepper]:
-    steppers = [each for root in holders.steppers_of(model) for each in rule_steppers(root)]
+    steppers = holders.rule_steppers_of(model)
     return [stepper for stepper in steppers if stepper.settings.options.skip_nonfinite]

@@ -4,14 +4,14 @@ import warnings
 
 from tfa_optreg.hosts import holders
 from tfa_optreg.protocols import Model
-from tfa_optreg.steppers.rule import RuleStepper, rule_steppers
+from tfa_optreg.steppers.rule import RuleStepper
 
 
 class StepWatch:
     """It is made when the `fit` begins."""
 
     def __init__(self, model: Model) -> None:
-        steppers = [each for root in holders.steppers_of(model) for each in rule_steppers(root)]
+        steppers = holders.rule_steppers_of(model)
         watched = filter(_may_hold_back, steppers)
         self._at_start = {stepper: (_steps(stepper), _skips(stepper)) for stepper in watched}
 

@@ -60,13 +60,13 @@ def survey(model: Model, pretrained: Value, excluded_by: Sequence[Selector]) -> 
         pretrained: As `tfa.recipe` was given it.
         excluded_by: The user's `exclude_layers`.
     """
-    excluded = [matches(excluded_by, path) for path in _paths(model, excluded_by)]
     host = hosts.of_model(model)
     key = host.runtime.key
     trainable = set(map(key, model.trainable_variables))
     batch_norm = host.library.layers.BatchNormalization
     parts = []
-    for index, (variable, record) in enumerate(anatomy_of(model).items()):
+    for path in _paths(model, excluded_by):
+        variable, record = path.variable, path.anatomy
         shape = ops.shape(variable)
         inputs, outputs = record.axes[:2] if record.axes else ((), range(len(shape)))
         part = Part(
@@ -79,7 +79,7 @@ def survey(model: Model, pretrained: Value, excluded_by: Sequence[Selector]) -> 
             is_in_head=record.is_in_head,
             is_in_batch_norm=any(issubclass(cls, batch_norm) for cls in record.layers),
             is_trainable=key(variable) in trainable,
-            is_excluded=excluded[index],
+            is_excluded=matches(excluded_by, path),
         )
         parts.append(part)
     if not trainable:

@@ -381,6 +381,8 @@ def test_a_frozen_model_raises():
         tfa.recipe(model, 10)
 
 
-def test_an_unbuilt_model_raises():
+@pytest.mark.parametrize("host", NEW_HOSTS)
+def test_an_unbuilt_model_raises(host):
+    keras = library(host)
     with pytest.raises(ValueError, match="Build it"):
         tfa.recipe(keras.Sequential([keras.layers.Dense(1)]), 10)

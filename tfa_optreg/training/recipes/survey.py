@@ -60,12 +60,13 @@ def survey(model: Model, pretrained: Value, excluded_by: Sequence[Selector]) -> 
         pretrained: As `tfa.recipe` was given it.
         excluded_by: The user's `exclude_layers`.
     """
+    paths = _paths(model, excluded_by)  # First, because it says what to do with an unbuilt model.
     host = hosts.of_model(model)
     key = host.runtime.key
     trainable = set(map(key, model.trainable_variables))
     batch_norm = host.library.layers.BatchNormalization
     parts = []
-    for path in _paths(model, excluded_by):
+    for path in paths:
         variable, record = path.variable, path.anatomy
         shape = ops.shape(variable)
         inputs, outputs = record.axes[:2] if record.axes else ((), range(len(shape)))

@@ -33,13 +33,12 @@ class GoesFirst:
 
 
 class _WatchedFit(NamedTuple):
-    skip_watch: skips.SkipWatch
+    step_watch: StepWatch
+    schedule_watch: ScheduleWatch
+    skip_watch: skips.SkipWatch | None
     steps_in_a_call: int
 
 
-_step_watches: weakref.WeakKeyDictionary[CallbackList, StepWatch] = weakref.WeakKeyDictionary()
-_schedule_watches: weakref.WeakKeyDictionary[CallbackList, ScheduleWatch]
-_schedule_watches = weakref.WeakKeyDictionary()
 _watched_fits: weakref.WeakKeyDictionary[CallbackList, _WatchedFit] = weakref.WeakKeyDictionary()
 
 
@@ -80,21 +79,24 @@ def _around_train_begin(callbacks: CallbackList) -> Iterator[None]:
     if host is not None:
         host.sync(model)
         lora.revive(host, model)
-        _step_watches[callbacks] = StepWatch(model)
-        _schedule_watches[callbacks] = ScheduleWatch(model)
         staleness.warn_of_new_variables(model)
-        skip_watch = skips.SkipWatch.of(model)
-        if skip_watch is not None:
-            _watched_fits[callbacks] = _WatchedFit(skip_watch, host.steps_per_execution(model))
+        _watched_fits[callbacks] = _watch(host, model)
     for optimizer in schedule_free_optimizers:
         loader_of(optimizer).apply_waiting_load(model.trainable_variables)
         to_training_point(synced_stepper_of(optimizer))
 
 
+def _watch(host: KerasHost, model: Model) -> _WatchedFit:
+    skip_watch = skips.SkipWatch.of(model)
+    # Only the skip watch needs this number, and Keras 2 keeps it in a variable.
+    steps_in_a_call = 1 if skip_watch is None else host.steps_per_execution(model)
+    return _WatchedFit(StepWatch(model), ScheduleWatch(model), skip_watch, steps_in_a_call)
+
+
 @contextlib.contextmanager
 def _around_batch_end(callbacks: CallbackList) -> Iterator[None]:
     watched = _watched_fits.get(callbacks)
-    if watched is not None:
+    if watched is not None and watched.skip_watch is not None:
         watched.skip_watch.count(watched.steps_in_a_call)
     yield
 
@@ -111,8 +113,8 @@ def _around_epoch_end(callbacks: CallbackList) -> Iterator[None]:
         if stopper.best_weights is not earlier:
             with averages.averaged_weights(callbacks.model):
                 stopper.best_weights = callbacks.model.get_weights()
-    if callbacks in _schedule_watches:
-        _schedule_watches[callbacks].after_epoch()
+    if callbacks in _watched_fits:
+        _watched_fits[callbacks].schedule_watch.after_epoch()
 
 
 @contextlib.contextmanager
@@ -131,9 +133,10 @@ def _around_train_end(callbacks: CallbackList) -> Iterator[None]:
 
     if holders.steppers_of(model) and hosts.of_model_if_any(model) is not None:
         skips.warn_of_spoiled_statistics(model)
-    if callbacks in _step_watches:
-        _step_watches.pop(callbacks).warn_if_no_step()
-        _schedule_watches.pop(callbacks).after_fit()
+    watched = _watched_fits.pop(callbacks, None)
+    if watched is not None:
+        watched.step_watch.warn_if_no_step()
+        watched.schedule_watch.after_fit()
 
 
 @contextlib.contextmanager

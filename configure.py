@@ -40,6 +40,8 @@ def version_problems(
         problems.append(
             f'Keras {keras} does not go with TensorFlow {release}. Run: pip install "{wanted}"'
         )
+    elif (3,) <= minor(keras) < (3, 2):
+        problems.append(f'Keras {keras} is too old. Run: pip install "keras>=3.2"')
     if tf_keras is not None and minor(tf_keras) != minor(tensorflow):
         problems.append(
             f"tf-keras {tf_keras} does not go with TensorFlow {release}. "

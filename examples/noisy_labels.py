@@ -22,7 +22,7 @@ RUNS = {
     "plain, half the epochs": (0.5, None),
     "SAM, rho=0.05": (0.5, {"rho": 0.05}),
     "SAM, rho=0.2": (0.5, {"rho": 0.2}),
-    "SAM, adaptive, rho=2": (0.5, {"rho": 2.0, "adaptive": True}),
+    "SAM, adaptive, rho=1": (0.5, {"rho": 1.0, "adaptive": True}),
 }
 
 

@@ -105,6 +105,8 @@ def test_a_gradient_takes_the_path_on_the_page():
         for frame in stacks[0]
         if Path(frame.filename).is_relative_to(PACKAGE)
     ]
+    # Once any model skips batches, a patch that only passes this call on comes before it.
+    taken = taken[taken.index(("hosts/keras3.py", "apply")) :]
     section = PAGE.partition("## From a gradient")[2].partition("| Engine |")[0]
     rows = re.findall(r"^\| `([\w/.]+)` \| ([^|]+) \|", section, re.MULTILINE)
     told = [(file, name) for file, cell in rows for name in re.findall(r"(\w+)`", cell)]

@@ -85,6 +85,8 @@ def make(name, host, **arguments):
         arguments.setdefault("learning_rate", RATES.get(name, 0.05))
     if name == "Shampoo":  # Most tests end before its default would begin to precondition.
         arguments.setdefault("precondition_frequency", 2)
+    if name == "AdagradDA":  # No decay could reach it, so it refuses one.
+        arguments.pop("weight_decay", None)
     return support.make(name, host, **arguments)
 
 

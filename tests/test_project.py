@@ -57,6 +57,8 @@ def test_configure_explains_mismatches(monkeypatch):
     assert problems("2.19.0", "3.9.0", "2.19.1") == problems("2.15.1", "2.15.0", None) == []
     assert 'pip install "tf-keras==2.19.*"' in problems("2.19.0", "3.9.0", "2.22.0")[0]
     assert 'pip install "keras==2.15.*"' in problems("2.15.1", "3.9.0", None)[0]
+    assert "keras>=3.2" in problems("2.16.2", "3.1.1", None)[0]
+    assert problems("2.16.2", "3.2.0", None) == []
     assert "2.15 or later" in problems("2.14.0", None, None)[0]
     assert "under NumPy 1.26" in problems("2.16.2", "3.16.0", None, "1.26.4")[0]
     twice = runpy.run_path(str(ROOT / "configure.py"))["distribution_problems"]

@@ -31,7 +31,7 @@ from tfa_optreg.training.multipliers import layerwise_decay
 from tfa_optreg.training.rate_finder import find_learning_rate
 from tfa_optreg.transforms import Transform
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Anatomy",

@@ -74,12 +74,15 @@ class Anatomy:
         layers: The classes of the layers that hold it, from the model to its own. It is empty if
             the variable is in no known model.
         locate: Gives `is_in_head` and `depth`. That may trace the model, so it waits for a caller.
+        is_learned_input: Whether it is an "embedding" only by its use, its shape or a word such as
+            "tokens". State that was saved under the former defaults took it for a matrix.
     """
 
     role: Role
     axes: Axes | None = None
     layers: tuple[type, ...] = dataclasses.field(default=(), repr=False)
     locate: Callable[[], Position] = dataclasses.field(default=_refuse_without_model, repr=False)
+    is_learned_input: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def is_in_head(self) -> bool:
@@ -90,6 +93,16 @@ class Anatomy:
     def depth(self) -> int | None:
         """Its level, from 0 for the stem. None if no output needs it. Raises without a model."""
         return self.locate().depth
+
+
+def as_learned_input(record: Anatomy) -> Anatomy:
+    """For what looks like a matrix, but holds vectors that the model takes in as it does data."""
+    return dataclasses.replace(record, role="embedding", is_learned_input=True)
+
+
+def as_formerly_taken(record: Anatomy) -> Anatomy:
+    """Undoes `as_learned_input`."""
+    return dataclasses.replace(record, role="matrix") if record.is_learned_input else record
 
 
 def role_in_words(record: Anatomy, knows_model: bool = True) -> str:

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import numbers
+import sys
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
 
 from tfa_optreg.protocols import Value, Varying
@@ -43,7 +44,8 @@ class InRange(Check):
             return value
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be {self}. Received: {name}={value!r}")
-        number = float(value)
+        is_too_large = isinstance(value, int) and abs(value) > sys.float_info.max
+        number = math.inf if is_too_large else float(value)
         if not self._allows(number):
             raise ValueError(f"{name} must be {self}. Received: {name}={value!r}")
         return int(number) if self.whole else number
@@ -148,6 +150,21 @@ Repeats: TypeAlias = Annotated[int, InRange(1, whole=True, shapes_code=True)]
 # Reaches `Rule.update` as a key for the random functions of `ops`, which differs for each step
 # and each variable.
 Seed: TypeAlias = Annotated[Value, InRange(whole=True, shapes_code=True)]
+
+
+def is_list_like(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def plain(value: Value) -> Value:
+    """The value with dicts and lists in place of other libraries' containers, such as Hydra's."""
+    if isinstance(value, Mapping):
+        return {key: plain(part) for key, part in value.items()}
+    if type(value) is tuple:
+        return tuple(map(plain, value))
+    if is_list_like(value) and not isinstance(value, tuple):  # A named tuple keeps its class.
+        return list(map(plain, value))
+    return value
 
 
 def clean(name: str, value: Value, annotation: Annotation) -> Value:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from absl import app, flags
 
 from tfa_optreg import hosts
-from tfa_optreg.registry import calling, docstrings, import_usr_dir, names
+from tfa_optreg.registry import by_name, calling, docstrings, import_usr_dir, names
 from tfa_optreg.registry.configs import files, outline
 from tfa_optreg.registry.create import create_optimizer, tf_keras_host
 from tfa_optreg.registry.entries import Entry, FactoryEntry, stock_class
@@ -49,6 +49,8 @@ def page(name: str) -> str:
     if entry.is_rule and shadowing:
         ours = names.PREFIX + entry.name
         lines.append(f"In {shadowing} this name is the host's own class; ours is {ours}")
+        if "keras3" in working and by_name.is_broken(entry, "keras3"):
+            lines.append("Keras 3's has faults, so create_optimizer and configs give ours there.")
     if working:
         lines += ["", f"Arguments ({working[0]}):", *_argument_lines(entry, working[0])]
     return "\n".join(lines)

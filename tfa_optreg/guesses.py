@@ -14,6 +14,8 @@ _GAIN_OR_OFFSET = re.compile(r"(gamma|beta|scale)(_\d+)?$")
 _STATISTIC = re.compile(r"^(moving_\w+|mean|variance|count|vector_u)$")
 _TABLE = re.compile(r"embed|(^|_)pos(ition(s|al)?)?(_|$)|^w[tp]e$")  # GPT-2 has wte and wpe.
 _NORM_LAYER = re.compile(r"(norm(alization)?(layer|\dd)?|(^|_)(bn|ln))(_?\d+)?$")
+_TOKENS = re.compile(r"(token|register|latent|prompt|probe|table|codebook)s?|queries|prefix|cls|pe")
+_PRODUCT = re.compile(r"w|weights?|matrix|filters?|conv\w*|proj\w*|linear|dense|fc|to|router|gate")
 
 
 def from_names(name: str, layer: str, shape: tuple[int, ...]) -> Anatomy:
@@ -21,7 +23,25 @@ def from_names(name: str, layer: str, shape: tuple[int, ...]) -> Anatomy:
     name, layer = name.lower(), layer.lower()
     role = _role(name, layer, shape)
     is_vector = role in ("norm", "bias", "other") or len(shape) < 2
-    return Anatomy(role, None if is_vector else _axes(name, layer, len(shape)))
+    record = Anatomy(role, None if is_vector else _axes(name, layer, len(shape)))
+    if is_in_doubt(name, record) and _looks_like_tokens(name, shape):
+        return anatomy.as_learned_input(record)
+    return record
+
+
+def is_in_doubt(name: str, record: Anatomy) -> bool:
+    """Whether it counts as a matrix only because nothing in its names says what it is."""
+    is_single_matrix = record.role == "matrix" and record.axes is not None and not record.axes.batch
+    return is_single_matrix and "kernel" not in name and name != "reverse_embeddings"
+
+
+def _looks_like_tokens(name: str, shape: tuple[int, ...]) -> bool:
+    words = re.findall(r"[a-z]+", name)
+    if any(map(_PRODUCT.fullmatch, words)):
+        return False
+    is_named_so = bool(words and _TOKENS.fullmatch(words[-1]))
+    is_spread_over_batch = len(shape) > 2 and shape[0] == 1 and shape[1] > 1
+    return is_named_so or is_spread_over_batch
 
 
 def from_path(path: str, shape: tuple[int, ...]) -> Anatomy:

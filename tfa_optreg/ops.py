@@ -34,8 +34,11 @@ def abs(x: Array) -> Array:
 
 
 def sign(x: Array) -> Array:
-    """-1, 0 or 1 for each element of `x`."""
-    return _call("sign", x)
+    """-1, 0 or 1 for each element of `x`. NaN stays NaN."""
+    signs = _call("sign", x)
+    if _library_of(x).__name__ == _libraries.TORCH:  # Its sign of NaN is 0.
+        return where(x.isnan(), x, signs)
+    return signs
 
 
 def sqrt(x: Array) -> Array:

@@ -14,6 +14,11 @@ def path_of(variable: Variable) -> str:
     return str(getattr(variable, "path", None) or variable.name.removesuffix(":0"))
 
 
+def path_of_whole(variable: Variable) -> str:
+    """For a shard, such as "dense/bias/part_0", that of its variable. Otherwise `path_of`."""
+    return re.sub(r"/part_\d+$", "", path_of(variable))
+
+
 def split_number(part: str) -> tuple[str, int]:
     """("dense", 3) for "dense_3", and ("dense", 0) for "dense"."""
     found = re.fullmatch(r"(.*)_(\d+)", part)

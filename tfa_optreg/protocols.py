@@ -137,6 +137,11 @@ def takes_step(function: Varying) -> bool:
     return False
 
 
+def is_step_function(value: object) -> bool:
+    """Whether this is a schedule, or a plain function that stands for one."""
+    return is_function(value) and takes_step(value)
+
+
 def metric_variables(model: Model) -> list[Variable]:
     """Computing the model's loss may update some of these."""
     return [variable for metric in model.metrics for variable in metric.variables]

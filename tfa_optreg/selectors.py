@@ -8,7 +8,7 @@ from typing import Annotated, TypeAlias, cast
 from tfa_optreg import guesses, ops
 from tfa_optreg.anatomy import Anatomy
 from tfa_optreg.checks import Annotation, AxisOrAxes, Check, Rate, clean
-from tfa_optreg.paths import path_of
+from tfa_optreg.paths import path_of, path_of_whole
 from tfa_optreg.protocols import Layer, Value, Variable
 from tfa_optreg.spelling import suggestion
 
@@ -70,7 +70,7 @@ class AnyOf:
 
 
 # A string is one of `ROLE_SELECTORS`, or else a pattern: a regular expression that is searched in
-# a variable's path.
+# a variable's path, and that may name a model around the variable.
 Selector: TypeAlias = str | Selection | LayerClass | Predicate | AnyOf
 
 
@@ -81,20 +81,32 @@ class VariablePath(str):
         anatomy: What it is.
         selections: Those that it is in.
         knows_model: Whether the optimizer that asks knows its model.
+        nested: Its path from each named model that it is nested in, the outermost first, such as
+            "backbone/dense/kernel".
+        has_former_defaults: See `Surroundings`.
     """
 
     variable: Variable
     anatomy: Anatomy
     selections: frozenset[Selection] = frozenset()
     knows_model: bool = False
+    nested: tuple[str, ...] = ()
+    has_former_defaults: bool = False
 
 
 def without_model(variable: Variable) -> VariablePath:
     """The path of a variable of which nothing is known but its names and its shape."""
     path = VariablePath(path_of(variable))
     path.variable = variable
-    path.anatomy = guesses.from_path(path, ops.shape(variable))
+    path.anatomy = guesses.from_path(path_of_whole(variable), ops.shape(variable))
     return path
+
+
+def for_patterns(path: str, nested: Iterable[str]) -> VariablePath:
+    """A path without a variable, which only patterns can be matched against."""
+    found = VariablePath(path)
+    found.nested = tuple(nested)
+    return found
 
 
 def is_chosen(selectors: Iterable[Selector], variable: Variable) -> bool:
@@ -127,7 +139,7 @@ def first_match(pairs: Iterable[tuple[Selector, Value]], path: str) -> Value:
 
 def _chooses(selector: Selector, path: str) -> bool:
     if is_pattern(selector):
-        return bool(re.search(str(selector), path))
+        return _is_found(str(selector), path)
     if not isinstance(path, VariablePath):
         return False
     if isinstance(selector, Selection):
@@ -145,6 +157,28 @@ def _chooses(selector: Selector, path: str) -> bool:
     if selector == HEAD:
         return path.anatomy.is_in_head
     return path.anatomy.role == _ROLES[str(selector)]
+
+
+def _is_found(pattern: str, path: str) -> bool:
+    nested = path.nested if isinstance(path, VariablePath) else ()
+    if "(?!" in pattern or "(?<!" in pattern:
+        # What it rules out is missing from some of the paths, so only one of them may count.
+        spelled_out = [each for each in nested if model_name_in(each) in pattern]
+        return bool(re.search(pattern, spelled_out[0] if spelled_out else path))
+    return bool(re.search(pattern, path)) or any(_names_model(pattern, each) for each in nested)
+
+
+def _names_model(pattern: str, nested_path: str) -> bool:
+    """The match must cover the name up to its number, or "dense" would choose "densenet121"."""
+    name = model_name_in(nested_path).rstrip("_0123456789")
+    flags = re.compile(pattern).flags
+    without_flags = re.sub(r"^(\(\?[a-zA-Z]+\))+", "", pattern)  # A group cannot hold those.
+    past_the_name = f"(?:{without_flags})(?<=.{{{len(name)}}})"
+    return bool(re.match(past_the_name, nested_path, flags))
+
+
+def model_name_in(nested_path: str) -> str:
+    return nested_path.partition("/")[0]
 
 
 def flattened(selectors: Iterable[Selector]) -> Iterator[Selector]:
@@ -241,7 +275,7 @@ def _as_pattern(name: str, given: object) -> str:
         raise ValueError(f"{name} has a role inside the pattern {given!r}. Give a list of them.")
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{name} has an invalid regular expression, {given!r}: {error}") from None
     return re.sub(r":0\$?$", "$", pattern)  # Keras 2's variable names end in ":0"; paths do not.
 

@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 
 import tfa_optreg as tfa
-from tfa_optreg import fields, hosts
+from tfa_optreg import fields, guesses, hosts
 from tfa_optreg.hosts.internals import Ours, blueprint_of
 from tfa_optreg.registry import docstrings, names
 from tfa_optreg.registry.schedules import SCHEDULES
 from tfa_optreg.rules import AROUND_OTHERS, BUILT_IN
 from tfa_optreg.rules.cyclical import Cyclical
 from tfa_optreg.rules.traits import traits_of
+from tfa_optreg.selectors import VariablePath
 from tfa_optreg.settings.settings import Settings
 from tfa_optreg.settings.treatments import rule_for, treatment_of
 from tfa_optreg.state.layout import layout_of
@@ -214,7 +215,9 @@ def transform_sections():
 
 def bytes_for_each_weight(rule, state_dtype, weight):
     settings = Settings(rule(), Options(state_dtype=state_dtype))
-    layout = layout_of(weight, treatment_of(weight, "dense/kernel", settings))
+    path = VariablePath("dense/kernel")
+    path.anatomy = guesses.from_path(path, weight.shape)
+    layout = layout_of(weight, treatment_of(weight, path, settings))
     arrays = layout.rule_arrays.values()
     total = sum(math.prod(array.shape) * np.dtype(array.dtype).itemsize for array in arrays)
     return f"{round(total / weight.size, 2):g}"

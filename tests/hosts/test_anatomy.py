@@ -120,6 +120,116 @@ def test_a_weight_of_a_users_layer_is_judged_by_whole_words(host):
     assert [each.role for each in anatomy.values()] == list(roles.values())
 
 
+def own_layer(keras, shapes, use):
+    """A layer with weights of these names and shapes, whose call is `use(x, *weights)`."""
+
+    class Own(keras.layers.Layer):
+        def build(self, shape):
+            self.held = [self.add_weight(name=name, shape=shapes[name]) for name in shapes]
+
+        def call(self, x):
+            return use(x, *(weight * 1 for weight in self.held))
+
+    return Own()
+
+
+def operations(host):
+    return library(host).ops if host == "keras3" else support.tf.experimental.numpy
+
+
+USES = {
+    "added": ("embedding", lambda ops, x, w: x + w),
+    "joined": ("embedding", lambda ops, x, w: ops.concatenate([x, ops.stack([w, w])], 1)),
+    "masking": ("embedding", lambda ops, x, w: ops.where(x > 0, x, w)),
+    "looked up": ("embedding", lambda ops, x, w: ops.take(w, ops.argmax(x, -1), axis=0)),
+    "given out": ("embedding", lambda ops, x, w: ops.stack([w, w])),
+    "multiplied": ("matrix", lambda ops, x, w: ops.matmul(x, ops.transpose(w))),
+    "in an einsum": ("matrix", lambda ops, x, w: ops.einsum("bti,io->bto", x, w)),
+    "a factor": ("matrix", lambda ops, x, w: x + ops.matmul(w, w)),
+}
+
+
+@every_keras
+@pytest.mark.parametrize("case", USES)
+def test_a_weight_whose_name_says_nothing_is_judged_by_its_use(host, case):
+    keras = library(host)
+    role, use = USES[case]
+    layer = own_layer(keras, {"thing": (4, 4)}, lambda x, w: use(operations(host), x, w))
+    last = keras.layers.Dense(2)
+    given = keras.Input((4, 4), batch_size=2)
+    model = keras.Model(given, last(layer(given)))
+    assert tfa.anatomy_of(model)[layer.weights[0]].role == role
+    assert head(model) == paths(last)
+
+
+@every_keras
+def test_latents_that_pass_through_kernels_are_no_matrix_and_a_last_table_is_no_head(host):
+    keras = library(host)
+
+    class Pooling(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.seeds = self.add_weight(name="seeds", shape=(3, 4))
+            self.attention = keras.layers.MultiHeadAttention(2, 2)
+            self.last = own_layer(keras, {"w": (4, 4)}, operations(host).matmul)
+            self.offsets = self.add_weight(name="offsets", shape=(3, 4))
+
+        def call(self, x):
+            seeds = operations(host).stack([self.seeds * 1] * 2)
+            return self.last(self.attention(seeds, x)) + self.offsets
+
+    model = Pooling()
+    model(np.zeros((2, 5, 4), "float32"))
+    anatomy = tfa.anatomy_of(model)
+    roles = [anatomy[each].role for each in (model.seeds, model.offsets, *model.last.weights)]
+    assert roles == ["embedding", "embedding", "matrix"]
+    assert head(model) == paths(model.last)
+
+
+@every_keras
+@pytest.mark.parametrize(
+    ("shapes", "role"),
+    [
+        ({"object_queries": (4, 4)}, "embedding"),
+        ({"query": (4, 4)}, "embedding"),
+        ({"thing": (1, 4, 4)}, "embedding"),
+        ({"query": (4, 4), "key": (4, 4)}, "matrix"),
+        ({"w_latent": (4, 4)}, "matrix"),
+    ],
+)
+def test_in_a_product_the_name_or_the_shape_tells_queries_from_a_matrix(host, shapes, role):
+    keras = library(host)
+    layer = own_layer(keras, shapes, lambda x, w, *_: operations(host).matmul(w, x))
+    model = keras.Sequential([keras.Input((4, 4)), layer])
+    assert tfa.anatomy_of(model)[layer.weights[0]].role == role
+
+
+@every_keras
+def test_a_trace_leaves_a_layer_the_loss_and_the_tensors_of_its_last_call(host):
+    keras, ops = library(host), operations(host)
+
+    def use(x, w):
+        layer.scores = ops.matmul(x, w)
+        layer.add_loss(ops.sum(layer.scores))
+        return layer.scores
+
+    layer = own_layer(keras, {"w": (4, 4)}, use)
+    model = keras.Sequential([keras.Input((4,)), layer])
+    scores = support.as_numpy(model(np.ones((3, 4), "float32")))
+    tfa.anatomy_of(model)
+    support.assert_close(support.values([layer.scores, *model.losses]), [scores, scores.sum()])
+
+
+@pytest.mark.parametrize("host", support.HOSTS)
+def test_without_a_model_muon_gives_tokens_adams_step(host):
+    gradients = [np.random.RandomState(0).normal(size=shape) for shape in ((1, 4, 8), (4, 8))]
+    gradients = [gradient.astype("float32") for gradient in gradients]
+    names = ["vit/extra", "vit/mask_tokens"]
+    weights = support.variables(host, [0 * gradient for gradient in gradients], names)
+    support.step(support.make("Muon", host, nesterov=False), gradients, weights)
+    support.assert_close(support.values(weights), [-0.001 * np.sign(each) for each in gradients])
+
+
 # Heads and depths
 
 
@@ -257,13 +367,11 @@ def test_a_call_that_cannot_be_traced_warns_that_the_order_is_a_guess(host):
         assert head(model) == paths(model.last)
 
 
-def test_an_unbuilt_model_has_no_anatomy_and_its_decay_warns_of_hidden_blocks():
+def test_an_unbuilt_model_has_no_anatomy():
     keras = library(NEW_HOSTS[0])
     model = keras.Sequential([block_class(keras)(), keras.layers.Dense(2)])
     with pytest.raises(ValueError, match="no weights yet"):
         tfa.anatomy_of(model)
-    with pytest.warns(UserWarning, match="not built"):
-        assert tfa.layerwise_decay(model, 0.5) == dict(zip(model.layers, [0.5, 1], strict=True))
 
 
 # Real architectures

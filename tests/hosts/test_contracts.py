@@ -79,8 +79,10 @@ def test_a_late_constraint_a_missing_gradient_and_an_overridden_step(host):
         with pytest.warns(UserWarning, match="Gradients do not exist for.*b"):
             support.step(optimizer, [[3.0], None], weights)
     assert values(weights) == [0, 1]
-    with pytest.warns(UserWarning, match="update_step is never called.*Rule"):
-        type("Own", (space(host).SGD,), {"update_step": lambda *_: None})
+    mixin = type("Mixin", (), {"update_step": lambda *_: None})
+    for bases, members in [((), vars(mixin).copy()), ((mixin,), {})]:
+        with pytest.raises(TypeError, match=r"update_step would never be called.*Rule"):
+            type("Own", (*bases, space(host).SGD), members)
 
 
 @support.needs_keras3

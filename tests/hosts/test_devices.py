@@ -61,9 +61,10 @@ def host_side_ops(graph):
 
     found = set()
     for op in graph.get_operations():
+        reduced = op.inputs[:1] if op.type in ("Min", "Max", "Sum") else ()
         large = [
             out
-            for out in op.outputs
+            for out in (*op.outputs, *reduced)
             if (out.shape.rank or 0) > 1 and (out.shape.num_elements() or 512) >= 512
         ]
         if large and op.type not in ("Const", "Placeholder"):
@@ -116,6 +117,32 @@ def test_the_test_for_finite_gradients_asks_the_variable_s_device(monkeypatch):
 
 
 @needs_tensorflow
+@support.needs_keras3
+@pytest.mark.parametrize(
+    ("name", "arguments", "is_compiled"),
+    [
+        ("Adam", {}, True),
+        ("ConditionalGradient", {}, True),
+        ("ConditionalGradient", {"overrides": {"kernel": {"ord": "nuclear"}}}, False),
+        ("Adam", {"transforms": tfa.transforms.LowRank(2)}, False),
+        ("SOAP", {}, False),
+        ("Shampoo", {}, False),
+    ],
+)
+def test_beside_a_gpu_no_decomposition_is_put_into_xla_unasked(
+    name, arguments, is_compiled, monkeypatch
+):
+    optimizer = space(MAIN).Lookahead(make(name, MAIN, **arguments))
+    model = small_model(MAIN)
+    gpu = support.tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    monkeypatch.setattr(support.tf.config, "list_physical_devices", lambda *_: [gpu])
+    model.compile(optimizer, "mse")
+    assert model.jit_compile is is_compiled
+    model.compile(optimizer, "mse", jit_compile=True)
+    assert model.jit_compile
+
+
+@needs_tensorflow
 def test_soap_s_split_has_no_pair_of_casts_that_xla_may_remove(monkeypatch):
     monkeypatch.setattr(tfa.arrays.products, "rounds_operands", lambda *_: True)
     product = support.tf.function(lambda x: tfa.ops.tensordot(x, x, [1], [0]), jit_compile=True)
@@ -124,7 +151,7 @@ def test_soap_s_split_has_no_pair_of_casts_that_xla_may_remove(monkeypatch):
 
 
 @pytest.mark.skipif(support.ON_TENSORFLOW, reason="needs JAX or PyTorch")
-def test_a_backend_s_own_sparse_gradient_is_taken_and_a_lazy_step_says_that_it_is_not():
+def test_a_backend_s_own_sparse_gradient_is_taken_and_a_lazy_step_is_refused():
     dense = np.float32([[1, 1], [0, 0], [2, 2]])
     if keras.backend.backend() == "jax":
         gradient = pytest.importorskip("jax.experimental.sparse").BCOO.fromdense(dense, n_dense=1)
@@ -133,8 +160,10 @@ def test_a_backend_s_own_sparse_gradient_is_taken_and_a_lazy_step_says_that_it_i
     inner = make("SGD", MAIN, lr=1, skip_nonfinite=True, lazy_update=True)
     optimizer = space(MAIN).MultiOptimizer([(inner, ".*")], global_clipnorm=10)
     weight = support.variable(MAIN, 0 * dense)
-    with pytest.warns(UserWarning, match="lazy_update needs the TensorFlow backend"):
+    with pytest.raises(ValueError, match="lazy_update needs the TensorFlow backend"):
         support.step(optimizer, [gradient], [weight])
+    inner.lazy_update = False
+    support.step(optimizer, [gradient], [weight])
     support.assert_close(support.values([weight]), [-dense])
 
 

@@ -15,6 +15,7 @@ from tests.fixtures import (
     record_format_2_pickles,
     record_format_2_soap,
     record_format_3,
+    record_format_3_cases,
     record_layouts,
 )
 from tests.fixtures import record_format_cases as cases
@@ -29,6 +30,7 @@ def folder(tmp_path_factory):
     shutil.unpack_archive(support.ROOT / "tests/fixtures/format-1-cases.zip", path / "cases")
     shutil.unpack_archive(support.ROOT / "tests/fixtures/format-2.zip", path / "2")
     shutil.unpack_archive(support.ROOT / "tests/fixtures/format-2-soap.zip", path / "soap")
+    shutil.unpack_archive(support.ROOT / "tests/fixtures/format-3-cases.zip", path / "3")
     return path
 
 
@@ -65,6 +67,8 @@ def test_a_released_file_resumes(host, route, kind, folder):
     model = test_saving.load(host, kind, f"{folder}/{host}-{kind}{route}")
     models.fit(model, 2)
     assert_close([models.flat(model)], [np.load(folder / "expected.npz")[f"{host}-{kind}"]], 1e-4)
+    if route != ".checkpoint":
+        assert not model.optimizer.get_config().get("stochastic_rounding")
 
 
 @needs_tensorflow
@@ -206,6 +210,41 @@ def test_a_file_of_format_3_resumes(tmp_path):
     model = record_format_3.compiled()
     model.load_weights(tmp_path / "model.weights.h5")
     assert_close([record_format_3.train(model, [3])], [np.load(tmp_path / "expected.npy")])
+
+
+def format_3_files():
+    """Keras 2 misnames the class inside a loss scaler, so that `.h5` never opened."""
+    for host in KERAS_HOSTS:
+        for case in record_format_3_cases.CASES:
+            has_every_route = case in record_format_3_cases.BY_EVERY_ROUTE
+            for route in record_format_3_cases.routes(case, host) + [".pickle"] * has_every_route:
+                is_quick = (host, case, route) == (KERAS_HOSTS[0], "overridden_rate", ".h5")
+                never_opened = (host, case, route) == ("keras2", "scaled", ".h5")
+                if (ON_TENSORFLOW or route != ".checkpoint") and not never_opened:
+                    yield pytest.param(host, case, route, marks=[pytest.mark.slow] * (not is_quick))
+
+
+@pytest.mark.parametrize(("host", "case", "route"), list(format_3_files()))
+def test_a_case_of_format_3_resumes_with_the_meaning_that_it_had(host, case, route, folder):
+    library, path = support.library(host), folder / f"3/{host}-{case}{route}"
+    if (host, case, library.__name__) == ("keras2", "scaled", "keras"):
+        pytest.skip("Keras 2.15 cannot import the loss scaler that tf-keras saved")
+    model = None
+    if case in record_format_3_cases.BY_EVERY_ROUTE:
+        model = record_format_3_cases.compiled(case, host, library)
+    if route == ".pickle":
+        weights, optimizer = pickle.loads(path.read_bytes())
+        model.set_weights(weights)
+        model.compile(optimizer, "mean_squared_error")
+    else:
+        model, _ = load(model, library, str(path))
+    models.fit(model)
+    expected = np.load(folder / "3/expected.npz")[f"{host}-{case}"]
+    # Each backend rounds float16 products in its own way.
+    tolerance = 2e-3 if case == "float16" else 1e-4
+    assert_close([record_format_3_cases.flat(model)], [expected], tolerance)
+    if case == "float16":
+        assert not model.optimizer.stochastic_rounding
 
 
 @needs_tensorflow

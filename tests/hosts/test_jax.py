@@ -60,6 +60,24 @@ def test_one_s_own_jit_of_a_model_s_train_step_has_the_limit():
     assert "callback" in str(jax.make_jaxpr(model.train_step)(state, (support.X, support.Y)))
 
 
+@pytest.mark.parametrize("is_on_mesh", [True, False])
+def test_a_variable_may_have_a_format_of_jax_s_own_for_its_layout(is_on_mesh):
+    import jax
+
+    layouts = pytest.importorskip("jax.experimental.layout")
+    if not hasattr(layouts, "Format"):
+        pytest.skip("this JAX has no Format")
+    devices = np.array(jax.devices()[:1])
+    sharding = jax.sharding.SingleDeviceSharding(devices[0])
+    if is_on_mesh:
+        mesh = jax.sharding.Mesh(devices, ("x",))
+        sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x", None))
+    layout = layouts.Format(layouts.Layout((0, 1)), sharding)
+    weight = keras.Variable(keras.initializers.Ones(), (8, 4), layout=layout)
+    support.step(tfa.optimizers.Adafactor(0.1), [np.ones((8, 4), "float32")], [weight])
+    support.assert_close(support.values([weight]), [np.full((8, 4), 0.9)])
+
+
 WORKER = """
 import jax, sys
 jax.config.update("jax_cpu_collectives_implementation", "gloo")

@@ -55,7 +55,7 @@ def everything():
 
 def groups():
     inners = [
-        (ours.Adam(**everything()), "a$"),
+        (ours.Adam(**everything() | {"lr_multipliers": {"a$": 0.5}}), "a$"),
         (ours.Lookahead(ours.LAMB(skip_nonfinite=True), 2), "b$"),
     ]
     return ours.MultiOptimizer(inners, default=keras.optimizers.SGD())
@@ -214,3 +214,30 @@ def test_lamb_s_kernel_caps_a_float64_gradient_only_where_the_rule_does():
 
     # The kernel declines a cautious step, so the plain rule takes that one.
     assert_close(first_momentum(cautious=False), first_momentum(cautious=True))
+
+
+def test_a_kernel_s_count_is_float32_whatever_the_default_type_is(monkeypatch):
+    """CUDA reads it so without a check, and takes a float64 1 for step 0."""
+    types, kernel = [], torch._fused_adamw_
+
+    def watched(*arguments, **keywords):
+        types.append(arguments[5][0].dtype)
+        kernel(*arguments, **keywords)
+
+    monkeypatch.setattr(torch, "_fused_adamw_", watched)
+    weights = variables("keras3", VALUES[:1])
+    torch.set_default_dtype(torch.float64)
+    try:
+        step(ours.Adam(), VALUES[:1], weights)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert types == [torch.float32]
+
+
+@pytest.mark.parametrize("name", ["Adam", "LAMB", "Lion", "Muon"])
+def test_autograd_refuses_a_loss_from_before_a_step(name):
+    weights = variables("keras3", VALUES[:2])
+    loss = (weights[0].value * weights[1].value).sum()
+    step(make(name, "keras3"), VALUES[:2], weights)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()

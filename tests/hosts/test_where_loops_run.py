@@ -246,8 +246,10 @@ def as_new_process():
     from tfa_optreg.hosts import loops
 
     loops.op()
-    with mock.patch.object(
-        loops, "_op_or_problem", functools.cache(loops._op_or_problem.__wrapped__)
+    with mock.patch.multiple(
+        loops,
+        _op_or_problem=functools.cache(loops._op_or_problem.__wrapped__),
+        _tested_op=functools.cache(loops._tested_op.__wrapped__),
     ):
         yield
 
@@ -291,6 +293,23 @@ def test_without_a_private_name_xla_steps(name, monkeypatch):
     with as_new_process(), pytest.warns(UserWarning, match=name):
         monkeypatch.setattr(private, "optional", lambda lib, n: None if n == name else find(lib, n))
         assert_xla_steps_because("self-test failed")
+
+
+@pytest.mark.as_shipped
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_ctrl_c_while_the_op_is_registered_does_not_lose_it():
+    from tfa_optreg.hosts import devices, loops
+
+    def interrupted(work):
+        eagerly(work)  # Its thread goes on, and only the one that waits is stopped.
+        raise KeyboardInterrupt
+
+    eagerly, op = devices.eagerly, loops.op()
+    only_once = mock.patch("tfa_optreg.hosts.loop_op.RegisteredOp", side_effect=[op])
+    with as_new_process(), only_once:
+        with mock.patch.object(devices, "eagerly", interrupted), pytest.raises(KeyboardInterrupt):
+            loops.op()
+        assert loops.op() is op
 
 
 def test_the_self_test_notices_wrong_numbers():

@@ -221,7 +221,8 @@ def test_validation_with_averages_leaves_training_alone(host, kind):
     losses = fit(model, 2, callbacks=[callbacks(host).AveragedEvaluation()], **validation).history[
         "val_loss"
     ]
-    assert losses[-1] != fit(plain, 2, **validation).history["val_loss"][-1]
+    plain_loss = fit(plain, 2, **validation).history["val_loss"][-1]
+    assert (losses[-1] == plain_loss) == (kind == "schedule-free")  # That needs no callback.
     assert_same(model.get_weights(), plain.get_weights())
     with pytest.raises(KeyError), tfa.optimizers.averaged_weights(model):
         assert model.evaluate(X, Y, verbose=0) == pytest.approx(losses[-1])
@@ -263,12 +264,14 @@ def test_a_schedule_free_fit_ends_on_the_evaluation_weights_and_continues(host, 
         ],
     )
     fit(model)
-    assert np.abs(model.get_weights()[0] - seen[0][0]).max() > 1e-3
+    assert_same(model.get_weights(), seen[0])
+    with tfa.optimizers.averaged_weights(model):
+        assert_same(model.get_weights(), seen[0])
     model.save(str(tmp_path / "m.h5"))
     loaded = library(host).models.load_model(str(tmp_path / "m.h5"))
     fit(model), fit(loaded)
     assert_same(loaded.get_weights(), model.get_weights())
-    assert_close(model.get_weights(), unbroken.get_weights())
+    assert_same(model.get_weights(), unbroken.get_weights())
 
 
 @every_host

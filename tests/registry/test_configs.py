@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections import UserDict, UserList
 
 import pytest
 
@@ -155,7 +156,7 @@ def changed(**inner):
         (in_keras_form(changed(bta_1=0)), "config.optimizer.config.bta_1", "'beta_1'"),
         ({"name": "adam", "beta_3": 0.9}, "beta_3", "Did you mean 'beta_"),
         ({"name": "adam", "overides": []}, "overides", "Did you mean 'overrides'"),
-        ({"name": "adam", "amsgrad": "no"}, "amsgrad", "must be true or false"),
+        ({"name": "adam", "amsgrad": "nope"}, "amsgrad", "must be true or false"),
         ({"name": "adam", "beta_1": "0,9"}, "beta_1", "must be a number"),
         ({"name": "lookahead", "optimizer": {"nmae": "adam"}}, "optimizer", "Did you mean 'name'"),
         (
@@ -193,7 +194,6 @@ def test_files_and_further_arguments(tmp_path):
 
 
 def test_yaml(tmp_path):
-    pytest.importorskip("yaml")
     path = tmp_path / "optimizer.yml"
     path.write_text("name: yogi\nlearning_rate: 1e-3\noverrides:\n  '@head': {beta1: 5e-1}\n")
     expected = space(MAIN).Yogi(1e-3, overrides={"@head": {"beta1": 0.5}})
@@ -234,3 +234,227 @@ def test_an_outer_optimizers_overrides_need_our_classes_inside():
     expected = [("@biases", {"beta_1": 0.5})]
     assert wrapper.optimizer.optimizer_specs[0]["optimizer"].overrides == expected
     assert space(MAIN).Lookahead("adam", overrides=expected).optimizer.overrides == expected
+
+
+# Files
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, suffix=".yaml"):
+        path = tmp_path / f"optimizer{suffix}"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return create(path)
+
+    return read
+
+
+def test_yaml_is_read_as_people_mean_it(read):
+    assert read("name: lookahead\nsync_period: 010").sync_period == 10
+    assert read("name: novograd\namsgrad: yes\njit_compile: off").get_config()["amsgrad"] is True
+    assert read("name: yogi\nbeta1: .5 # \xe9".encode("utf-16")).get_config()["beta1"] == 0.5
+    merging = "name: yogi\noverrides:\n  a: &a {beta1: .5, beta2: .5}\n  b: {<<: *a, beta2: .25}"
+    assert read(merging).overrides[1] == ("b", {"beta1": 0.5, "beta2": 0.25})
+
+
+def multiplied(level):
+    """YAML in which each level has ten aliases of the one below."""
+    lines = ["name: yogi", "a0: &a0 {b: c}"]
+    for index in range(1, 12):
+        aliases = ", ".join([f"*a{index - 1}"] * 10)
+        lines.append(f"a{index}: &a{index} {level.replace('ALIASES', aliases)}")
+    return "\n".join(lines)
+
+
+BAD_FILES = {
+    "twice": ("name: yogi\nbeta1: .1\nbeta1: .2", ".yaml", "'beta1' is given twice"),
+    "twice, merging": ("<<: {name: yogi}\nbeta1: .1\nbeta1: .2", ".yaml", "'beta1' is given twice"),
+    "twice, json": ('{"overrides": {"@head": {}, "@head": {}}}', ".json", "'@head' is given twice"),
+    "twice, folded": ("name: yogi\nName: sgd", ".yaml", "name is given twice"),
+    "code page": (b"# \xe9\nname: yogi", ".yaml", "UTF-8"),
+    "code page, json": (b'{"name": "\xe9"}', ".json", "UTF-8"),
+    "list as key": ("name: yogi\noverrides: {[a, b]: {}}", ".yaml", "write pairs"),
+    "python tag": ("name: !!python/name:this.s", ".yaml", "cannot be read"),
+    "aliases": (multiplied("[ALIASES]"), ".yaml", "50,000 values"),
+    "merges": (multiplied("{<<: [ALIASES]}"), ".yaml", "50,000 values"),
+    "cycle": ("&a {name: lookahead, optimizer: *a}", ".yaml", "at optimizer.*contain itself"),
+    "deep": ("a: " + "[" * 1000, ".yaml", "32 levels"),
+    "deep, json": ('{"a":' * 100_000, ".json", "32 levels"),
+    "large": (" " * 1_000_001, ".json", "1,000,000 bytes"),
+    "long value": (f"name: yogi\nbeta1: {'x' * 5000}", ".yaml", "at beta1: .* a number"),
+    "huge repeat": ("name: yogi\nexclude_from_weight_decay: a{99999999999999}", ".yaml", "invalid"),
+    "huge number": (f"name: adam\nlr: 1{'0' * 400}", ".yaml", "at learning_rate: .* a number"),
+}
+
+
+@pytest.mark.parametrize(("content", "suffix", "message"), BAD_FILES.values(), ids=BAD_FILES)
+def test_a_bad_file_gets_a_short_refusal(read, content, suffix, message):
+    with pytest.raises((TypeError, ValueError), match=message) as caught:
+        read(content, suffix)
+    assert len(str(caught.value)) < 2000
+
+
+def test_a_dict_has_the_same_limits():
+    cyclic = {"name": "lookahead"}
+    cyclic["optimizer"] = cyclic
+    with pytest.raises(ValueError, match="contain itself"):
+        create(cyclic)
+    for excluded in ([[["a"] * 100] * 100] * 100, ["a" * 1000] * 1001):
+        with pytest.raises(ValueError, match=r"at exclude_from_weight_decay.*50,000 values"):
+            create({"name": "yogi", "exclude_from_weight_decay": excluded})
+
+
+# Other libraries' containers and words
+
+WITH_LISTS = {
+    "name": "adan",
+    "learning_rate": {"name": "piecewise_constant_decay", "boundaries": [5], "values": [1, 0.1]},
+    "transforms": ["cautious", {"name": "adaptive_clip", "clipping": 1, "only": ["a", "b"]}],
+    "overrides": [[["@biases", {"layer_class": ["Dense"]}], {"weight_decay": 0.5}]],
+}
+
+
+def in_user_containers(value):
+    if isinstance(value, dict):
+        return UserDict({key: in_user_containers(part) for key, part in value.items()})
+    return UserList(map(in_user_containers, value)) if isinstance(value, list) else value
+
+
+def in_omegaconf(value):
+    return pytest.importorskip("omegaconf").OmegaConf.create(value)
+
+
+@pytest.mark.parametrize("convert", [in_user_containers, in_omegaconf])
+def test_any_mapping_and_sequence_will_do(convert):
+    def saved(optimizer):
+        return json.dumps(optimizer.get_config())
+
+    given = convert(WITH_LISTS)
+    assert saved(create(given)) == saved(create(WITH_LISTS))
+    assert saved(space(MAIN).Adan.from_config(given)) == saved(
+        space(MAIN).Adan.from_config(WITH_LISTS)
+    )
+    # As Hydra's `instantiate` calls them.
+    for make in (space(MAIN).Adan, lambda **arguments: create("adan", **arguments)):
+        expected = make(transforms=WITH_LISTS["transforms"])
+        assert saved(make(transforms=given["transforms"])) == saved(expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "hint"),
+    [
+        ({"name": "adamw", "betas": [0.9, 0.95]}, "Did you mean 'beta_1' and 'beta_2'?"),
+        ({"name": "yogi", "betas": [0.9, 0.95]}, "Did you mean 'beta1' and 'beta2'?"),
+        ({"name": "adam", "eps": 1e-8}, "Did you mean 'epsilon'?"),
+        ({"name": "adam", "b2": 0.9}, "Did you mean 'beta_2'?"),
+        ({"name": "adam", "momentum": 0.9}, "Did you mean 'beta_1'?"),
+        ({"name": "rmsprop", "alpha": 0.9}, "Did you mean 'rho'?"),
+        ({"name": "lamb", "max_grad_norm": 1}, "Did you mean 'global_clipnorm'?"),
+        ({"name": "novograd", "overrides": {"a": {"eps": 1}}}, "Did you mean 'epsilon'?"),
+        ({"lr": 0.1, "type": "AdamW"}, "It has 'type'. Did you mean 'name'?"),
+        ({"_target_": "torch.optim.Adam"}, "It has '_target_'. Did you mean 'name'?"),
+        ({"name": "yogi", "lr": {"type": "cosine_decay"}}, "It has 'type'. Did you mean 'name'?"),
+        ({"name": "yogi", "lr": {"name": "cosine_decay", "T_max": 9}}, "'decay_steps'?"),
+    ],
+)
+def test_another_librarys_word_gets_ours_as_a_hint(config, hint):
+    with pytest.raises((TypeError, ValueError), match=re.escape(hint)):
+        create(config)
+
+
+# Nothing is dropped or misread
+
+
+def groups(*given, key="optimizers_and_layers"):
+    return {"name": "multi_optimizer", key: list(given)}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"class_name": "yogi", "beta1": 0.5}, "'beta1'.* beside 'class_name'"),
+        (groups({"optimizer": "yogi", "layers": "a", "lr": 1}), "no argument 'lr'"),
+        (groups({"optimizer": "yogi", "layer": "a"}, key="optimizer_specs"), "mean 'layers'"),
+        ({"name": "lookahead", "decay": 0.1}, "decay has no effect"),
+        ({"class_name": "tfa_optreg>SWA", "config": {"decay": 0.1}}, "decay has no effect"),
+    ],
+)
+def test_no_key_is_dropped(config, message):
+    with pytest.raises(TypeError, match=message):
+        create(config)
+
+
+def test_a_groups_keys_fold():
+    (spec,) = create(groups({"Optimizer": "yogi", "LAYERS": "a"})).get_config()["optimizer_specs"]
+    assert spec["selectors"] == ["a"]
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("form", [dict, in_keras_form])
+def test_the_hosts_own_classes_refuse_what_ours_do(host, form):
+    bad = [{"learning_rate": -0.1}, {"learning_rate": float("nan")}, {"epsilon": -1}]
+    bad += [{"beta1": 90}, {"clipnorm": "1,5"}, {"clipvalue": "auto"}, {"weight_decay": True}]
+    for arguments in bad:
+        with pytest.raises((TypeError, ValueError), match="must be a number"):
+            create(form({"name": "adam", **arguments}), host)
+    with pytest.raises(ValueError, match="epsilon must be"):
+        create("adam", host, epsilon=-1)
+
+
+@support.needs_keras3
+def test_keras_classes_without_an_equal_of_ours_are_checked_too():
+    made = create({"name": "adam", "gradient_accumulation_steps": 4.0}, "keras3")
+    assert type(made.gradient_accumulation_steps) is int
+    with pytest.raises(TypeError, match="initial_scale must be a number"):
+        create({"name": "loss_scale_optimizer", "inner_optimizer": "sgd", "initial_scale": True})
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_whole_numbers_as_a_schedules_rates(host):
+    polynomial = {"name": "polynomial_decay", "initial_learning_rate": 0, "end_learning_rate": 0.1}
+    exponential = {"name": "exponential_decay", "initial_learning_rate": 1, "decay_rate": 0.25}
+    cosine = {"name": "cosine_decay", "initial_learning_rate": 1}
+    for rate, expected in ((polynomial, 0.05), (exponential, 0.5), (cosine, 0.5)):
+        for form in (dict, in_keras_form):
+            config = form({"name": "yogi", "learning_rate": rate | {"decay_steps": 2}})
+            saved = create(config, host).get_config()["learning_rate"]
+            schedule = library(host).optimizers.schedules.deserialize(saved)
+            assert float(support.as_numpy(schedule(1))) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("boundaries", ["10k"]), ("boundaries", [9, 3]), ("values", [0.1, "0,01", 0]), ("values", 1)],
+)
+def test_a_bad_number_in_a_schedule_of_keras_is_named(key, value):
+    rate = {"name": "piecewise_constant_decay", "boundaries": [3, 9], "values": [1, 1, 1]}
+    with pytest.raises((TypeError, ValueError), match=f"at learning_rate.{key}: {key} must be"):
+        create({"name": "yogi", "learning_rate": rate | {key: value}})
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_what_was_saved_of_keras_own_classes_loads_as_it_was(host):
+    rate = library(host).optimizers.schedules.CosineDecay(0.1, 5, alpha=-0.5)
+    inner = support.stock(host).Adagrad(rate, epsilon=0.0)
+    config = space(host).Lookahead(inner).get_config()
+    loaded = space(host).Lookahead.from_config(config)
+    assert type(loaded.optimizer) is type(inner) and loaded.get_config() == config
+
+
+def test_a_warm_up_that_keras_would_ignore_is_refused():
+    rate = {"name": "cosine_decay", "initial_learning_rate": 0.1, "decay_steps": 9}
+    with pytest.raises(ValueError, match="warmup_steps has no effect without warmup_target"):
+        tfa.create_optimizer({"name": "novograd", "learning_rate": rate | {"warmup_steps": 3}})
+
+
+@support.needs_keras3
+def test_a_name_gives_our_class_where_weights_have_16_bits():
+    precision = support.library("keras3").mixed_precision
+    earlier = precision.global_policy()
+    try:
+        precision.set_global_policy("bfloat16")
+        assert type(tfa.create_optimizer("adam")) is tfa.optimizers.Adam
+        precision.set_global_policy("mixed_bfloat16")
+        assert type(tfa.create_optimizer("adam")) is not tfa.optimizers.Adam
+    finally:
+        precision.set_global_policy(earlier)

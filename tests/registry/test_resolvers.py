@@ -17,10 +17,12 @@ def rate(optimizer):
 
 def test_the_tables():
     assert _OPTIMIZER_CLS_NAMES["SGD"] is tf.compat.v1.train.GradientDescentOptimizer
-    assert _OPTIMIZER_CLS_NAMES_V2["RMSProp"] is tf.keras.optimizers.RMSprop
+    assert _OPTIMIZER_CLS_NAMES_V2["Adam"] is tf.keras.optimizers.Adam
     for name in ("Adagrad", "Adam", "Ftrl"):
         assert _OPTIMIZER_CLS_NAMES[name] is getattr(tf.compat.v1.train, f"{name}Optimizer")
-        assert _OPTIMIZER_CLS_NAMES_V2[name] is getattr(tf.keras.optimizers, name)
+    for name in ("Adagrad", "Ftrl", "RMSprop"):
+        owner = tfa.optimizers if MAIN == "keras3" else tf.keras.optimizers
+        assert _OPTIMIZER_CLS_NAMES_V2[name] is getattr(owner, name)
     assert _OPTIMIZER_CLS_NAMES["Novograd"] is space("v1").NovoGrad
     assert dict(_OPTIMIZER_CLS_NAMES_V2)["NovoGrad"] is tfa.optimizers.NovoGrad
     assert _OPTIMIZER_CLS_NAMES_V2["momentum"](learning_rate=0.1).momentum == 0.9
@@ -155,8 +157,57 @@ def test_create_optimizer_drops_nothing(host):
             tfa.create_optimizer(name, host=host, epsilom=1e-3)
     with pytest.raises(TypeError, match="already made"):
         tfa.create_optimizer(space(host).NovoGrad(), 0.1)
-    with pytest.warns(UserWarning, match="does not read hparams"):
-        tfa.create_optimizer("novograd", host=host, hparams={"depth": 3})
+    ours = space(host).NovoGrad
+    for given in ("novograd", "adam", {"name": "yogi"}, ours, ours(), lambda: ours()):
+        with pytest.raises(TypeError, match="does not read hparams"):
+            tfa.create_optimizer(given, host=host, hparams={"depth": 3})
+
+
+@pytest.mark.parametrize("host", NEW_HOSTS)
+def test_what_keras_class_would_ignore_or_misread_gives_ours(host):
+    schedule = library(host).optimizers.schedules.CosineDecay(0.1, 5)
+    for arguments in ({"decay": 0.1}, {"weight_decay": schedule}, {"jit_compile": "native"}):
+        assert type(tfa.create_optimizer("adam", host=host, **arguments)) is space(host).Adam
+    with pytest.raises((TypeError, ValueError), match="decay"):
+        tfa.create_optimizer(stock(host).Adam, decay=0.1)
+
+
+def test_an_option_of_ours_leaves_the_other_arguments_their_meaning():
+    rmsprop = tfa.create_optimizer("rmsprop", 0.1, host="v1", decay=0.5, clipnorm=1)
+    assert [rmsprop.get_config()[key] for key in ("rho", "decay", "epsilon")] == [0.5, 0, 1e-10]
+    assert rate(tfa.create_optimizer("lion", host="keras2", skip_nonfinite=True)) == 1e-4
+    wrapper = space(MAIN).Lookahead("tfa_optreg>AdamW", overrides={"a": {"beta_1": 0.5}})
+    assert type(wrapper.optimizer) is space(MAIN).AdamW
+
+
+@support.needs_keras3
+@pytest.mark.parametrize("name", ["ScheduleFreeAdamW", "Adagrad", "RMSprop", "Ftrl"])
+def test_only_compile_gives_a_broken_class_of_keras(name):
+    ours = space("keras3")
+    made = [
+        tfa.create_optimizer(name, weight_decay=None),
+        tfa.get_optimizer_instance_v2(name),
+        ours.Lookahead(name).optimizer,
+        ours.MultiOptimizer([(name, "a")]).optimizer_specs[0]["optimizer"],
+        tfa.create_optimizer({"name": "swa", "optimizer": {"class_name": name}}).optimizer,
+        tfa.create_optimizer(
+            {"name": "LossScaleOptimizer", "inner_optimizer": name}
+        ).inner_optimizer,
+    ]
+    assert {type(each) for each in made} == {getattr(ours, name)}
+    in_compile = library("keras3").optimizers.get(name)
+    assert type(in_compile) is getattr(stock("keras3"), name, getattr(ours, name))
+
+
+@support.needs_keras3
+def test_older_releases_of_keras(monkeypatch):
+    monkeypatch.setattr("keras.__version__", "3.12.4")
+    with pytest.warns(UserWarning, match="needs tfa_optreg's Muon"):
+        assert type(tfa.create_optimizer("muon")) is space("keras3").Muon
+    monkeypatch.setattr("keras.__version__", "3.1.1")
+    with pytest.raises(RuntimeError, match=r"need Keras 3\.2 or later, but this is Keras 3\.1\.1"):
+        tfa.create_optimizer("novograd")
+    space("keras2").NovoGrad()
 
 
 def test_listing():

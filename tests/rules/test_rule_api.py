@@ -235,18 +235,18 @@ def test_rules_that_work_axis_by_axis_fit_an_attention_kernel(name):
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_a_plain_name_gives_ours_only_where_it_would_have_raised(host):
-    assert not type(tfa.create_optimizer("adagrad", 0.1, host=host)).__module__.startswith(
+    assert not type(tfa.create_optimizer("adadelta", 0.1, host=host)).__module__.startswith(
         "tfa_optreg"
     )
     assert (
-        type(tfa.create_optimizer("adagrad", 0.1, host=host, lazy_update=True))
-        is space(host).Adagrad
+        type(tfa.create_optimizer("adadelta", 0.1, host=host, lazy_update=True))
+        is space(host).Adadelta
     )
     assert tfa.create_optimizer("momentum", 0.1, host=host, skip_nonfinite=True).get_config()[
         "momentum"
     ] == pytest.approx(0.9)
     with pytest.raises(TypeError, match="takes no argument 'lazy'"):
-        tfa.create_optimizer("adagrad", 0.1, host=host, lazy=True)
+        tfa.create_optimizer("adadelta", 0.1, host=host, lazy=True)
     if host in NEW_HOSTS:  # The decay keeps the meaning that the name has there.
         made = tfa.create_optimizer("adamw", host=host, state_dtype="int8")
         assert (type(made), made.weight_decay) == (space(host).Adam, 0.004)
@@ -315,7 +315,7 @@ def test_an_argument_that_a_rule_gives_one_variable_counts(own, moves):
 
 
 @pytest.mark.parametrize(("limit", "bound"), [(min, 1e-3), (max, 1e-5)])
-def test_a_cap_or_floor_on_one_variable_s_rate_warns_that_it_cannot_follow(limit, bound):
+def test_a_cap_or_floor_on_one_variable_s_rate_raises_because_it_cannot_follow(limit, bound):
     @dataclass(frozen=True)
     class Bounded(tfa.Rule):
         learning_rate: tfa.Rate = 1e-3
@@ -326,7 +326,7 @@ def test_a_cap_or_floor_on_one_variable_s_rate_warns_that_it_cannot_follow(limit
         def update(self, weight, gradient, state, step):
             return weight - self.learning_rate * gradient, {}
 
-    with pytest.warns(UserWarning, match="stays at 0.001"):
+    with pytest.raises(ValueError, match="neither sets learning_rate nor scales it"):
         tfa.create_optimizer(Bounded, host=HOSTS[0]).build(support.variables(HOSTS[0], [0.0]))
 
 

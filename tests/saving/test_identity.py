@@ -10,6 +10,7 @@ from tests.saving.test_loading import net, train
 from tests.support import KERAS_HOSTS, NEW_HOSTS, assert_close, library, space
 from tfa_optreg.saving import identity
 from tfa_optreg.settings.saved_selectors import Resolver, SavedPaths, SavedSelection
+from tfa_optreg.state.fingerprint import FINGERPRINT_SIZE
 
 LAYERS = {"dense", "block"}
 
@@ -65,7 +66,7 @@ def paired(saved, present, in_model=True):
         for side in (saved, present)
     ]
     prints = [
-        np.outer(list(side.values()), np.arange(identity.FINGERPRINT_SIZE, dtype="f")).astype("f")
+        np.outer(list(side.values()), np.arange(FINGERPRINT_SIZE, dtype="f")).astype("f")
         for side in (saved, present)
     ]
     pairs = identity.pair_by_value(

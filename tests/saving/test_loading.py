@@ -99,9 +99,9 @@ def moments(model, layer):
 
 @every_route
 def test_the_same_variables(host, route, tmp_path):
-    source, target = net(host, space(host).Adam(0.5)), net(host, space(host).Adam(0.25))
+    source, target = net(host, space(host).Adam(0.25)), net(host, space(host).Adam(0.25))
     train(source)
-    source.optimizer.beta_1 = 0.5
+    source.optimizer.learning_rate = source.optimizer.beta_1 = 0.5
     with warned():
         transfer(source, target, route, tmp_path)
     assert head(target) == [2, 0.5]

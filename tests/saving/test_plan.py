@@ -14,6 +14,7 @@ from tfa_optreg.saving.plan import Fit, Match, linked_matches, plan_load
 from tfa_optreg.saving.present import PresentArray, PresentState, PresentVariable
 from tfa_optreg.saving.report import warning_for
 from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState
+from tfa_optreg.state.fingerprint import FINGERPRINT_SIZE
 
 SHAPE = (32, 64)
 ADAM = {"m": SHAPE, "v": SHAPE}
@@ -23,7 +24,7 @@ D = ArrayKey(0, "slot", "d")
 def fingerprint(values):
     """Each text stands for a weight with values of its own."""
     random = np.random.RandomState(zlib.crc32(values.encode()))
-    return random.normal(size=identity.FINGERPRINT_SIZE).astype("float32")
+    return random.normal(size=FINGERPRINT_SIZE).astype("float32")
 
 
 def described(layers):

@@ -102,7 +102,7 @@ def test_zeroing_all_state_keeps_the_arguments(host):
     assert_same(values([weight]), first)
 
 
-def test_a_rule_s_own_field_wins_over_an_option_and_an_idle_option_warns():
+def test_a_rule_s_own_field_wins_over_an_option():
     @dataclass(frozen=True)
     class Plain(tfa.Rule):
         learning_rate: tfa.Rate = 1.0
@@ -118,8 +118,6 @@ def test_a_rule_s_own_field_wins_over_an_option_and_an_idle_option_warns():
     for _ in range(3):
         step(optimizer, [[1.0]], [weight])
     assert values([weight]) == [-1.5]
-    with pytest.warns(UserWarning, match="weight_decay has no effect on AdagradDA"):
-        space(HOSTS[0]).AdagradDA(weight_decay=0.1)
 
 
 def nested(host):

@@ -186,10 +186,11 @@ def test_overridden_rates_move_in_proportion(host, first_change):
     assert_close(result, [run(0.1)[0], run(0.4)[1]])
 
 
-def test_rates_that_cannot_follow_say_so():
+def test_an_overridden_rate_stays_where_the_optimizer_s_began_at_zero():
     optimizer = space(MAIN).Adam(0.0, overrides={"two/": {"learning_rate": 0.4}})
-    with pytest.warns(UserWarning, match="do not follow"):
-        optimizer.learning_rate = 0.1
+    optimizer.learning_rate = 0.1
+    expected = space(MAIN).Adam(0.1, overrides={"two/": {"learning_rate": 0.4}})
+    assert_close(trained(optimizer), trained(expected))
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
@@ -297,9 +298,9 @@ def test_a_bad_override_raises_at_once(name, own, message):
         make(name, MAIN, overrides={"@head": own})
 
 
-def test_an_override_that_earlier_ones_shadow_warns():
+def test_an_override_that_earlier_ones_shadow_raises():
     optimizer = space(MAIN).Adam(overrides=[("kernel", {"beta_1": 0.5}), ("two/", {"beta_1": 0.1})])
-    with pytest.warns(UserWarning, match="'two/' in overrides has no effect"):
+    with pytest.raises(ValueError, match="'two/' in overrides has no effect"):
         trained(optimizer)
 
 
@@ -308,13 +309,21 @@ def test_an_override_that_earlier_ones_shadow_warns():
     [
         ("SGD", {"lr_multipliers": {"two/": 0}}, "'two/' in lr_multipliers has no effect"),
         ("SGD", {"exclude_from_weight_decay": "two/"}, "in exclude_from_weight_decay has no"),
-        ("Muon", {"exclude_layers": "kernel"}, "needs adam_weight_decay in place of"),
     ],
 )
 def test_an_argument_that_reaches_no_variable_warns(name, arguments, message):
     overrides = {"/": {"lr_multiplier": 0.5, "weight_decay": 0.1}}
     with pytest.warns(UserWarning, match=message):
         trained(make(name, MAIN, overrides=overrides, **arguments))
+
+
+@pytest.mark.parametrize("name", ["Muon", "NorMuon"])
+@pytest.mark.parametrize(("more", "kept"), [({}, 0.75), ({"adam_weight_decay": 1.0}, 0.5)])
+def test_a_decay_override_reaches_the_variables_that_take_adam_s_step(name, more, kept):
+    weights = support.variables(MAIN, [np.ones((2, 2), "f"), [1.0]], ["a/kernel", "a/bias"])
+    optimizer = make(name, MAIN, lr=0.5, overrides={"a/": {"weight_decay": 0.5, **more}})
+    support.step(optimizer, [np.zeros((2, 2), "f"), [0.0]], weights)
+    assert_close(support.values(weights), [np.full((2, 2), 0.75), [kept]])
 
 
 def test_an_override_may_replace_a_full_rate_without_a_warning(recwarn):

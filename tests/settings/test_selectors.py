@@ -1,4 +1,4 @@
-"""Roles, layer classes and functions as selectors, before and after a reload."""
+"""What each kind of selector chooses, before and after a reload, and those that choose nothing."""
 
 import copy
 import pickle
@@ -9,6 +9,7 @@ import pytest
 import tfa_optreg as tfa
 from tests import support
 from tests.support import HOSTS, KERAS_HOSTS, library, space, step, values
+from tfa_optreg.transforms import Centralize
 
 MAIN = HOSTS[0]
 ALL = ["table", "gamma", "beta", "kernel", "bias", "last_kernel", "last_bias"]
@@ -149,21 +150,23 @@ def test_a_mistyped_role_raises_and_one_that_matches_nothing_warns():
         moving(model)
 
 
-def test_an_optimizer_that_was_built_with_the_wrong_slots_warns_when_it_is_compiled():
+def test_an_optimizer_that_was_built_with_the_wrong_slots_mends_them_when_it_is_compiled():
     keras = library(MAIN)
 
     class MyEmbedding(keras.layers.Layer):
         def build(self, shape):
-            self.w = self.add_weight(name="w", shape=(2, 2))
+            self.w = self.add_weight(name="w", shape=(2, 2), initializer="zeros")
 
         def call(self, x):
             return x @ self.w
 
     model = keras.Sequential([keras.Input((2,)), MyEmbedding(name="first")])
-    optimizer = space(MAIN).Muon()
+    optimizer = space(MAIN).Muon(1.0, nesterov=False)
     optimizer.build(model.trainable_variables)
     with pytest.warns(UserWarning, match="wrong slots for .*first/w"):
         model.compile(optimizer, "mse")
+    step(optimizer, [[[1.0, -2.0], [3.0, 4.0]]], model.trainable_variables)
+    support.assert_close(model.get_weights(), [[[-1, 1], [-1, -1]]])  # Adam's first step.
 
 
 def test_a_variable_can_be_a_level():
@@ -217,3 +220,291 @@ def test_the_head_moves_on_when_a_layer_is_added(host, in_place):
 def test_a_role_inside_a_pattern_raises():
     with pytest.raises(ValueError, match="Give a list"):
         only(MAIN, "bias|@norms")
+
+
+# Nested models
+
+
+def nest(host, name="backbone"):
+    """Dense layers without biases: `stem` and `deep` are in the backbone, `deep` in its stage."""
+    keras = library(host)
+
+    def around(layers, name=None):
+        x = given = keras.Input((2,))
+        for layer in layers:
+            x = layer(x)
+        return keras.Model(given, x, name=name)
+
+    stem, deep, head = (keras.layers.Dense(2, use_bias=False, name=each) for each in NESTED)
+    stage = around([around([deep])], "stage_1")
+    return around([around([stem, stage], name), head], "outer")
+
+
+NESTED = ["stem", "deep", "head"]
+
+
+def moved(model):
+    weights = model.trainable_variables
+    before = values(weights)
+    step(model.optimizer, [np.ones_like(each) for each in before], weights)
+    pairs = zip(NESTED, before, values(weights), strict=True)
+    return " ".join(name for name, old, new in pairs if not np.array_equal(old, new))
+
+
+def with_selector(host, selector, name="backbone"):
+    model = nest(host, name)
+    model.compile(only(host, selector), "mse")
+    return model
+
+
+@pytest.mark.parametrize("host", support.NEW_HOSTS)
+def test_a_pattern_names_a_nested_model(host):
+    model = nest(host)
+    for pattern, expected in [
+        ("backbone", "stem deep"),
+        ("(?i)^BACKBONE/", "stem deep"),
+        ("back|backbone", "stem deep"),
+        ("backbone/stem", "stem"),
+        ("stage", "deep"),
+        (r"stage_\d/deep/kernel$", "deep"),
+        ("backbone/stage_1/deep", "deep"),
+        ("backbone/(?!stem)", "deep"),
+        ("^(?!backbone)", "head"),
+        ("^(?!stem).*", "deep head"),
+    ]:
+        model.compile(only(host, pattern), "mse")
+        assert moved(model) == expected, pattern
+
+
+@pytest.mark.parametrize("host", support.NEW_HOSTS)
+def test_no_outermost_or_automatic_name_counts_and_no_part_of_a_name(host):
+    model = nest(host, "densenet121")
+    for pattern in ("outer", "functional", "model", "dense"):
+        model.compile(only(host, pattern), "mse")
+        with pytest.raises(ValueError, match=r"nested models are .'densenet121', 'stage_1'"):
+            moved(model)
+
+
+def test_a_nested_model_is_known_by_the_name_of_its_own_class():
+    keras = library(MAIN)
+    Encoder = type("Encoder", (keras.Model,), {})
+    inner = nest(MAIN)
+    encoder = Encoder(inner.inputs[0], inner.layers[1](inner.inputs[0]))
+    model = keras.Sequential([keras.Input((2,)), encoder, inner.layers[2]], name="outer")
+    model.compile(only(MAIN, "encoder"), "mse")
+    assert moved(model) == "stem deep"
+
+
+def test_a_nested_model_s_name_serves_every_argument_even_after_a_build():
+    ours = space(MAIN)
+    model = nest(MAIN)
+    built = only(MAIN, "backbone")
+    built.build(model.trainable_variables)
+    for optimizer in (built, ours.MultiOptimizer([(ours.SGD(), "backbone")], default=ours.SGD(0))):
+        model.compile(optimizer, "mse")
+        assert moved(model) == "stem deep"
+    model.compile(ours.Muon(exclude_layers="stage", transforms=Centralize(only="backbone/stem")))
+    assert moved(model) == "deep head"
+    assert model.optimizer.get_slot(model.weights[1], "v") is not None
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_a_nested_model_s_name_means_the_same_after_a_reload(host, tmp_path):
+    path = str(tmp_path / ("model.h5" if host == "legacy" else "model.keras"))
+    model = with_selector(host, "backbone/stage_1")
+    moved(model)
+    model.save(path)
+    assert moved(library(host).models.load_model(path)) == "deep"
+    renamed = nest(host, "trunk")
+    renamed.compile(pickle.loads(pickle.dumps(model.optimizer)), "mse")
+    assert moved(renamed) == "deep"
+
+
+@pytest.mark.parametrize("is_format_1", [False, True])
+def test_a_released_config_s_patterns_choose_what_they_chose_and_are_not_refused(is_format_1):
+    model = nest(MAIN)
+    model.compile(space(MAIN).SGD(lr_multipliers={"backbone": 0, "haed": 0, "head": 0}), "mse")
+    lacking = {"nested_paths", "selectors_checked"}
+    if is_format_1:
+        lacking |= {"variable_paths", "paths_in_model_order", "state_dtype"}
+    config = {
+        key: value for key, value in model.optimizer.get_config().items() if key not in lacking
+    }
+    model.compile(space(MAIN).SGD.from_config(config), "mse")
+    with pytest.warns(UserWarning) as caught:
+        assert moved(model) == "stem deep"
+    assert any("keeps that meaning" in str(each.message) for each in caught)
+    model.compile(space(MAIN).SGD.from_config(model.optimizer.get_config()), "mse")
+    with pytest.warns(UserWarning, match="matches no variable"):
+        assert moved(model) == "stem deep"
+
+
+# Selectors that choose nothing
+
+
+def assert_refused(optimizer, weights, message):
+    before = values(weights)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=message):
+            step(optimizer, [np.ones_like(each) for each in before], weights)
+    support.assert_same(values(weights), before)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_pattern_that_chooses_nothing_raises_without_a_model(host):
+    weights = support.variables(host, [[1.0], [1.0]], ["a/kernel", "b/kernel"])
+    optimizer = space(host).SGD(1.0, lr_multipliers={"b/": 0.5})
+    assert_refused(optimizer, weights[:1], "'b/' in lr_multipliers matches no.*optimizer.build")
+    step(optimizer, [[1.0], [1.0]], weights)
+    support.assert_same(values(weights), [[0], [0.5]])
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_fit_is_refused_until_the_selector_is_mended(host):
+    model = support.small_model(host, space(host).SGD(lr_multipliers={"haed": 2}))
+    before = model.get_weights()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="'haed' in lr_multipliers"):
+            support.fit(model)
+    support.assert_same(model.get_weights(), before)
+    model.optimizer.lr_multipliers = {"head": 2}
+    support.fit(model)
+    assert not np.array_equal(model.get_weights()[-1], before[-1])
+
+
+def test_each_argument_refuses_a_selector_that_chooses_nothing():
+    ours, layers = space(MAIN), library(MAIN).layers
+    model, twin = net(MAIN), net(MAIN)
+    rate = {"learning_rate": 1}
+    for optimizer in [
+        ours.Adam(overrides={"haed": rate}),
+        ours.Adam(overrides=[(["haed", "tale"], rate)]),
+        ours.Adam(overrides=[([], rate)]),
+        ours.Adam(overrides={layers.Conv2D: rate}),
+        ours.Adam(overrides={lambda variable: False: rate}),
+        ours.Adam(overrides={twin.layers[0]: rate}),
+        ours.Adam(overrides=[(twin.weights[0], rate)]),
+        ours.Adam(exclude_from_weight_decay=["bais"]),
+        ours.Adam(transforms=Centralize(only="kernal")),
+        ours.Adam(transforms=Centralize(only="gamma")),
+        ours.Muon(exclude_layers="haed"),
+        ours.Muon(input_axes={"haed": 0}),
+        ours.Muon(output_splits={"qkv": 3}),
+        ours.Lookahead(ours.SGD(), overrides={"haed": {"slow_step_size": 1}}),
+        ours.MultiOptimizer([(ours.SGD(), "haed")], default=ours.SGD()),
+        ours.MultiOptimizer([(ours.SGD(), "haed"), (ours.SGD(), model)]),
+        ours.MultiOptimizer([(ours.SGD(), "head")], default=ours.SGD(), overrides={"haed": rate}),
+        ours.MultiOptimizer([(ours.SGD(), "head")], default=ours.SGD(overrides={"head": rate})),
+    ]:
+        model.compile(optimizer, "mse")
+        assert_refused(optimizer, model.trainable_variables, "matches (no|only)")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_may_choose_nothing():
+    ours, keras = space(MAIN), library(MAIN)
+    model = nest(MAIN)
+    model.get_layer("head").trainable = False
+    weights = model.trainable_variables
+    rate = {"learning_rate": 1}
+    for optimizer in [
+        ours.SGD(overrides={"@norms": rate, "head": rate, ("stem", "haed"): rate}),
+        ours.SGD(lr_multipliers=dict.fromkeys(model.layers, 0.5)),
+        ours.SGD(lr_multipliers=[(support.variable(MAIN, 1.0, "temperature"), 0.5)]),
+        ours.SGD(exclude_from_weight_decay=["LayerNorm", "layer_norm", "bias"]),
+        ours.AdamW(1e-4, 1e-3, exclude_from_weight_decay=["var1"]),
+        ours.MultiOptimizer([(ours.SGD(), "stem")], default=ours.SGD(), overrides={"deep": rate}),
+        ours.MultiOptimizer([(ours.SGD(), "head")], default=ours.SGD()),
+        ours.MultiOptimizer([(ours.SGD(), model), (ours.SGD(), net(MAIN))]),
+    ]:
+        model.compile(optimizer, "mse")
+        step(optimizer, [np.ones((2, 2), "float32")] * 2, weights)
+        assert values([optimizer.iterations]) == [1]
+
+    # The second model has no variables yet when the first takes its step.
+    later = keras.Sequential([keras.layers.Dense(1, name="later", bias_initializer="zeros")])
+    optimizer = ours.SGD(1.0, lr_multipliers={"later": 0.5})
+    for each in (later, model):
+        each.compile(optimizer, "mse")
+    step(optimizer, [np.ones((2, 2), "float32")] * 2, weights)
+    later(np.zeros((1, 1), "float32"))
+    step(optimizer, [[1.0]], later.weights[1:])
+    assert values(later.weights[1:]) == [-0.5]
+
+
+def test_a_config_is_refused_if_it_was_never_trained_with_or_is_for_another_model():
+    model = with_selector(MAIN, "haed")
+    model.compile(copy.deepcopy(model.optimizer), "mse")
+    assert_refused(model.optimizer, model.trainable_variables, "'haed'")
+    model.compile(only(MAIN, model.get_layer("backbone")), "mse")
+    moved(model)
+    keras = library(MAIN)
+    other = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    other.compile(space(MAIN).SGD.from_config(model.optimizer.get_config()), "mse")
+    assert_refused(other.optimizer, other.trainable_variables, "matches no variable")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_config_s_choice_reaches_a_variable_that_joins_later():
+    weights = support.variables(MAIN, [[0.0], [0.0]], ["a/kernel", "b/kernel"])
+    original = space(MAIN).SGD(1.0, lr_multipliers=[(weights[1], 0.5)])
+    step(original, [[0.0], [0.0]], weights)
+    optimizer = space(MAIN).SGD.from_config(original.get_config())
+    for weight in weights:
+        step(optimizer, [[1.0]], [weight])
+    support.assert_same(values(weights), [[-1], [-0.5]])
+
+
+def test_groups_that_were_formed_without_the_model_are_refused():
+    ours, model = space(MAIN), nest(MAIN)
+    optimizer = ours.MultiOptimizer([(ours.SGD(0), "backbone")], default=ours.SGD())
+    optimizer.build(model.trainable_variables)
+    model.compile(optimizer, "mse")
+    assert_refused(optimizer, model.trainable_variables, "built before it knew its model")
+
+
+def test_an_exception_behind_its_rule_is_refused():
+    model = nest(MAIN)
+    backbone = model.get_layer("backbone")
+    for broad, narrow in [("backbone", "stem"), (backbone, backbone.get_layer("stem"))]:
+        model.compile(space(MAIN).SGD(lr_multipliers={broad: 0.1, narrow: 0}), "mse")
+        assert_refused(model.optimizer, model.trainable_variables, "Put the narrower one first")
+
+
+def test_an_option_without_effect_is_refused_unless_a_file_has_it():
+    cls = space(MAIN).AdagradDA
+    for arguments in ({"weight_decay": 0.1}, {"overrides": {"a": {"weight_decay": 0.1}}}):
+        with pytest.raises(ValueError, match="weight_decay has no effect on AdagradDA"):
+            cls(**arguments)
+    with pytest.warns(UserWarning, match="has no effect"):
+        cls.from_config(cls().get_config() | {"weight_decay": 0.1})
+
+
+@pytest.mark.filterwarnings("ignore:.*seems to be reused")
+def test_a_schedule_does_not_carry_on_in_a_model_that_comes_later():
+    ours = space(MAIN)
+    optimizer = ours.SGD(ours.WarmUp(1.0, 5))
+    first, second, late = nest(MAIN), nest(MAIN), nest(MAIN)
+    for model in (first, second):
+        model.compile(optimizer, "mse")
+    moved(first), moved(second)
+    with pytest.raises(ValueError, match="has trained another model"):
+        late.compile(optimizer, "mse")  # On JAX, this builds it.
+        moved(late)
+    optimizer.reset_state()
+    late.compile(optimizer, "mse")
+    moved(late)
+    assert values([optimizer.iterations]) == [1]
+
+
+def test_an_unbuilt_model_has_no_levels():
+    keras = library(MAIN)
+    layers = [keras.layers.Dense(2), keras.layers.Dropout(0.1), keras.layers.Dense(2)]
+    with pytest.raises(ValueError, match="not built"):
+        tfa.layerwise_decay(keras.Sequential(layers), 0.5)
+
+
+def test_a_list_that_is_typed_as_one_pattern_raises():
+    optimizer = space(MAIN).Adam(weight_decay=0.1, exclude_from_weight_decay="bias, gamma")
+    with pytest.raises(ValueError, match="'bias, gamma'"):
+        support.fit(support.small_model(MAIN, optimizer))

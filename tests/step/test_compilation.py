@@ -186,3 +186,22 @@ def test_bfloat16_products_warn_where_neither_xla_nor_the_cpu_helps(monkeypatch)
     weights = [variable(MAIN, np.ones((3, 2), "float32"))]
     with pytest.warns(UserWarning, match="Leave out ns_dtype"):
         compiled_calls(make("Muon", MAIN, ns_dtype="bfloat16", jit_compile=False), weights)
+
+
+@pytest.mark.parametrize("is_native", [False, pytest.param(True, marks=pytest.mark.as_shipped)])
+def test_a_new_optimizer_runs_a_user_s_code_as_it_is_by_then(is_native):
+    @dataclass(frozen=True)
+    class Scaled(tfa.Rule):
+        def update(self, weight, gradient, state, step):
+            return weight - gain * gradient, {}
+
+    class Scaling(tfa.Transform):
+        def on_gradient(self, gradient, context):
+            return gain * gradient, {}
+
+    for gain in (2.0, 3.0):
+        by_rule = tfa.create_optimizer(Scaled, host=MAIN)
+        for optimizer in (by_rule, make("SGD", MAIN, lr=1.0, transforms=Scaling)):
+            weight = variable(MAIN, [0.0])
+            step(optimizer, [[1.0]], [weight])
+            assert values([weight])[0] == -gain

@@ -103,12 +103,12 @@ def test_constraints_follow_the_step(host):
 
 
 @every_host
-def test_patterns_that_match_nothing_warn_and_bad_ones_raise(host):
+def test_patterns_that_match_nothing_or_are_invalid(host):
     with pytest.warns(
         UserWarning, match="'bais' in exclude_from_weight_decay matches no variable.*dense/kernel"
     ):
         descend(host, exclude_from_weight_decay="bais")
-    with pytest.warns(UserWarning, match="'head' in lr_multipliers"):
+    with pytest.raises(ValueError, match="'head' in lr_multipliers"):
         descend(host, lr_multipliers={"head": 2})
     for arguments in ({"exclude_from_weight_decay": "*bias"}, {"lr_multipliers": {"(": 1}}):
         with pytest.raises(ValueError, match="invalid regular expression"):

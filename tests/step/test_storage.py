@@ -192,7 +192,7 @@ def test_a_user_s_rule_sees_float32_and_can_keep_a_slot_whole(form):
 @pytest.mark.parametrize(
     ("dtype", "start", "rate"), [("bfloat16", 1, 1e-4), ("float16", 1, 1e-4), ("float16", 0, 1e-8)]
 )
-def test_small_steps_add_up_with_stochastic_rounding_and_warn_without(dtype, start, rate):
+def test_small_steps_add_up_unless_stochastic_rounding_is_turned_off(dtype, start, rate):
     def mean_move(**arguments):
         weight = variable(MAIN, np.full(SHAPE, start, "float32").astype(dtype))
         optimizer = make("SGD", MAIN, lr=rate, **arguments)
@@ -200,9 +200,21 @@ def test_small_steps_add_up_with_stochastic_rounding_and_warn_without(dtype, sta
             step(optimizer, [np.ones(SHAPE, "float32")], [weight])
         return start - values([weight])[0].astype("float64").mean()
 
-    assert_close([mean_move(stochastic_rounding=True) / (50 * rate)], [1], 0.04)
-    with pytest.warns(UserWarning, match="stochastic_rounding=True"):
-        assert mean_move() == 0
+    assert_close([mean_move() / (50 * rate)], [1], 0.04)
+    assert mean_move(stochastic_rounding=False) == 0
+
+
+@support.needs_tensorflow
+def test_rounding_adds_no_variable_that_a_v1_saver_would_miss():
+    tf = support.tf
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        weight = tf.Variable(tf.ones(SHAPE, "bfloat16"))
+        train = make("SGD", "v1", lr=1e-4).apply_gradients([(tf.ones_like(weight), weight)])
+        assert len(tf.compat.v1.global_variables()) == 2  # The other is the count.
+        session.run(tf.compat.v1.global_variables_initializer())
+        for _ in range(50):
+            session.run(train)
+        assert_close([(1 - session.run(weight).astype("float64").mean()) / 5e-3], [1], 0.04)
 
 
 def test_a_preconditioner_keeps_its_precision_where_it_has_the_weight_s_shape():

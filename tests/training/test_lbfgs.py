@@ -171,29 +171,37 @@ def test_unscaled_features_are_solved_or_not_called_converged():
     assert is_solved or result.reason == "stalled"
 
 
-@pytest.mark.parametrize("kind", ["ours", "stock", "wrapper", "plain"])
-def test_it_warns_of_copies_that_a_later_fit_would_return_to(kind):
-    space = support.space(MAIN)
-    optimizer = {
-        "ours": space.Adam(use_ema=True),
-        "stock": library(MAIN).optimizers.Adam(use_ema=True),
-        "wrapper": space.Lookahead(space.Adam()),
-        "plain": space.Adam(),
-    }[kind]
-    model = linear_model(optimizer)
-    train(model, max_iterations=1)
+@on_each_host
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_kerass_own_averages_go_on_from_the_result(host, is_wrapped):
+    optimizer = library(host).optimizers.SGD(0.0, use_ema=True)
+    model = linear(host)
+    model.compile(support.space(host).SAM(optimizer) if is_wrapped else optimizer, "mse")
     model.fit(X, Y, verbose=0)
-    warns = pytest.warns(UserWarning, match="a later fit would return")
-    with contextlib.nullcontext() if kind == "plain" else warns:
-        train(model, max_iterations=1)
+    train(model, max_iterations=5)
+    result = model.get_weights()
+    model.fit(X, Y, verbose=0)
+    support.assert_close(model.get_weights(), result)
 
 
-@pytest.mark.skipif(BACKEND != "jax", reason="elsewhere each evaluation draws anew")
-def test_a_frozen_dropout_mask_warns():
-    x = support.variable(MAIN, np.ones(8, "float32"))
-    dropout = keras.layers.Dropout(0.5)
-    with pytest.warns(UserWarning, match="draws random numbers"):
+def test_a_random_loss_is_refused():
+    x = support.variable(MAIN, np.arange(1, 17, dtype="float32"))
+    dropout = library(MAIN).layers.Dropout(0.5, seed=0)
+    with pytest.raises(ValueError, match="one loss for the same weights"):
         minimize(lambda: ops.sum(dropout(x * x, training=True)), x)
+    np.testing.assert_array_equal(as_numpy(x), np.arange(1, 17))
+
+
+def test_scipy_never_gets_a_workspace_that_it_cannot_index(monkeypatch):
+    histories = []
+    monkeypatch.setattr(
+        optimize, "minimize", lambda *_, options, **__: histories.append(options["maxcor"])
+    )
+    x = support.variable(MAIN, np.ones(1_100_000, "float32"))
+    minimize(lambda: ops.sum(x * x), x, history_size=1000, max_iterations=2)
+    with pytest.warns(UserWarning, match="only 968 steps"):
+        minimize(lambda: ops.sum(x * x), x, history_size=1000)
+    assert histories == [2, 968]
 
 
 def test_a_wrong_gradient_is_not_called_convergence():
@@ -351,8 +359,10 @@ def test_what_cannot_be_minimized_is_explained():
     with pytest.raises(ValueError, match="in float16"):
         minimize(lambda: rosenbrock(x), [support.variable(MAIN, np.ones(2, "float16"))])
     computed_before = support.tensor(2.0)
-    with pytest.warns(UserWarning, match="gradient is zero"):
+    with pytest.raises(ValueError, match="no gradient by any"):
         minimize(lambda: computed_before, x)
+    with pytest.warns(UserWarning, match="gradient is zero"):
+        minimize(lambda: 1 + ops.sum(0 * x), x)
 
 
 @pytest.mark.skipif(ON_TENSORFLOW, reason="TensorFlow always has float64")
@@ -580,8 +590,8 @@ def test_a_custom_train_step_is_never_passed_over_in_silence(host):
         train(model)
     model, *_ = computing(host)
     model.train_step = types.MethodType(lambda self, data: {}, model)
-    with pytest.warns(UserWarning, match="Only what compute_loss returns"):
-        train(model, max_iterations=0)
+    with pytest.raises(ValueError, match="Mine has its own train_step"):
+        train(model)
 
 
 @on_each_host
@@ -603,9 +613,41 @@ def test_bad_data_and_models_are_explained(host):
         train(linear(host, loss=None), X, None)
 
 
+@on_each_host
+def test_a_mixed_policy_is_set_aside_or_refused(host):
+    model = linear(host, dtype="mixed_bfloat16")
+    if host != "keras3":
+        with pytest.raises(ValueError, match="16 bits"):
+            train(model)
+        return
+    train(model)
+    expected, *_ = np.linalg.lstsq(np.hstack([X, np.ones((23, 1))]), Y, rcond=None)
+    np.testing.assert_allclose(np.vstack(model.get_weights()), expected, atol=2e-4)
+    assert ops.dtype(model(X)) == "bfloat16"
+
+
+@on_each_host
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_stateful_rnn_starts_each_evaluation_from_its_present_states(host, is_built):
+    layers = library(host).layers
+    # Keras 3 draws this layer's masks even in inference, where it does not use them.
+    rnn = layers.SimpleRNN(3, stateful=True, unroll=True, dropout=0.5)
+    inputs = [layers.Input((3, 1), batch_size=23)] if is_built else []
+    model = library(host).Sequential([*inputs, rnn, layers.Dense(1)])
+    model.compile("sgd", "mse")
+    x, start = X[..., None].astype("float32"), np.zeros((23, 3), "float32")
+    if is_built:
+        start += 0.5
+        rnn.states[0].assign(start)
+    result = train(model, x, max_iterations=10)
+    support.assert_same(support.values(rnn.states), [start])
+    assert result.loss == pytest.approx(np.mean((as_numpy(model(x)) - Y) ** 2), rel=1e-4)
+    assert result.reason == "max_iterations"
+    with pytest.raises(ValueError, match="exactly one batch of 23"):
+        train(model, np.vstack([x, x]), np.vstack([Y, Y]), batch_size=23)
+
+
 def test_lost_precision_is_announced():
-    with pytest.warns(UserWarning, match="16 bits"):
-        train(linear(MAIN, dtype="mixed_bfloat16"), max_iterations=1)
     with x64_mode("explicit_x64"), pytest.warns(UserWarning, match="set_floatx"):
         x = support.variable(MAIN, START)
         minimize(lambda: ops.cast(rosenbrock(x), "float32"), x, max_iterations=1)

@@ -164,22 +164,6 @@ def test_the_end_of_a_backbone_is_no_new_head():
     assert move_of(last.kernel) == pytest.approx(move_of(widening.kernel), rel=0.01)
 
 
-def test_frozen_matrices_are_taken_for_pretrained_ones():
-    model = transformer(keras)
-    dense_layers(model)[0].trainable = False
-    with pytest.warns(UserWarning, match="frozen.*pretrained=backbone"):
-        guessed = tfa.recipe(model, 100)
-    assert choices(guessed) == choices(tfa.recipe(model, 100, pretrained=True))
-    assert type(tfa.recipe(model, 100, pretrained=False)).__name__ == "Muon"
-
-
-def test_frozen_batch_norms_are_a_sign_of_fine_tuning():
-    model = record_recipe.convolutional(keras)
-    model.layers[1].trainable = False
-    with pytest.warns(UserWarning, match="frozen layers"):
-        assert type(tfa.recipe(model, 100)).__name__ == "Adam"
-
-
 @support.needs_keras3
 def test_lora_alone_says_that_a_model_is_pretrained():
     model = recommender(keras)
@@ -237,41 +221,11 @@ def test_the_summary_needs_no_compile(capsys):
     assert any("embedding (50, 32) Muon's Adam 4.44" in row for row in rows)
 
 
-def test_a_run_far_past_its_steps_warns():
-    model = recommender(keras)
-    fit(model, tfa.recipe(model, 7))
-    with pytest.warns(UserWarning, match="taken 16 steps, but its schedule ended after 7"):
-        fit(model)
-
-
 def test_a_fit_that_ends_inside_the_warm_up_warns():
     model = recommender(keras)
     fit(model, tfa.recipe(model, 1000), epochs=1)
     with pytest.warns(UserWarning, match="ended at step 12, inside Adam's warm-up of 40"):
         fit(model)
-
-
-@pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.parametrize("moment", ["on_epoch_begin", "on_epoch_end"])
-def test_a_callback_that_ends_the_schedule_warns(host, moment):
-    model = recommender(library(host))
-    model.compile(tfa.recipe(model, 1), "mse")
-
-    def set_rate(epoch, logs):
-        model.optimizer.learning_rate = 0.01
-
-    callback = library(host).callbacks.LambdaCallback(**{moment: set_rate})
-    with pytest.warns(UserWarning, match="has ended its schedule"):
-        model.fit(TOKENS, TARGETS, callbacks=[callback], verbose=0)
-
-
-@support.needs_keras3
-def test_lora_after_the_recipe_warns():
-    model = recommender(keras)
-    optimizer = tfa.recipe(model, 8, pretrained=True)
-    dense_layers(model)[0].enable_lora(2)
-    with pytest.warns(UserWarning, match="has not seen.*lora_kernel_a"):
-        fit(model, optimizer)
 
 
 # Arguments

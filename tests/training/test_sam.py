@@ -24,6 +24,7 @@ from tests.support import (
     stock,
     values,
 )
+from tfa_optreg.hosts.internals import stepper_of
 
 MAIN = HOSTS[0]
 BACKEND = keras.backend.backend()
@@ -79,6 +80,8 @@ RECORDED = [pair for pair in problem.load("transforms") if pair[0]["class"] == "
 @pytest.mark.parametrize(("case", "expected"), RECORDED, ids=["plain", "adaptive"])
 def test_a_loop_follows_the_recorded_trajectory(host, case, expected):
     optimizer = oracles.make(host, "SAM", case["arguments"])
+    # The reference scales biases too, as a run that is resumed from a former release does.
+    stepper_of(optimizer).follow_defaults(are_former=case["arguments"]["adaptive"])
     weights = support.variables(host, problem.initial_weights(), problem.SHAPES)
     path = []
     for step in range(problem.STEPS):
@@ -231,6 +234,61 @@ def test_a_gradient_without_a_direction_moves_nothing(gradient):
     weights = support.variables(MAIN, [[1.0]])
     with sam(MAIN).perturbed([support.tensor([gradient])], weights):
         assert_same(values(weights), [[1.0]])
+
+
+def test_adaptive_scales_weights_as_its_authors_do_and_leaves_biases_unscaled():
+    paths = ["dense/kernel", "dense/bias", "layer_norm/gamma", "layer_norm/beta"]
+    weights = support.variables(MAIN, [[[0.0, -1.99]], [0.0], [0.49], [3.0]], paths)
+    gradients = map(support.tensor, [[[100.0, 1.0]], [2.0], [0.0], [-4.0]])
+    # The sizes are 0.01, 2, 1, 0.5 and 1, and so the slopes' norm is 5.
+    with sam(MAIN, rho=5.0, adaptive=True).perturbed(gradients, weights):
+        assert_close(values(weights), [[[0.01, 2.01]], [2.0], [0.49], [-1.0]])
+
+
+def stateful_model(host, optimizer):
+    library(host).utils.set_random_seed(0)
+    layers = library(host).layers
+    rnn = layers.LSTM(3, stateful=True, unroll=True)
+    model = library(host).Sequential([layers.Input((2, 1), batch_size=8), rnn, layers.Dense(1)])
+    model.compile(optimizer, "mse")
+    return model
+
+
+@pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.parametrize("loop", ["fit", *([] if BACKEND == "jax" else ["own"])])
+def test_both_passes_start_from_the_same_states_of_an_rnn(host, loop):
+    x, y = X[:16, :, None].astype("float32") / 10, Y[:16].astype("float32")
+    plain = stateful_model(host, make("SGD", host, learning_rate=0.1))
+    model = stateful_model(host, sam(host, rho=0.0))
+    for batch in (slice(0, 8), slice(8, 16)):
+        plain.train_on_batch(x[batch], y[batch])
+        if loop == "fit":
+            model.train_on_batch(x[batch], y[batch])
+        else:
+            step_on_variables(model, (support.tensor(x[batch]), support.tensor(y[batch])))
+    assert_close(model.get_weights(), plain.get_weights(), 1e-6)
+    assert_close(values(model.layers[0].states), values(plain.layers[0].states), 1e-6)
+
+
+def test_an_rnn_whose_earlier_states_are_unknown_is_refused():
+    model = stateful_model(MAIN, "sgd")
+    with (
+        pytest.raises(RuntimeError, match="stateful RNN"),
+        sam(MAIN).perturbed(model.trainable_variables, model),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("host", NEW_HOSTS)
+def test_the_second_pass_gets_what_the_first_took_out_of_the_batch(host):
+    class Popping(library(host).Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return tfa.ops.mean((y.pop("target") - y_pred) ** 2)
+
+    model = Popping([library(host).Input((2,)), library(host).layers.Dense(1)])
+    model.compile(sam(host))
+    model.fit(X.astype("float32"), {"target": Y}, verbose=0)
+    assert support.as_numpy(model.optimizer.iterations) == 1
 
 
 # Never a plain step

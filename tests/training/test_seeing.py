@@ -155,19 +155,6 @@ def test_skipped_steps_in_a_row_warn_and_then_stop_a_fit(host, jit_compile):
         model.fit(X, Y * np.nan, batch_size=1, verbose=0)
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
-def test_statistics_that_a_skipped_batch_has_spoiled_warn_and_can_be_recomputed(host):
-    keras = support.library(host)
-    model = keras.Sequential(
-        [keras.Input(X.shape[1:]), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
-    )
-    model.compile(space(host).SGD(skip_nonfinite=True), "mse")
-    with pytest.warns(UserWarning, match="moving_mean.*fit_bn"):
-        model.fit(X * np.nan, X[:, :1], verbose=0)
-    tfa.optimizers.utils.fit_bn(model, X, X[:, :1], verbose=0)
-    assert np.isfinite(support.as_numpy(model(X))).all()
-
-
 def test_a_good_step_ends_a_run_of_skips():
     optimizer, weight = (
         space(MAIN).SGD(skip_nonfinite=True, max_consecutive_skips=2),
@@ -202,13 +189,13 @@ def test_layerwise_decay_and_a_scheduled_multiplier_survive_saving(host, tmp_pat
     assert_close(ones(library(host).models.load_model(path)), [0.125, 0.5, 0.5, 1, 1])
 
 
-def test_a_shadowed_pattern_warns_and_one_for_frozen_layers_does_not():
+def test_a_shadowed_pattern_raises_and_one_for_frozen_layers_does_not():
     model = small_model(MAIN)
     model.layers[0].trainable = False
     model.compile(
         space(MAIN).SGD(lr_multipliers={"embedding": 0.1, "head": 2, "head/bias": 3}), "mse"
     )
-    with warned("'head/bias' in lr_multipliers has no effect"):
+    with pytest.raises(ValueError, match="'head/bias' in lr_multipliers has no effect"):
         ones(model)
 
 

@@ -25,7 +25,7 @@ NOT_PROJECTED = {
     "ScheduleFreeAdamW",
     "ScheduleFreeSGD",
 }
-pytestmark = pytest.mark.filterwarnings("ignore:This AdamW takes", "ignore:weight_decay has no")
+pytestmark = pytest.mark.filterwarnings("ignore:This AdamW takes")
 
 
 def normal(*shape, seed=0):
@@ -41,6 +41,8 @@ def after(steps, name, start=None, path="dense/kernel", host=MAIN, **arguments):
     """One matrix after steps whose gradients do not depend on it."""
     start = normal(6, 8) if start is None else start
     weight = support.variable(host, start, path)
+    if name == "AdagradDA":  # No decay could reach it, so it refuses one.
+        arguments.pop("weight_decay", None)
     optimizer = make(name, host, **rate_for(name) | arguments)
     for step in range(steps):
         support.step(optimizer, [normal(*start.shape, seed=step + 1)], [weight])
@@ -53,7 +55,10 @@ RECORDED = [pair for pair in problem.load("transforms") if pair[0]["class"] != "
 @pytest.mark.parametrize("host", [*HOSTS, pytest.param(MAIN, marks=pytest.mark.xla, id="xla")])
 @pytest.mark.parametrize(("case", "expected"), RECORDED, ids=map(str, range(len(RECORDED))))
 def test_recorded_trajectory(host, case, expected):
-    optimizer = oracles.make(host, case["class"], case["arguments"])
+    (given,) = case["arguments"]["transforms"]
+    if isinstance(given, dict) and given["name"] == "AdaptiveClip":  # The problem has no head.
+        given = given | {"only": ".*"}
+    optimizer = oracles.make(host, case["class"], case["arguments"] | {"transforms": [given]})
     oracles.assert_follows(oracles.trajectory(host, optimizer), expected, 1e-3)
 
 
@@ -168,7 +173,8 @@ def test_an_outputs_inputs_are_its_layers(path, shape, inputs):
     start, gradient = normal(*shape), normal(*shape, seed=1)
     centered = gradient - gradient.mean(inputs, keepdims=True)
     assert_close([after(1, "SGD", start, path, transforms="Centralize")], [start - 0.1 * centered])
-    move = after(1, "SGD", start, path, transforms=transforms.AdaptiveClip(0.1)) - start
+    clip = transforms.AdaptiveClip(0.1, only=".")
+    move = after(1, "SGD", start, path, transforms=clip) - start
     assert_close([np.square(move).sum(inputs)], [0.01**2 * np.square(start).sum(inputs)], 1e-6)
 
 
@@ -244,6 +250,17 @@ def test_a_new_basis_keeps_the_momentums_direction():
         before = support.as_numpy(weight)
         support.step(optimizer, [gradient], [weight])
         assert np.sum((support.as_numpy(weight) - before) * gradient) < -0.139
+
+
+def test_low_rank_finds_directions_that_are_far_weaker_than_the_first():
+    left, right = (np.linalg.qr(normal(16, 16, seed=seed))[0] for seed in (0, 1))
+    strengths = np.float32([1, 1e-2, 1e-4] + [1e-6] * 13)
+    weight = support.variable(MAIN, np.zeros((16, 16), "float32"), "dense/kernel")
+    optimizer = make("SGD", MAIN, transforms=low_rank(rank=3))
+    support.step(optimizer, [(left * strengths) @ right.T], [weight])
+    basis = support.as_numpy(optimizer.get_slot(weight, "LowRank_basis"))
+    # Saved slots have the strongest direction last.
+    assert_close([abs(left[:, :3].T @ basis)], [np.eye(3)[::-1]], 0.01)
 
 
 def test_a_zero_gradient_fixes_no_basis():

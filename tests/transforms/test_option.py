@@ -85,15 +85,34 @@ def test_each_has_its_default_variables_and_only_replaces_them(host):
 
 
 @pytest.mark.parametrize("host", HOSTS)
-def test_useless_choices_and_a_missing_model_warn(host):
+@pytest.mark.parametrize("transform", [AdaptiveClip(0.1), KeepNorm(), LowRank(1)])
+def test_without_a_model_one_that_spares_the_head_is_refused(host, transform):
     weights = support.variables(host, [np.ones((2, 3), "float32")], ["dense/kernel"])
-    useless = [KeepNorm(), Cautious(only="kernal"), LowRank(2), "CautiousDecay"]
+    with pytest.raises(ValueError, match=r"leaves out a model's head.*compile.*`only`"):
+        support.step(make("SGD", host, transforms=transform), values(weights), weights)
+    assert_same(values(weights), [np.ones((2, 3))])
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_adaptive_clip_spares_the_head_unless_it_is_chosen(host):
+    model = small_model(host, make("SGD", host, transforms=AdaptiveClip(0.1)))
+    assert acting(model) == ["AdaptiveClip"] * 3 + [""] * 2
+    model = small_model(host, make("SGD", host, transforms=AdaptiveClip(0.1, only=".*")))
+    assert acting(model) == ["AdaptiveClip"] * 5
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_useless_choices_warn_and_a_mistyped_one_is_refused(host):
+    weights = support.variables(host, [np.ones((2, 3), "float32")], ["dense/kernel"])
+    with pytest.raises(ValueError, match="'kernal' in Cautious's only matches no variable"):
+        support.step(
+            make("SGD", host, transforms=Cautious(only="kernal")), values(weights), weights
+        )
+    useless = [LowRank(2, only="."), "CautiousDecay"]
     optimizer = make("SGD", host, transforms=useless)
     with pytest.warns(UserWarning) as caught:
         support.step(optimizer, values(weights), weights)
     messages = " ".join(str(each.message) for each in caught)
-    assert "KeepNorm acts on the head too" in messages
-    assert "'kernal' in transforms matches no variable" in messages
     assert "LowRank acts on no variable" in messages
     assert "CautiousDecay has no effect" in messages
 
@@ -134,6 +153,17 @@ def test_random_numbers_differ_by_seed_step_variable_and_transform():
     draws = np.array([*moves(Noise()), *moves(Noise(1)), moves(Noise(), Noise())[0]])
     draws[-1] -= draws[0]
     assert abs(np.corrcoef(draws) - np.eye(9)).max() < 0.2
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_keep_norm_holds_the_norm_of_weights_that_are_set_in_the_middle_of_a_run(host):
+    model = small_model(host, make("SGD", host, transforms=KeepNorm()))
+    kernel = model.weights[1]
+    first_norm = np.linalg.norm(values([kernel]))
+    fit(model)
+    model.set_weights([3 * weight for weight in model.get_weights()])
+    fit(model)
+    assert np.linalg.norm(values([kernel])) == pytest.approx(3 * first_norm, rel=1e-5)
 
 
 # Saving

@@ -11,6 +11,7 @@ from tfa_optreg import transforms
 MAIN = support.HOSTS[0]
 KERAS = support.library(MAIN)
 FIRST_PARTS = "bias|beta|part0"  # A pattern that chooses some variables of most layers.
+_FIRST_PARTS_IF_ANY = (FIRST_PARTS, "@biases")  # With a role in it, a list may choose nothing.
 # Outside `jit`, JAX compiles each operation for each shape. These exhibits have three shapes
 # between them.
 FEW_SHAPES = [
@@ -44,6 +45,8 @@ RULES = {
         "l1_regularization_strength": 0.01,
         "l2_regularization_strength": 0.2,
     },
+    # A centralized gradient has a direction of rounding alone, which a small epsilon blows up.
+    "SOAP": {"learning_rate": 0.05, "epsilon": 1e-2},
     "COCOB": {"alpha": 20},
     "Prodigy": {"d0": 0.01},
 }
@@ -86,10 +89,12 @@ def shared_options(keras, layers):
             "weight_decay": 0.1,
             "exclude_from_weight_decay": [FIRST_PARTS, *layers[:1]],
         },
-        "lr_multipliers": {"lr_multipliers": {FIRST_PARTS: 2.0, **dict.fromkeys(layers[-1:], 0.3)}},
+        "lr_multipliers": {
+            "lr_multipliers": {_FIRST_PARTS_IF_ANY: 2.0, **dict.fromkeys(layers[-1:], 0.3)}
+        },
         "overrides": {
             "overrides": [
-                (FIRST_PARTS, {"clipvalue": 0.1, "weight_decay": 0.3}),
+                (_FIRST_PARTS_IF_ANY, {"clipvalue": 0.1, "weight_decay": 0.3}),
                 ("@matrices", {"lr_multiplier": 0.5, "clipnorm": 0.4}),
             ]
         },

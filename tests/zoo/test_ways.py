@@ -94,7 +94,9 @@ def loop_cases():
     plans = [(rule, pair) for rule, pair in plans if rule not in whole_only or "lazy" not in pair]
     found = dealt(plans, seed=2, share=2, always=["Dense"])
     in_graph = (("jit_compile", "native"),)
-    return [case._replace(more=in_graph * (index % 2)) for index, case in enumerate(found)]
+    found = [case._replace(more=in_graph * (index % 2)) for index, case in enumerate(found)]
+    decaying = {"weight_decay", "late_decay", "exclusions", "overrides"}  # AdagradDA refuses them.
+    return [case for case in found if case.rule != "AdagradDA" or decaying.isdisjoint(case.options)]
 
 
 @needs_loops

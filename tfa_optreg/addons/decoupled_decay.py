@@ -1,5 +1,6 @@
 """Addons' way to give any optimizer class a weight decay that is not multiplied by the rate."""
 
+import abc
 import contextvars
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ _only_decayed: contextvars.ContextVar[Sequence[Variable] | None] = contextvars.C
 )
 
 
-class DecoupledWeightDecayExtension:
+class DecoupledWeightDecayExtension(metaclass=abc.ABCMeta):  # noqa: B024 - For `register`.
     """Does `w -= weight_decay * w` before each step of the optimizer class that follows it.
 
     List it first: `class AdamW(DecoupledWeightDecayExtension, Adam)`.

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tfa_optreg import fields, hosts, rules
+from tfa_optreg.addons import keywords
 from tfa_optreg.addons.weight_order import AddonsOrder
 from tfa_optreg.hosts.internals import Ours, blueprint_of, host_of, loader_of
 from tfa_optreg.hosts.serialization import CustomObjects, StandIn
@@ -38,6 +39,8 @@ def opener(cls: Any) -> type:
         if is_outer:  # Addons' wrappers saved copies of these two of their inner optimizer's.
             config.pop("learning_rate", None)
             config.pop("decay", None)
+        for name in keywords.without_effect(blueprint_of(cls).rule, config):
+            del config[name]
         if is_keras3:
             for holder in [config, *(config.get("optimizer_specs") or ())]:
                 if "optimizer" in holder:

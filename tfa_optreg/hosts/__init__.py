@@ -5,6 +5,7 @@ Every private name of Keras and TensorFlow that the package uses is used in this
 
 import importlib
 import os
+import re
 import sys
 from types import ModuleType
 
@@ -12,6 +13,9 @@ from tfa_optreg.hosts.keras_host import KerasHost
 from tfa_optreg.interfaces.host import Host
 
 NAMES = ("keras3", "keras2", "legacy", "v1")
+
+# Before it, a variable of Keras 3 takes no `aggregation`.
+OLDEST_KERAS3 = (3, 2)
 
 
 def clean_name(host: object) -> str:
@@ -61,6 +65,23 @@ def in_v1_graph() -> bool:
 
 def is_keras3(library: ModuleType) -> bool:
     return not library.__version__.startswith("2.")
+
+
+def version_of(library: ModuleType) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", library.__version__)))
+
+
+def refuse_old_keras(host: Host) -> None:
+    """For when an optimizer is made, since an import must not break a program that makes none."""
+    if host.name != "keras3":
+        return
+    library = keras(host.name).library
+    if version_of(library) < OLDEST_KERAS3:
+        oldest = ".".join(map(str, OLDEST_KERAS3))
+        raise RuntimeError(
+            f"tfa_optreg's optimizers need Keras {oldest} or later, but this is Keras "
+            f'{library.__version__}. Run: pip install "keras>={oldest}"'
+        )
 
 
 def keras2_library() -> ModuleType:

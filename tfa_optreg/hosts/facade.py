@@ -3,13 +3,12 @@
 Each host's file adds the methods of its own API, and `registry/classes.py` the constructor.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfa_optreg.hosts import copies, serialization
+from tfa_optreg.hosts import copies, keras_training, serialization
 from tfa_optreg.hosts.internals import Ours, arguments_for, synced_stepper_of
 from tfa_optreg.interfaces.host import StepRequest
 from tfa_optreg.ops import Array
@@ -17,7 +16,7 @@ from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable, is_varia
 from tfa_optreg.saving import weight_lists
 from tfa_optreg.state.listing import Purpose
 from tfa_optreg.step import varying
-from tfa_optreg.steppers import measuring, summary
+from tfa_optreg.steppers import measuring, outside_changes, summary
 
 # Pickles refer to these two by their names in this module, so those are part of the saved format.
 _Blank = copies.Blank
@@ -47,16 +46,21 @@ def request_for(
     return StepRequest(gradients, variables, aggregates, only_decayed)
 
 
+def _is_of_library(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("keras", "tf_keras", "tensorflow", "tfa_optreg")
+
+
 class Facade(Ours):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for method in vars(cls).keys() & _NEVER_CALLED:
-            warnings.warn(
-                f"{cls.__name__}.{method} is never called, because tfa_optreg takes the whole step "
-                "itself. All that it does is lost: its maths, its clipping, or an accumulation of "
-                "gradients such as TensorFlow Privacy's. To change the maths, write a "
-                "tfa_optreg.Rule. To accumulate, pass gradient_accumulation_steps.",
-                stacklevel=2,
+        # A mixin's method would be lost too. Those of the API's own base classes are meant to be.
+        added = [each for each in cls.__mro__ if not _is_of_library(each)]
+        lost = sorted({method for each in added for method in vars(each).keys() & _NEVER_CALLED})
+        if lost:
+            raise TypeError(
+                f"{cls.__name__}.{lost[0]} would never be called, because tfa_optreg takes the "
+                "whole step itself. To change the maths, write a tfa_optreg.Rule. To accumulate "
+                "gradients, pass gradient_accumulation_steps."
             )
 
     def __repr__(self) -> str:
@@ -68,9 +72,15 @@ class Facade(Ours):
         return f"<{name} for {description} at {id(self):#x}; the other Keras needs {others}>"
 
     def _take_step(self, request: StepRequest) -> Op:
+        if self._internals.recipe is not None and not self._internals.stepper.has_stepped:
+            self._internals.recipe.before_first_step(request.variables)
         # Any new variable gets its slots here, and any load that has waited for it is applied.
         self._internals.loader.build(request.variables)
-        return self._internals.stepper.apply(request)
+        stepper = self._internals.stepper
+        if keras_training.is_in_progress():  # Its loop looks at the weights, and less often.
+            return stepper.apply(request)
+        with outside_changes.stepping(stepper):
+            return stepper.apply(request)
 
     # Attributes for which the class has no property
 
@@ -100,10 +110,8 @@ class Facade(Ours):
         """The rate of the next step, under the name that programs written for Addons log it by."""
         stepper = self._internals.stepper
         backend = stepper.runtime.backend()
-        count = backend.read(stepper.iterations)
-        dtype = getattr(var_dtype, "name", var_dtype)
-        rate = varying.current(self.learning_rate, count, backend, dtype)
-        return varying.decayed_rate(rate, stepper.rate_decay(), count)
+        rate = backend.read(stepper.next_rate(), getattr(var_dtype, "name", var_dtype))
+        return varying.decayed_rate(rate, stepper.rate_decay(), backend.read(stepper.iterations))
 
     # State
 

@@ -5,11 +5,11 @@ They are functions, so that the optimizers that users hold have no public names 
 
 import dataclasses
 import inspect
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeGuard, cast
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol, TypeGuard, cast
 
 from tfa_optreg.interfaces.host import Host
-from tfa_optreg.protocols import Config, Optimizer
+from tfa_optreg.protocols import Config, Optimizer, Variable
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.saving.loader import Loader
 from tfa_optreg.steppers import configs
@@ -29,12 +29,24 @@ class Blueprint:
     construct: Callable[..., None]
 
 
+class Recipe(Protocol):
+    """What has chosen an optimizer's arguments. Until the first step, it may choose again."""
+
+    def before_first_step(self, variables: Sequence[Variable]) -> None: ...
+
+    def save(self, section: Any) -> None:
+        """Adds to the optimizer's part of a `.keras` or `.weights.h5` file."""
+
+    def before_load(self, section: Any) -> None: ...
+
+
 @dataclasses.dataclass
 class Internals:
     """An optimizer's parts, in an object that Keras's tracking of attributes leaves alone."""
 
     stepper: Stepper
     loader: Loader
+    recipe: Recipe | None = None
 
     @classmethod
     def of(cls, stepper: Stepper) -> "Internals":
@@ -71,6 +83,20 @@ def start(optimizer: Ours, stepper: Stepper, given: Config) -> None:
     optimizer._start(stepper, given)
 
 
+def become(optimizer: Ours, other: Ours) -> None:
+    """Gives an optimizer the class and the insides of another, which must not be used again.
+
+    So all that hold it, such as a model, a loss scale or a user's loop, hold the other from now on.
+    """
+    internals = optimizer._internals  # It stays, since a checkpoint may hold it.
+    internals.stepper, internals.loader = stepper_of(other), loader_of(other)
+    internals.stepper.belong_to(cast(Optimizer, optimizer))
+    object.__setattr__(optimizer, "__class__", type(other))
+    # Those that begin with "_self_" are what TensorFlow's checkpoints know of each object.
+    taken = {name: value for name, value in vars(other).items() if not name.startswith("_self_")}
+    vars(optimizer).update(taken, _internals=internals)
+
+
 def is_ours(optimizer: object) -> TypeGuard[Ours]:
     return isinstance(optimizer, Ours)
 
@@ -93,6 +119,14 @@ def stepper_of(optimizer: Ours) -> Stepper:
 
 def loader_of(optimizer: Ours) -> Loader:
     return optimizer._internals.loader
+
+
+def recipe_of(optimizer: Ours) -> Recipe | None:
+    return optimizer._internals.recipe
+
+
+def set_recipe(optimizer: Ours, recipe: Recipe) -> None:
+    optimizer._internals.recipe = recipe
 
 
 def synced_stepper_of(optimizer: Ours) -> Stepper:

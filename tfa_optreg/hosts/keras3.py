@@ -157,10 +157,13 @@ class _Filled(keras.initializers.Initializer):
 
 def _sharding_for(shape: tuple[int, ...], owner: Variable | None) -> Any:
     """A slot is split over devices along the axes that it shares with its variable."""
-    sharding = getattr(owner, "_layout", None)
-    if sharding is None or shape == ops.shape(owner):
-        return sharding
+    layout = getattr(owner, "_layout", None)
+    # JAX's `Format` joins a sharding with an order in memory, which suits one shape and type.
+    sharding: Any = getattr(layout, "sharding", layout)
     is_keras_own = isinstance(sharding, keras.distribution.TensorLayout)  # Or it is JAX's own.
+    is_on_mesh = is_keras_own or hasattr(sharding, "spec")
+    if not is_on_mesh or shape == ops.shape(owner):
+        return sharding
     mesh_axes = [*(sharding.axes if is_keras_own else sharding.spec), *[None] * len(shape)]
     sizes = zip(mesh_axes, shape, ops.shape(owner), strict=False)
     kept = [axis if size == owners_size else None for axis, size, owners_size in sizes]

@@ -1,6 +1,7 @@
 """`KerasHost`: what the three hosts that belong to a Keras have in common."""
 
 import abc
+import collections
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import ModuleType
@@ -9,9 +10,12 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from tfa_optreg.anatomy import Anatomy
 from tfa_optreg.hosts import private
 from tfa_optreg.hosts.reading.model import read_anatomy
+from tfa_optreg.hosts.reading.tree import Branch, tree_of
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.ops import Array
+from tfa_optreg.paths import path_of, split_number
 from tfa_optreg.protocols import Config, Gradient, Layer, Model, Variable
+from tfa_optreg.spelling import fold
 from tfa_optreg.state.listing import StateVariable
 
 # An optimizer of one API, with the methods and private attributes that only that API has.
@@ -120,8 +124,19 @@ class KerasHost(Host):
         private.require(self.library, model, "_flatten_layers")
         return list(model._flatten_layers())
 
+    def weights_so_far(self, model: Model) -> list[Variable]:
+        return list(tree_of(self, model).variables.values())
+
     def anatomy_of(self, model: Model) -> dict[Hashable, Anatomy]:
         return read_anatomy(self, model)
+
+    def nested_paths(self, model: Model) -> dict[Hashable, list[str]]:
+        found: dict[Hashable, list[str]] = collections.defaultdict(list)
+        for _, *holders in tree_of(self, model).descent():
+            own = holders[-1].own if holders else {}
+            for key, variable in own.items():
+                found[key] += _paths_from_holders(holders, path_of(variable))
+        return found
 
     def automatic_names(self, model: Model) -> set[str]:
         return {type(layer).__name__.replace("_", "").lower() for layer in self.layers(model)}
@@ -141,3 +156,31 @@ class KerasHost(Host):
         finally:
             if steps > 1:
                 model.steps_per_execution = steps
+
+
+def _paths_from_holders(holders: Sequence[Branch], path: str) -> list[str]:
+    """A variable's path from each named model around it, and from each named layer that it omits.
+
+    A path has only the layers that were being built or called when the variable was made.
+    """
+    *outer, innermost = holders
+    parts = path.split("/")
+    _, has_own_layer, after_own_layer = path.rpartition(f"{innermost.layer.name}/")
+    rest = after_own_layer if has_own_layer else parts[-1]
+    found = []
+    for holder in reversed(holders):
+        name = holder.layer.name
+        is_new_to_path = holder.is_model or name not in parts
+        if is_new_to_path and holder in outer and _has_automatic_name(holder):
+            continue
+        rest = f"{name}/{rest}"
+        if is_new_to_path and not _has_automatic_name(holder):
+            found.append(rest)
+    return found[::-1]
+
+
+def _has_automatic_name(branch: Branch) -> bool:
+    """A name that comes from a user's own class, such as "encoder", is the user's word."""
+    stem, _ = split_number(branch.layer.name)
+    is_that_of_class = fold(stem) == fold(type(branch.layer).__name__)
+    return stem == "model" or (branch.is_stock and is_that_of_class)

@@ -15,9 +15,15 @@ from tfa_optreg.step.engines.loops import LoopOp, is_own_cpu
 OLDEST_LLVMLITE = (0, 45)
 
 # The functions that Keras 3 and Keras 2 trace for `fit` and `train_on_batch`, and never export.
-_TRAIN_FUNCTIONS = ("one_step_on_data", "multi_step_on_iterator", "train_function")
+_TRAIN_FUNCTIONS = (
+    "one_step_on_data",
+    "one_step_on_iterator",  # Before Keras 3.7.
+    "multi_step_on_iterator",
+    "train_function",
+)
 
 _starting = threading.Lock()
+_registering = threading.Lock()
 
 
 def op() -> LoopOp | None:
@@ -53,13 +59,20 @@ def _op_or_problem() -> LoopOp | str:
     if tuple(map(int, re.findall(r"\d+", version))) < OLDEST_LLVMLITE:
         return f"llvmlite {version} is older than {'.'.join(map(str, OLDEST_LLVMLITE))}"
     try:
-        return devices.eagerly(_tested_op)
+        return devices.eagerly(_only_op)
     except Exception as error:  # Whatever it is, XLA can still take the step.
         reason = f"their self-test failed with {type(error).__name__}: {str(error)[:300]}"
         warnings.warn(f"Native loops are not used, because {reason}", stacklevel=2)
         return reason
 
 
+def _only_op() -> LoopOp:
+    """Ctrl-C stops only the thread that waits for this one, so the result is kept here."""
+    with _registering:
+        return _tested_op()
+
+
+@functools.cache
 def _tested_op() -> LoopOp:
     from tfa_optreg.hosts.loop_op import RegisteredOp
     from tfa_optreg.step.engines import loops_trial

@@ -18,7 +18,7 @@ from tfa_optreg.hosts.keras_host import FileSection, KerasHost
 from tfa_optreg.ops import Array
 from tfa_optreg.paths import path_of
 from tfa_optreg.protocols import Model, Variable
-from tfa_optreg.saving import identity
+from tfa_optreg.state.fingerprint import fingerprint
 
 _16_BIT_TYPES = ("float16", "bfloat16")
 _16_BIT_ROUNDING = 2**-7
@@ -63,7 +63,7 @@ class _Adapter:
 
     def fingerprint(self) -> np.ndarray:
         """Of the sum, which is what a load leaves in the base."""
-        return identity.fingerprint(self.read(getattr(self.layer, self.weight_name)))
+        return fingerprint(self.read(getattr(self.layer, self.weight_name)))
 
 
 class _Keys(NamedTuple):
@@ -135,10 +135,10 @@ def _paired(
     candidates = []
     for present_index, adapter in enumerate(adapters):
         shapes = [ops.shape(factor) for factor in adapter.factors]
-        fingerprint = adapter.fingerprint()
-        tolerance = _16_BIT_ROUNDING * np.linalg.norm(fingerprint)
+        own = adapter.fingerprint()
+        tolerance = _16_BIT_ROUNDING * np.linalg.norm(own)
         for saved_index in range(len(saved)):
-            distance = np.linalg.norm(fingerprint - saved_prints[saved_index])
+            distance = np.linalg.norm(own - saved_prints[saved_index])
             if saved_shapes[saved_index] == shapes and distance <= tolerance:
                 candidates.append((distance, present_index, saved_index))
     pairs: dict[int, int] = {}

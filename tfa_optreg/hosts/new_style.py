@@ -97,6 +97,8 @@ class NewStyleFacade(Facade):
             store: The optimizer's part of a `.keras` or `.weights.h5` file.
         """
         keras_files.save(self._host, self._internals, store)
+        if self._internals.recipe is not None:
+            self._internals.recipe.save(store)
 
     def load_own_variables(self, store: FileSection) -> None:
         """Keras calls this to read the state.
@@ -104,4 +106,6 @@ class NewStyleFacade(Facade):
         Args:
             store: The optimizer's part of a `.keras` or `.weights.h5` file.
         """
+        if self._internals.recipe is not None:
+            self._internals.recipe.before_load(store)  # It may give this optimizer other internals.
         keras_files.load(self._host, self._internals, store)

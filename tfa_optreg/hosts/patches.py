@@ -6,18 +6,24 @@ those, each patch only calls the original.
 
 import contextlib
 import functools
+import importlib
+import itertools
+import json
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import callers, holders, lora, private, problems
+from tfa_optreg.hosts import callers, holders, hooks, lora, private, problems
 from tfa_optreg.hosts.holders import optimizers_in, ours
 from tfa_optreg.hosts.internals import Ours, is_ours, loader_of, stepper_of
 from tfa_optreg.hosts.keras_host import ApiOptimizer, FileSection, KerasHost
 from tfa_optreg.hosts.new_style import NewStyleHost
-from tfa_optreg.protocols import Model
+from tfa_optreg.ops import Array
+from tfa_optreg.protocols import Model, Variable
+from tfa_optreg.settings.treatments import suits_xla
 from tfa_optreg.step.backends.base import Scope
 from tfa_optreg.steppers import models
 
@@ -27,6 +33,9 @@ _lock = threading.RLock()
 
 # While a thread loads a file, `postponed` lists the loads of our optimizers that are still to come.
 _loading = threading.local()
+
+_listeners: list[Callable[[Model], None]] = []
+_replacements: weakref.WeakSet[Original] = weakref.WeakSet()
 
 
 def _once(patch: Callable[..., None]) -> Callable[..., None]:
@@ -64,6 +73,8 @@ def _install(host: NewStyleHost) -> None:
     with contextlib.suppress(problems.MissingName):  # A load will raise it again.
         module = private.module_of(host.library, private.LOAD_STATE)
         _wrap(module, "_load_state", functools.partial(_load_ours_last, host))
+    if hosts.is_keras3(host.library):
+        _patch_automatic_xla(host)
     for patch in (_patch_h5, _patch_wrappers):
         try:
             patch(host)
@@ -90,6 +101,8 @@ def _watch_attributes(host: KerasHost) -> None:
             original(model, name, value)
         if name == "optimizer" or is_ours(value):
             _introduce(host, model, name, ours(optimizers_in(value)))
+            for listener in _listeners:
+                listener(model)
 
     model_class.__setattr__ = __setattr__
 
@@ -113,6 +126,19 @@ def _is_keras3_loading(host: KerasHost) -> bool:
     if not hosts.is_keras3(host.library):
         return False
     return callers.running("compile_from_config", host.library.Model) is not None
+
+
+def _patch_automatic_xla(host: KerasHost) -> None:
+    """Beside a GPU, `jit_compile="auto"` would put decompositions into XLA, where they are slow."""
+
+    def around(original: Original, model: Model) -> bool:
+        is_chosen = original(model)
+        steppers = holders.rule_steppers_of(model) if is_chosen else []
+        return is_chosen and all(suits_xla(stepper.settings) for stepper in steppers)
+
+    is_on_tensorflow = host.library.backend.backend() == "tensorflow"
+    if is_on_tensorflow and hasattr(host.library.Model, "_resolve_auto_jit_compile"):
+        _wrap(host.library.Model, "_resolve_auto_jit_compile", around)
 
 
 # `.keras` and `.weights.h5` files
@@ -192,24 +218,61 @@ def _hide_our_slots(original: Original, loss_scaler: ApiOptimizer) -> list[str]:
 # `.h5` files
 
 
-def _patch_h5(host: KerasHost) -> None:
+def _patch_h5(host: NewStyleHost) -> None:
     saver = "save_optimizer_weights_to_hdf5_group"
     module = private.module_of(host.library, f"{host.h5_module}.{saver}")
     _wrap(module, saver, functools.partial(_save_h5, host))
+    _wrap(host.base, "set_weights", functools.partial(_set_loss_scaler_weights, host))
 
 
-def _save_h5(host: KerasHost, original: Original, file: Any, optimizer: ApiOptimizer) -> None:
+def _save_h5(host: NewStyleHost, original: Original, file: Any, optimizer: ApiOptimizer) -> None:
     """The original writes `variables`, which do not say whose state they are."""
-    if not is_ours(optimizer):
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if not is_ours(inner):
         original(file, optimizer)
         return
     save_attributes = private.find(host.library, f"{host.h5_module}.save_attributes_to_hdf5_group")
+    of_loss_scaler = [] if inner is optimizer else _own_state(host, optimizer)
+    arrays = itertools.chain(map(host.runtime.numpy, of_loss_scaler), loader_of(inner).arrays())
     group = file.create_group("optimizer_weights")
     names = []
-    for index, array in enumerate(loader_of(optimizer).arrays()):
+    for index, array in enumerate(arrays):
         group[str(index)] = array
         names.append(str(index).encode())
     save_attributes(group, "weight_names", names)
+    if inner is not optimizer and not hosts.is_keras3(host.library):
+        _name_inner_in_full(host, file, inner)
+
+
+def _name_inner_in_full(host: KerasHost, file: Any, inner: Ours) -> None:
+    """Keras 2 writes a loss scaler's inner class by its bare name, and reads that as its own."""
+    if "training_config" in file.attrs:
+        training = json.loads(file.attrs["training_config"])
+        saved = training["optimizer_config"]["config"]["inner_optimizer"]
+        saved["class_name"] = host.library.utils.get_registered_name(type(inner))
+        file.attrs["training_config"] = json.dumps(training).encode()
+
+
+def _set_loss_scaler_weights(
+    host: NewStyleHost, original: Original, optimizer: ApiOptimizer, weights: Sequence[Array]
+) -> None:
+    """Keras 3's would drop the inner optimizer's state, and Keras 2's would load it by position."""
+    inner = getattr(optimizer, "inner_optimizer", None)
+    if not is_ours(inner):
+        original(optimizer, weights)
+        return
+    own = _own_state(host, optimizer)
+    optimizer.inner_optimizer.set_weights(weights[len(own) :])
+    for variable, value in zip(own, weights, strict=False):
+        variable.assign(value)
+    if own:  # Keras 3's loader has built it on an empty list, which JAX's step would go by.
+        trained = stepper_of(inner).state.unretired_variables()
+        object.__setattr__(optimizer, "_trainable_variables", trained)  # Not as its state.
+
+
+def _own_state(host: NewStyleHost, loss_scaler: ApiOptimizer) -> list[Variable]:
+    """What a loss scaler lists before its inner optimizer's state. In Keras 2 that is nothing."""
+    return host.tracked_variables(loss_scaler) if hosts.is_keras3(host.library) else []
 
 
 # What Keras tells no optimizer of
@@ -220,6 +283,7 @@ class CallbackList(Protocol):
 
     model: Model
     callbacks: list[Any]
+    params: dict[str, Any] | None
 
 
 @_once
@@ -231,15 +295,78 @@ def surround_callbacks(
 
 
 @_once
+def surround_epoch_begin(library: ModuleType, scope: Callable[[CallbackList, int], Scope]) -> None:
+    """As `surround_callbacks`, for a scope that needs the epoch's index."""
+
+    def around(original: Original, callbacks: CallbackList, epoch: int, logs: Any = None) -> Any:
+        with scope(callbacks, epoch):
+            return original(callbacks, epoch, logs)
+
+    _wrap(library.callbacks.CallbackList, "on_epoch_begin", around)
+
+
+@_once
 def surround_model(library: ModuleType, method: str, scope: Callable[[Model], Scope]) -> None:
     """Runs a method of every model inside a scope."""
     _surround(library.Model, method, scope)
 
 
 @_once
+def surround_setting_weights(library: ModuleType, scope: Callable[[Model], Scope]) -> None:
+    """Runs every layer's `set_weights`, and every model's `load_weights`, inside a scope."""
+    _surround(library.layers.Layer, "set_weights", scope)
+    _surround(library.Model, "load_weights", scope)
+
+
+@_once
+def surround_restoring(scope: Callable[[object], Scope]) -> None:
+    """Makes every `tf.train.Checkpoint` restore inside a scope."""
+    _surround(importlib.import_module("tensorflow").train.Checkpoint, "read", scope)
+
+
+@_once
+def surround_checkpoint(library: ModuleType, scope: Callable[[object], Scope]) -> None:
+    """Makes every ModelCheckpoint save inside `scope(callback)`."""
+    try:
+        hooks.require_model_saving_hook(library)
+    except problems.MissingName as problem:
+        problems.report(problem)
+    else:
+        _surround(library.callbacks.ModelCheckpoint, "_save_model", scope)
+
+
+@_once
 def replace_train_step(library: ModuleType, around: Callable[..., Any]) -> None:
     """Has every model call `around(original, model, ...)` for Keras's own `train_step`."""
     _wrap(library.Model, "train_step", around)
+
+
+@_once
+def replace_call(library: ModuleType, around: Callable[..., Any]) -> None:
+    """Has every model, but no other layer, call `around(original, model, ...)` for `__call__`."""
+    model_class = library.Model
+
+    @functools.wraps(model_class.__call__)
+    def inherited(model: Model, *args: Any, **kwargs: Any) -> Any:
+        return super(model_class, model).__call__(*args, **kwargs)
+
+    if "__call__" not in vars(model_class):
+        model_class.__call__ = inherited
+    _wrap(model_class, "__call__", around)
+
+
+def replace_method(cls: type, name: str, around: Callable[..., Any]) -> None:
+    """Puts `around(original, instance, ...)` outermost, unless this function has done so."""
+    with _lock:
+        if getattr(cls, name) not in _replacements:
+            _wrap(cls, name, around)
+            _replacements.add(getattr(cls, name))
+
+
+@_once
+def tell_of_optimizers(listener: Callable[[Model], None]) -> None:
+    """Calls `listener(model)` whenever a model is compiled, or given one of our optimizers."""
+    _listeners.append(listener)
 
 
 def _surround(cls: type, method: str, scope: Callable[[Any], Scope]) -> None:

@@ -66,7 +66,8 @@ class StockNode(Node):
     # Arguments
 
     def given_rate(self) -> Varying:
-        return getattr(self._optimizer, "_learning_rate", None)
+        of_legacy = getattr(self._optimizer, "_hyper", {}).get("learning_rate")
+        return getattr(self._optimizer, "_learning_rate", of_legacy)
 
     def rate_decay(self) -> float:
         legacy_decay = getattr(self._optimizer, "_initial_decay", 0)

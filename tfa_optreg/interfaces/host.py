@@ -128,8 +128,16 @@ class Host(abc.ABC):
         """A model's variables, in an order that depends on its structure alone."""
         return list(model.weights)
 
+    def weights_so_far(self, model: Model) -> list[Variable]:
+        """A model's variables, even if only some of its layers are built."""
+        return []
+
     def anatomy_of(self, model: Model) -> dict[Hashable, Anatomy]:
         """What each of a model's variables is, by the variable's key."""
+        return {}
+
+    def nested_paths(self, model: Model) -> dict[Hashable, list[str]]:
+        """`VariablePath.nested` for a model's variables, by their keys."""
         return {}
 
     def automatic_names(self, model: Model) -> set[str]:

@@ -49,6 +49,10 @@ class Runtime(abc.ABC):
     def in_v1_graph(self) -> bool:
         return False
 
+    def is_eager(self) -> bool:
+        """Whether the caller may read and assign whole variables: it is no trace or replica."""
+        return True
+
     def compilers(self, loops_in_any_function: bool) -> Compilers:
         """What the machine, the program's settings and the present graph let us compile with."""
         return Compilers()
@@ -63,6 +67,10 @@ class Runtime(abc.ABC):
         """Equal for all the objects that stand for one variable, such as its replicas' copies."""
         return id(variable)
 
+    def is_shard(self, variable: Variable) -> bool:
+        """Whether it is only some rows of a variable, whose other rows are stepped apart."""
+        return False
+
     def numpy(self, value: Array) -> np.ndarray:
         """A copy of a variable's or a tensor's value."""
         return np.array(value.numpy() if hasattr(value, "numpy") else value)
@@ -73,6 +81,10 @@ class Runtime(abc.ABC):
             return float(self.numpy(variable))
         except TypeError:
             return None
+
+    def writes_to(self, variable: Variable) -> int | None:
+        """How often it has been written, where the framework counts that."""
+        return None
 
     def has_value(self, variable: Variable) -> bool:
         """False for a variable that the present trace has made, and not yet initialized."""

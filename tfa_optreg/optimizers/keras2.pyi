@@ -117,7 +117,7 @@ class Adadelta(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -151,7 +151,7 @@ class Adafactor(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -181,7 +181,7 @@ class Adagrad(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -258,7 +258,7 @@ class Adamax(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -374,7 +374,7 @@ class Ftrl(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -459,7 +459,7 @@ class Lion(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -575,7 +575,7 @@ class Nadam(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -696,7 +696,7 @@ class RMSprop(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -746,7 +746,7 @@ class RowwiseAdagrad(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -792,7 +792,7 @@ class SGD(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...

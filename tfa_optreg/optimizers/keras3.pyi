@@ -119,7 +119,7 @@ class Adadelta(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -154,7 +154,7 @@ class Adafactor(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -185,7 +185,7 @@ class Adagrad(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -263,7 +263,7 @@ class Adamax(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -380,7 +380,7 @@ class Ftrl(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -464,7 +464,7 @@ class Lion(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -581,7 +581,7 @@ class Nadam(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -703,7 +703,7 @@ class RMSprop(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -754,7 +754,7 @@ class RowwiseAdagrad(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -804,7 +804,7 @@ class SGD(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...

@@ -111,7 +111,7 @@ class Adadelta(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
@@ -143,7 +143,7 @@ class Adafactor(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
@@ -171,7 +171,7 @@ class Adagrad(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
@@ -246,7 +246,7 @@ class Adamax(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
@@ -281,6 +281,8 @@ class AveragedOptimizerWrapper(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        gradient_aggregator: Any = None,
+        gradient_transformers: Any = None,
     ) -> None: ...
     def average_op(self, var: Any, average_var: Any, local_apply_state: Any) -> Any: ...
     def assign_average_vars(self, var_list: Any) -> Any: ...
@@ -360,7 +362,7 @@ class Ftrl(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
@@ -443,7 +445,7 @@ class Lion(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
@@ -463,6 +465,8 @@ class Lookahead(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        gradient_aggregator: Any = None,
+        gradient_transformers: Any = None,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -494,6 +498,8 @@ class MovingAverage(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        gradient_aggregator: Any = None,
+        gradient_transformers: Any = None,
     ) -> None: ...
     def shadow_copy(self, model_weights: Any) -> Any: ...
     def swap_weights(self) -> Any: ...
@@ -557,7 +563,7 @@ class Nadam(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
@@ -676,7 +682,7 @@ class RMSprop(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
@@ -724,7 +730,7 @@ class RowwiseAdagrad(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
@@ -744,6 +750,8 @@ class SAM(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        gradient_aggregator: Any = None,
+        gradient_transformers: Any = None,
     ) -> None: ...
     def perturbed(self, gradients: Any, model: Any) -> Any: ...
 
@@ -768,7 +776,7 @@ class SGD(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
         gradient_aggregator: Any = None,
@@ -833,6 +841,8 @@ class SWA(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        gradient_aggregator: Any = None,
+        gradient_transformers: Any = None,
     ) -> None: ...
 
 class ScheduleFreeAdamW(_Base):

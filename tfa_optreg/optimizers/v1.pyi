@@ -101,7 +101,7 @@ class Adadelta(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -131,7 +131,7 @@ class Adafactor(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -157,7 +157,7 @@ class Adagrad(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -230,7 +230,7 @@ class Adamax(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -305,7 +305,7 @@ class Ftrl(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -381,7 +381,7 @@ class Lion(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -447,7 +447,7 @@ class Nadam(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -553,7 +553,7 @@ class RMSprop(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -599,7 +599,7 @@ class RowwiseAdagrad(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...
@@ -625,7 +625,7 @@ class SGD(_Base):
         skip_nonfinite: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
     ) -> None: ...

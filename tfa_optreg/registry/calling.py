@@ -4,11 +4,12 @@ import contextlib
 import contextvars
 import inspect
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from inspect import Parameter
 
 from tfa_optreg import hosts
+from tfa_optreg.addons import keywords
+from tfa_optreg.hosts.internals import Ours, blueprint_of
 from tfa_optreg.hosts.keras_host import ApiOptimizer
 from tfa_optreg.protocols import Config, Value
 from tfa_optreg.registry.entries import Constructor
@@ -32,9 +33,7 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def construct(constructor: Constructor, hparams: Value, arguments: Config) -> ApiOptimizer:
-    if hparams is not None:
-        message = f"{constructor.__name__} is no factory, so it does not read hparams."
-        warnings.warn(message, stacklevel=4)
+    refuse_hparams(constructor.__name__, hparams)
     rate = rate_parameter(constructor)
     if rate is not None and rate.default is Parameter.empty:
         arguments = {RATE: FALLBACK_RATE, **arguments}
@@ -42,16 +41,35 @@ def construct(constructor: Constructor, hparams: Value, arguments: Config) -> Ap
         return constructor(**arguments)
 
 
-def construct_best_fit(classes: Sequence[Constructor], arguments: Config) -> ApiOptimizer:
-    """Calls the first of the classes that know the most of these arguments."""
-    cls = max(classes, key=lambda each: len(arguments.keys() & set(parameter_names(each))))
-    with naming_unknown_arguments(cls, arguments):
-        return cls(**arguments)
+def refuse_hparams(owner: str, hparams: Value) -> None:
+    if hparams is not None:
+        raise TypeError(
+            f"{owner} is no factory, so it does not read hparams. Give its arguments as keywords."
+        )
+
+
+def refuse_ignored(constructor: Constructor, arguments: Config) -> None:
+    """Raises for the arguments that a class takes only so that older programs run."""
+    if not isinstance(constructor, type):
+        return
+    if issubclass(constructor, Ours):
+        rule = blueprint_of(constructor).rule
+        for name in keywords.without_effect(rule, arguments):
+            raise TypeError(keywords.explanation(rule, name))
+    elif arguments.get("decay") and _is_stock_of_keras3(constructor):
+        raise TypeError(
+            f"Keras's {constructor.__name__} ignores decay. Give a schedule, or use our class."
+        )
+
+
+def _is_stock_of_keras3(cls: type) -> bool:
+    return hosts.name_of_class(cls) == "keras3" and hosts.keras("keras3").is_stock(cls)
 
 
 @contextlib.contextmanager
 def naming_unknown_arguments(constructor: Constructor, arguments: Config) -> Iterator[None]:
     """A scope for a call, whose error about an unknown argument then names the nearest one."""
+    refuse_ignored(constructor, arguments)
     try:
         yield
     except (TypeError, ValueError) as error:

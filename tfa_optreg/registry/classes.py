@@ -6,6 +6,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from tfa_optreg import fields, hosts
+from tfa_optreg.addons import keywords
+from tfa_optreg.addons.decoupled_decay import DecoupledWeightDecayExtension
 from tfa_optreg.hosts import attributes, internals
 from tfa_optreg.hosts.internals import Blueprint, Ours
 from tfa_optreg.interfaces.host import Host
@@ -22,6 +24,7 @@ from tfa_optreg.rules.groups import MultiOptimizer
 from tfa_optreg.rules.pieces import Decoupled
 from tfa_optreg.rules.sam import SAM
 from tfa_optreg.rules.traits import is_built_in, traits_of
+from tfa_optreg.settings.saved_selectors import origin_of
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.step.options import Options
 from tfa_optreg.training import fitting
@@ -48,7 +51,9 @@ def _new_class(rule: type[Rule], host: Host) -> type[Ours]:
     signature = signatures.signature_of(rule, template.options(), template.first_parameters())
 
     def __init__(self: Ours, *args: Any, **kwargs: Any) -> None:
-        given = signatures.bind(rule, signature, args, kwargs)
+        hosts.refuse_old_keras(host)
+        given = signatures.bind(rule, signature, args, keywords.dropped(rule, kwargs))
+        given |= origin_of(kwargs)
         if issubclass(rule, Decoupled):
             _doubt_lone_decay(rule.__name__, args, kwargs)
         fitting.install_patches(host)
@@ -63,7 +68,10 @@ def _new_class(rule: type[Rule], host: Host) -> type[Ours]:
         **_attributes(rule, host),
         **template.members(),
     }
-    return internals.new_class(_base(rule, host), Blueprint(rule, signature, __init__), members)
+    cls = internals.new_class(_base(rule, host), Blueprint(rule, signature, __init__), members)
+    if issubclass(rule, Decoupled):  # Addons' AdamW and SGDW inherit from it.
+        DecoupledWeightDecayExtension.register(cls)
+    return cls
 
 
 def _template_for(rule: type[Rule], host: Host) -> Template:
@@ -102,9 +110,9 @@ def _docstring(template: Template, signature: inspect.Signature) -> str:
     return docstrings.compose(docstrings.prose_of(rule), signature.parameters, descriptions)
 
 
-def _doubt_lone_decay(class_name: str, args: Sequence[Any], keywords: Collection[str]) -> None:
+def _doubt_lone_decay(class_name: str, args: Sequence[Any], named: Collection[str]) -> None:
     """Addons' classes take the decay first, where every other optimizer takes the rate."""
-    if len(args) != 1 or RATE in keywords or "lr" in keywords:
+    if len(args) != 1 or RATE in named or "lr" in named:
         return
     (first,) = args
     if isinstance(first, int | float) and first == 0:

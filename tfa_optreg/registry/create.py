@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfa_optreg import fields, hosts
-from tfa_optreg.checks import Rate, clean
+from tfa_optreg.checks import Rate, clean, plain
 from tfa_optreg.hosts.keras_host import ApiOptimizer
 from tfa_optreg.protocols import Config, Value, Varying
 from tfa_optreg.registry import by_name, calling, names
@@ -41,7 +41,7 @@ def create_optimizer(
         learning_rate: Defaults to the optimizer's own default, or else to 0.05.
         host: "keras3", "keras2", "legacy" or "v1". Defaults to tf.keras's kind, or to legacy
             inside a v1 graph.
-        hparams: Passed to a factory.
+        hparams: Passed to a factory. Anything else refuses it.
         **arguments: Passed to the optimizer.
     """
     if "lr" in arguments and learning_rate is not None:
@@ -53,6 +53,10 @@ def create_optimizer(
     host = required or calling.asking_host.get() or tf_keras_host()
     if files.is_path(identifier):
         identifier = files.read(identifier)
+    if isinstance(identifier, Mapping):
+        files.check_limits(identifier)
+        identifier = plain(identifier)
+    arguments = plain(arguments)
     if isinstance(identifier, str) and _is_name_of_wrapper(identifier, host):
         identifier = {"name": identifier}
     if isinstance(identifier, str):
@@ -80,6 +84,7 @@ def _from_object(identifier: Any, host: str, hparams: Value, arguments: Config) 
         return calling.construct(identifier, hparams, arguments)
     if calling.is_factory(identifier) and not calling.needs_no_arguments(identifier):
         return calling.call_factory(identifier, host, hparams, arguments)
+    calling.refuse_hparams("What was given", hparams)
     if callable(identifier):
         return identifier(**arguments)
     if arguments and hosts.of_class(type(identifier)):

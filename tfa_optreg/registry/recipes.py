@@ -1,6 +1,7 @@
 """`recipe`: joins what a version of the recipe chooses with the user's own arguments."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 
 from tfa_optreg import hosts
 from tfa_optreg.checks import Period, Positive, clean
@@ -15,8 +16,9 @@ from tfa_optreg.settings.overrides import MULTIPLIER, Override, arguments_at
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.steppers import editing, models
 from tfa_optreg.steppers.base import Stepper
-from tfa_optreg.training.recipes import VERSIONS, staleness
-from tfa_optreg.training.recipes.survey import Part, survey
+from tfa_optreg.training.recipes import VERSIONS
+from tfa_optreg.training.recipes.choices import Part
+from tfa_optreg.training.recipes.staleness import Order, Review, Run
 
 _EXCLUDED = "exclude_layers"
 
@@ -37,12 +39,12 @@ def recipe(
     It is an ordinary Muon or Adam with a schedule. Its `summary()` shows what was chosen.
 
     Args:
-        model: A built model of either Keras, after any freezing or `enable_lora`.
+        model: A built model of either Keras.
         steps: The number of steps in the whole run: epochs times batches, divided by any
             `gradient_accumulation_steps`. The rate falls to nearly 0 by then.
-        pretrained: True for fine-tuning, with a new head. If more than the head is new, give the
-            pretrained layers, as in `pretrained=backbone`. By default a model counts as pretrained
-            if it has LoRA, frozen matrices or frozen batch norms.
+        pretrained: By default, the weights' values tell which layers are trained, also if they are
+            loaded after this call. To say it yourself, give False, True for all but a new head, or
+            the trained layers, as in `pretrained=backbone`.
         version: Pins the choices, which a later release may improve. The default is the latest, 1.
         rate_factor: Scales every rate, and keeps the schedule.
         **arguments: The optimizer's, such as `state_dtype="int8"`. Each replaces the recipe's
@@ -52,17 +54,26 @@ def recipe(
     host = hosts.of_model(model)
     steps = clean("steps", steps, Period)
     rate_factor = clean("rate_factor", rate_factor, Positive)
-    choose = VERSIONS[_clean_version(version)]
+    version = _clean_version(version)
     api = arguments.pop("host", None) or ("legacy" if hosts.in_v1_graph() else host.name)
     given = _clean_arguments(arguments)
     if RATE in given and rate_factor != 1:
         raise TypeError("learning_rate replaces the rate that rate_factor scales. Give only one.")
 
-    parts = survey(model, pretrained, given.get(_EXCLUDED, ()))
-    choices = choose(parts, steps)
-    scaled = choices.schedule._replace(peak=rate_factor * choices.schedule.peak)
-    schedule = schedule_class(WarmupStableDecay, hosts.clean_name(api))(**scaled.arguments(steps))
-    optimizer = _make_optimizer(choices.rule, {RATE: schedule, **choices.arguments}, given, api)
+    run = Run(steps, version, rate_factor)
+    order = Order(run, pretrained, given.get(_EXCLUDED, ()), functools.partial(_make, given, api))
+    parts = order.survey(model)
+    optimizer = order.make(run, model, parts)
+    Review.attach(optimizer, order, model, parts)
+    return optimizer
+
+
+def _make(given: Config, api: str, run: Run, model: Model, parts: Sequence[Part]) -> ApiOptimizer:
+    choices = VERSIONS[run.version](parts, run.steps)
+    scaled = choices.schedule._replace(peak=run.rate_factor * choices.schedule.peak)
+    schedule = schedule_class(WarmupStableDecay, hosts.clean_name(api))
+    chosen = {RATE: schedule(**scaled.arguments(run.steps)), **choices.arguments}
+    optimizer = _make_optimizer(choices.rule, chosen, given, api)
 
     stepper = stepper_of(optimizer)
     models.attach(stepper, model)  # So `summary` and custom loops need no `compile`.
@@ -70,7 +81,6 @@ def recipe(
     users_overrides = editing.present_overrides(stepper)
     recipes_overrides = _grouped(_left_open(choices.overrides, stepper, given))
     editing.change(stepper, "overrides", [*users_overrides, *recipes_overrides])
-    staleness.note_parts(stepper, parts)
     return optimizer
 
 

@@ -7,6 +7,7 @@ from inspect import Parameter
 from typing import Any
 
 from tfa_optreg import fields
+from tfa_optreg.checks import plain
 from tfa_optreg.protocols import Config, Value
 from tfa_optreg.registry.messages import refuse_unknown_arguments
 from tfa_optreg.rules.traits import traits_of
@@ -69,7 +70,8 @@ def bind(
     name = bound.arguments["name"]
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string. Received: name={name!r}")
-    return {**bound.arguments, **further, "name": (name or "").strip() or maths.__name__}
+    arguments = plain({**bound.arguments, **further})
+    return arguments | {"name": (name or "").strip() or maths.__name__}
 
 
 def _with_present_names(

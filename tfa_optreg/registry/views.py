@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from tfa_optreg.registry import create, names
+from tfa_optreg.registry import by_name, create, names
 from tfa_optreg.registry.entries import stock_class
 from tfa_optreg.registry.stand_ins import stand_in
 
@@ -25,7 +25,8 @@ class ClassNames(Mapping[str, type]):
         entry = names.table.get(name) if isinstance(name, str) else None
         if entry is None or not entry.supports(host):
             raise KeyError(name)
-        constructor = entry.constructor(host)
+        is_replaced = entry.is_rule and by_name.is_broken(entry, host)
+        constructor = entry.own_constructor(host) if is_replaced else entry.constructor(host)
         needs_defaults = bool(entry.defaults) and constructor is not stock_class(entry.name, host)
         if isinstance(constructor, type) and not needs_defaults:
             return constructor

@@ -40,7 +40,8 @@ class ADOPT(AdamLike):
         # A slot marks the first step, because a variable's first gradient may come after step 1.
         started = state["started"]
         normalized = gradient / ops.maximum(ops.sqrt(state["v"]), self.epsilon)
-        u = ops.where(started > 0, normalized, 0.0)
+        zero_or_nan = gradient - gradient
+        u = ops.where(started > 0, normalized, zero_or_nan)
         if self.use_clipping:
             u = ops.clip(u, -((step - 1) ** 0.25), (step - 1) ** 0.25)
         m = running_mean(state["m"], u, self.beta_1)

@@ -8,6 +8,7 @@ from tfa_optreg.checks import Epsilon, Rate
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
+from tfa_optreg.rules.pieces import finite_or_zero
 from tfa_optreg.rules.traits import traits
 
 
@@ -56,7 +57,8 @@ class ConditionalGradient(OnMatrices):
 
 
 def _top_singular_pair(matrix: Array) -> Array:
-    u, values, vt = ops.svd(matrix)
+    u, values, vt = ops.svd(finite_or_zero(matrix))
     # A zero gradient has no direction, whatever vectors the decomposition returns.
     left = u[..., :1] * ops.sign(values[..., None, :1])
-    return left @ vt[..., :1, :]
+    nan_if_spoiled = matrix - matrix
+    return left @ vt[..., :1, :] + nan_if_spoiled

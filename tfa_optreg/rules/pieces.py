@@ -54,7 +54,14 @@ def ratio_or_one(top: Array, bottom: Array) -> Array:
 
 
 def divide_or_zero(top: Array, bottom: Array) -> Array:
-    return ops.where(bottom > 0, top / ops.where(bottom > 0, bottom, 1.0), 0.0)
+    """A NaN in `bottom` gives NaN. As 0 it would hide spoiled state, and end training unseen."""
+    is_empty = bottom <= 0
+    return ops.where(is_empty, 0.0, top / ops.where(is_empty, 1.0, bottom))
+
+
+def finite_or_zero(x: Array) -> Array:
+    """For a decomposition, which may raise on NaN, and so leave a step half taken."""
+    return ops.where(ops.isfinite(x), x, 0.0)
 
 
 def is_zero(argument: Array) -> bool:
@@ -75,7 +82,9 @@ def where_agreeing(x: Array, guide: Array) -> Array:
 def masked(x: Array, is_kept: Array) -> Array:
     """The kept elements of `x`, divided by the share of such elements, and 0 for the others."""
     mask = ops.cast(is_kept, ops.dtype(x))
-    return x * mask / ops.maximum(ops.mean(mask), 1e-3)
+    rescaled = x * mask / ops.maximum(ops.mean(mask), 1e-3)
+    # XLA takes NaN times a mask of 0 for 0, and would hide a spoiled momentum for good.
+    return ops.where(ops.isfinite(x), rescaled, x)
 
 
 def proximal(weight: Array, rate: Array, l1: float, l2: float) -> Array:
@@ -106,7 +115,7 @@ def running_covariances(state: State, gradient: Array, axes: SizedAxes, decay: A
 
 def with_unit_trace(covariance: Array) -> Array:
     """The same eigenvectors, from numbers whose squares cannot overflow."""
-    return divide_or_zero(covariance, ops.sum(ops.diagonal(covariance)))
+    return finite_or_zero(divide_or_zero(covariance, ops.sum(ops.diagonal(covariance))))
 
 
 def multiplied_along(x: Array, axis: int, matrix: Array, matrix_axis: int = 0) -> Array:

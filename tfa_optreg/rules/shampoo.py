@@ -69,14 +69,15 @@ class Shampoo(Rule):
 
     # The axes of the variable at hand that have a C and an R, each with its size.
     preconditioned: ClassVar[SizedAxes] = ()
+    suits_xla = False  # `for_variable` sets both.
     supports_lazy = False
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
         axes = preconditioned_axes(shape, self.max_precondition_dim, self.precondition_1d)
-        return self.knowing(preconditioned=axes)
+        return self.knowing(preconditioned=axes, suits_xla=not axes)
 
     def compiles(self) -> bool:
-        return not self.preconditioned  # XLA's eigh is far slower than TensorFlow's.
+        return self.suits_xla  # XLA's eigh is far slower than TensorFlow's.
 
     def slots(self) -> list[Slot]:
         # R magnifies the rounding errors of m in directions that no gradient has had. So an m that

@@ -52,14 +52,15 @@ class SOAP(Rule):
 
     # The axes of the variable at hand that have a C and a Q, each with its size.
     axes: ClassVar[SizedAxes] = ()
+    suits_xla = False  # `for_variable` sets both.
     supports_lazy = False
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
         axes = preconditioned_axes(shape, self.max_precondition_dim, self.precondition_1d)
-        return self.knowing(axes=axes)
+        return self.knowing(axes=axes, suits_xla=not axes)
 
     def compiles(self) -> bool:
-        return not self.axes  # XLA's eigh and QR are far slower than TensorFlow's.
+        return self.suits_xla  # XLA's eigh and QR are far slower than TensorFlow's.
 
     def slots(self) -> list[Slot]:
         # Rotating m spreads its rounding errors into directions where v is tiny, and those would
@@ -114,7 +115,9 @@ class SOAP(Rule):
         state = {**state, **self.covariances(gradient, state), "seen": count + 1}
 
         def begin() -> tuple[Array, State]:
-            return weight, self.first_bases(state)
+            # This is 0, or NaN where the gradient has spoiled C, which the weight must show.
+            no_move = gradient - gradient
+            return weight + no_move, self.first_bases(state)
 
         def descend() -> tuple[Array, State]:
             m = running_mean(state["m"], gradient, self.beta_1)

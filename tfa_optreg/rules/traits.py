@@ -13,6 +13,20 @@ from tfa_optreg.ops import Array
 Class = TypeVar("Class", bound=type)
 NamePairs = tuple[tuple[str, str], ...]
 
+_IN_ADDONS = (
+    "AdaBelief",
+    "AdamW",
+    "COCOB",
+    "ConditionalGradient",
+    "LAMB",
+    "LazyAdam",
+    "NovoGrad",
+    "ProximalAdagrad",
+    "RectifiedAdam",
+    "SGDW",
+    "Yogi",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
@@ -25,7 +39,7 @@ class Traits:
         rate_schedule_arguments: Those by which it warms up or decays its own rate. 0 turns one off.
         branching_slots: The scalar slots that `update` branches on with `ops.cond`.
         shared_arguments: Those that concern all variables together, and so cannot be overridden.
-        options_without_effect: Those that warn when they are given.
+        options_without_effect: Those that it refuses, because they would change nothing.
         attribute_aliases: Pairs of a further attribute and the argument that it stands for.
         former_argument_names: Pairs of an old name, which still works, and the present one.
         legacy_slot_names: Pairs of a slot's name in tf-keras's legacy class, and its name here.
@@ -104,3 +118,8 @@ def constants(cls: type) -> tuple[str, ...]:
 def is_built_in(cls: type) -> bool:
     """False for a user's rule, even if it is a subclass of one of ours."""
     return cls.__module__.startswith(f"{__package__}.")
+
+
+def was_in_addons(cls: type) -> bool:
+    """Such a rule refuses no program that ran with Addons' class."""
+    return is_built_in(cls) and cls.__name__ in _IN_ADDONS

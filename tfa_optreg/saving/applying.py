@@ -15,6 +15,7 @@ from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState
 from tfa_optreg.state.listing import Purpose, StateVariable
 from tfa_optreg.step.slots import OWN_COUNT
 from tfa_optreg.step.storage import codec, packing
+from tfa_optreg.step.varying import SCHEDULE_START
 from tfa_optreg.steppers.base import Stepper
 
 
@@ -35,7 +36,7 @@ def apply(
     for key in plan.shared:
         assign(root.runtime, state.shared[key].variable, saved.arrays[key])
     for key, listed in state.scalars.items():
-        is_count = listed.purpose is Purpose.COUNT
+        is_count = listed.purpose is Purpose.COUNT or listed.name == SCHEDULE_START
         is_wanted = plan.restores_step_count if is_count else plan.restores_arguments
         if is_wanted and key in saved.arrays and key not in set_by_user:
             assign(root.runtime, listed.variable, saved.arrays[key])

@@ -4,20 +4,13 @@ Automatic names shift and paths repeat, so a variable's values count first, and 
 """
 
 import enum
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tfa_optreg import ops
-from tfa_optreg.ops import Array
 from tfa_optreg.pairing import Lookalikes, Pairs, lookalikes, pair_in_order
 from tfa_optreg.paths import numbered_parts, stem_of
-
-FINGERPRINT_SIZE = 16
-
-_GOLDEN_RATIO = 0.6180339887  # Its multiples spread evenly, whatever the length of a row.
 
 
 class Description(NamedTuple):
@@ -44,16 +37,6 @@ def describe(paths: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[De
     by_name = sorted(indices, key=lambda index: numbered_parts(paths[index])[::-1])
     name_order = {index: position for position, index in enumerate(by_name)}
     return [Description(stem_of(paths[i]), name_order[i], shapes[i]) for i in indices]
-
-
-def fingerprint(weight: Array) -> Array:
-    """A few of a weight's values, spread over all of its axes, as float32."""
-    size = math.prod(ops.shape(weight))
-    if not size:
-        return np.zeros(FINGERPRINT_SIZE, "float32")
-    positions = [int(size * (index * _GOLDEN_RATIO % 1)) for index in range(FINGERPRINT_SIZE)]
-    flat = ops.reshape(weight, (-1,))
-    return ops.cast(ops.take(flat, np.array(positions), 0), "float32")
 
 
 # By names

@@ -14,6 +14,7 @@ from tfa_optreg.saving import identity
 from tfa_optreg.saving.identity import Description
 from tfa_optreg.saving.present import PresentArray, PresentState, PresentVariable
 from tfa_optreg.saving.saved import ArrayKey, SavedState
+from tfa_optreg.state.fingerprint import fingerprint
 from tfa_optreg.state.listing import Purpose, StateVariable
 from tfa_optreg.steppers.base import Stepper
 
@@ -103,13 +104,13 @@ def look_at(
     """What can be told of the variables from themselves."""
     found = []
     for variable, description in zip(variables, describe(variables), strict=True):
-        fingerprint = _fingerprint(variable, runtime) if with_fingerprints else None
-        found.append(PresentVariable(path_of(variable), description, fingerprint=fingerprint))
+        values = _fingerprint(variable, runtime) if with_fingerprints else None
+        found.append(PresentVariable(path_of(variable), description, fingerprint=values))
     return found
 
 
 def _fingerprint(variable: Variable, runtime: Runtime) -> np.ndarray:
-    as_float32 = runtime.numpy(identity.fingerprint(runtime.readable(variable)))
+    as_float32 = runtime.numpy(fingerprint(runtime.readable(variable)))
     return as_float32.astype(ops.dtype(variable))
 
 

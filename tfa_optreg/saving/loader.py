@@ -17,15 +17,19 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from tfa_optreg.ops import Array
 from tfa_optreg.pairing import Pairs
 from tfa_optreg.protocols import Variable
 from tfa_optreg.saving import applying, formats, inventory, manifest, plan, report
+from tfa_optreg.saving.configuration import Configuration
 from tfa_optreg.saving.formats import OtherOrder
 from tfa_optreg.saving.preview import Preview
 from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState
 from tfa_optreg.saving.sources import CopySource, Source
-from tfa_optreg.steppers import models
+from tfa_optreg.step.varying import SCHEDULE_START
+from tfa_optreg.steppers import models, outside_changes
 from tfa_optreg.steppers.base import Stepper
+from tfa_optreg.steppers.rule import rule_steppers
 
 
 @dataclasses.dataclass
@@ -52,6 +56,7 @@ class Loader:
 
     def __init__(self, root: Stepper) -> None:
         self._root = root
+        self._configuration = Configuration(root)
         self._waiting: _Waiting | None = None
         self._trains_whole_model = False
         self._other_order: OtherOrder | None = None
@@ -77,6 +82,8 @@ class Loader:
         root = self._root
         root.build_scalars()
         self._stop_waiting()
+        if source.saved.has_former_defaults is not None and self._needs_variables(source):
+            root.follow_defaults(source.saved.has_former_defaults)
         variables = self.model_variables()
         if variables and not self._has_come_before_weights(source, with_weights, variables):
             root.build(variables)
@@ -85,7 +92,8 @@ class Loader:
             return
         if source.raw_arrays:  # Its file may be closed, or its list changed, before the wait ends.
             source = formats.read_list(root, [array.in_memory() for array in source.raw_arrays])
-        self._waiting = _Waiting(source, with_weights, Preview(root, source.saved))
+        preview = Preview(root, self._configuration.restorable(source.saved, with_weights))
+        self._waiting = _Waiting(source, with_weights, preview)
 
     def _needs_variables(self, source: Source) -> bool:
         if source.saved.is_foreign_to(inventory.kinds_of(self._root)):
@@ -114,7 +122,10 @@ class Loader:
         """Builds the optimizer, and gives it any state that has waited for these variables."""
         root, waiting = self._root, self._waiting
         newcomers = [each for each in variables if not root.state.has(each)] if waiting else []
+        was_empty = root.state.is_empty()
         root.build(variables)
+        if was_empty:
+            outside_changes.watch(root)
         if waiting is None or root.state.is_empty():
             return
         with root.runtime.creating():
@@ -199,7 +210,19 @@ class Loader:
         present = inventory.present_state(root, links, with_fingerprints)
 
         load_plan = plan.plan_load(saved, present, with_weights)
-        applying.apply(load_plan, saved, root, set_by_user=self._stop_waiting())
+        if root.follow_defaults(self._needs_former_defaults(saved, load_plan)):
+            present = inventory.present_state(root, links, with_fingerprints)
+            load_plan = plan.plan_load(saved, present, with_weights)
+        restorable = self._configuration.restorable(saved, with_weights)
+        applying.apply(load_plan, restorable, root, set_by_user=self._stop_waiting())
+        if load_plan.restores_arguments:
+            self._configuration.continue_run(saved)
+        if with_weights:  # Copies that another rate has carried far off would pull the weights on.
+            for stepper in self._configuration.with_another_rate(saved):
+                outside_changes.restart_rule(stepper)
+        self._mark_weights(load_plan, saved)
+        for stepper in rule_steppers(root) if root.runtime.is_eager() else ():
+            stepper.count_at_load = stepper.present_count()
 
         has_unmade_variables = len(source.links(root)) < len(source.saved.variables)
         if source.is_checkpoint and has_unmade_variables:
@@ -207,6 +230,27 @@ class Loader:
         message = report.warning_for(load_plan, saved, present)
         if message:
             warnings.warn(message, stacklevel=2)
+
+    def _mark_weights(self, load_plan: plan.LoadPlan, saved: SavedState) -> None:
+        """The loaded copies belong to the weights that were saved, which may be still to come."""
+        root, prints = self._root, saved.fingerprints
+        keys = list(root.state.indices())
+        to_come = {keys[at]: prints[of] for at, of in load_plan.matches if prints is not None}
+        outside_changes.watch(root)
+        outside_changes.mark(root, also=to_come)
+
+    def _needs_former_defaults(self, saved: SavedState, load_plan: plan.LoadPlan) -> bool:
+        """They are only for a run that goes on. Format 1 shows them by the slots of its tokens."""
+        if not load_plan.restores_step_count or not saved.variables:
+            return False
+        if saved.has_former_defaults is not None:
+            return saved.has_former_defaults
+        root = self._root
+        matched = {match.present for match in load_plan.matches}
+        unmatched = [each for i, each in enumerate(root.state.variables()) if i not in matched]
+        paths = root.surroundings.paths(unmatched, selectors=(), reads_model=bool(unmatched))
+        lacks_tokens_slots = any(path.anatomy.is_learned_input for path in paths)
+        return root.surroundings.has_former_defaults or lacks_tokens_slots
 
     def _deliver_to_newcomers(self, source: Source, newcomers: Sequence[Variable]) -> None:
         root = self._root
@@ -247,10 +291,16 @@ class Loader:
         if self._waiting is not None and self._waiting.source.raw_arrays:
             return (array.read() for array in self._waiting.source.raw_arrays)
         self.apply_waiting_load()
-        return map(self._root.runtime.numpy, manifest.write(self._root))
+        return map(self._root.runtime.numpy, self.tensors())
+
+    def tensors(self, every_argument: bool = False) -> Iterator[Array]:
+        """The present state in its saved form. See `manifest.listed_state`."""
+        return manifest.write(self._root, self._configuration, every_argument)
 
     def reset(self) -> None:
         """Drops any waiting state, and starts the count and all slots afresh."""
         self._waiting = None
         for node in self._root.tree():
             node.reset(node.state_variables())
+        for stepper in self._root.steppers():
+            stepper.arguments.steer(SCHEDULE_START, 0.0)

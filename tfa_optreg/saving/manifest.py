@@ -1,6 +1,6 @@
-"""Formats 2 and 3: the arrays, then each variable's fingerprint, then a manifest that names them.
+"""Formats 2 to 4: the arrays, then each variable's fingerprint, then a manifest that names them.
 
-The two have one structure. The number keeps earlier releases from misreading 8-bit momenta.
+They have one structure. The number keeps earlier releases from misreading what has been added.
 """
 
 import json
@@ -11,17 +11,19 @@ import numpy as np
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
-from tfa_optreg.saving import identity, inventory
-from tfa_optreg.saving.identity import FINGERPRINT_SIZE, Description
-from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState, damaged
+from tfa_optreg.saving import inventory
+from tfa_optreg.saving.configuration import Configuration
+from tfa_optreg.saving.identity import Description
+from tfa_optreg.saving.saved import ArgumentKey, ArrayKey, SavedArray, SavedState, damaged
 from tfa_optreg.settings.settings import RATE
+from tfa_optreg.state.fingerprint import FINGERPRINT_SIZE, fingerprint
 from tfa_optreg.state.listing import Purpose, StateVariable
 from tfa_optreg.steppers.base import Stepper
 from tfa_optreg.steppers.node import Node
 from tfa_optreg.steppers.rule import RuleStepper
 
-FORMAT = 3
-_READABLE_FORMATS = (2, 3)
+FORMAT = 4
+_READABLE_FORMATS = (2, 3, 4)
 
 # As JSON gives it.
 Manifest: TypeAlias = dict[str, Any]
@@ -48,7 +50,9 @@ def listed_state(
     return found
 
 
-def write(root: Stepper, every_argument: bool = False) -> Iterator[Array]:
+def write(
+    root: Stepper, configuration: Configuration, every_argument: bool = False
+) -> Iterator[Array]:
     """The format's arrays, as variables and tensors."""
     nodes = list(root.tree())
     state = listed_state(root, every_argument)
@@ -58,8 +62,10 @@ def write(root: Stepper, every_argument: bool = False) -> Iterator[Array]:
     manifest = {
         "tfa_optreg_format": FORMAT,
         "kinds": inventory.kinds_of(root),
+        "has_former_defaults": root.surroundings.has_former_defaults,
         "variables": _descriptions(root),
         "entries": [[*key, ops.shape(listed.variable)] for key, listed in state],
+        "signatures": [[*key, found] for key, found in configuration.signatures().items()],
     }
     yield as_array(manifest)
 
@@ -74,7 +80,7 @@ def _value_of(listed: StateVariable, node: Node) -> Array:
 
 def _fingerprints(root: Stepper) -> Array:
     runtime = root.runtime
-    rows = [identity.fingerprint(runtime.readable(each)) for each in root.state.variables()]
+    rows = [fingerprint(runtime.readable(each)) for each in root.state.variables()]
     return runtime.stacked(rows) if rows else np.zeros((0, FINGERPRINT_SIZE), "float32")
 
 
@@ -109,11 +115,26 @@ def read(arrays: Sequence[SavedArray]) -> SavedState:
             for stem, name_order, shape, is_idle in manifest["variables"]
         ]
         shapes = dict(entries_of(manifest))
+        signatures = _signatures_of(manifest)
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(f"its manifest cannot be read ({error!r})") from None
     _check_shapes(arrays, [*shapes.values(), (len(variables), FINGERPRINT_SIZE), arrays[-1].shape])
     *state, fingerprints, _ = arrays
-    return SavedState(dict(zip(shapes, state, strict=True)), kinds, variables, fingerprints.read())
+    return SavedState(
+        dict(zip(shapes, state, strict=True)),
+        kinds,
+        variables,
+        fingerprints.read(),
+        signatures=signatures,
+        has_former_defaults=manifest.get("has_former_defaults", True),
+    )
+
+
+def _signatures_of(manifest: Manifest) -> dict[ArgumentKey, list[str]] | None:
+    if "signatures" not in manifest:
+        return None
+    listed = manifest["signatures"]
+    return {(place, name): [began, given, now] for place, name, (began, given, now) in listed}
 
 
 def entries_of(manifest: Manifest) -> list[tuple[ArrayKey, tuple[int, ...]]]:

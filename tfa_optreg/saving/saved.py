@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -37,6 +37,10 @@ class ArrayKey(NamedTuple):
         return self._replace(owner_index=owner)
 
 
+# An optimizer's place in its tree, and the name of one of its arguments.
+ArgumentKey: TypeAlias = tuple[int, str]
+
+
 class SavedArray(NamedTuple):
     """An array that is read only when it is needed, so that a load holds one at a time."""
 
@@ -63,6 +67,8 @@ class SavedState:
         fingerprints: One row for each of those, if the format has them.
         awaits_variables: Whether those that are not found are taken not to exist yet, rather than
             to have been frozen.
+        signatures: Of its arguments, if the format has them. See `configuration.py`.
+        has_former_defaults: See `Surroundings`. None if the format does not say.
     """
 
     arrays: Mapping[ArrayKey, SavedArray]
@@ -70,6 +76,8 @@ class SavedState:
     variables: Sequence[Description] = ()
     fingerprints: np.ndarray | None = None
     awaits_variables: bool = False
+    signatures: Mapping[ArgumentKey, Sequence[str]] | None = None
+    has_former_defaults: bool | None = None
 
     def arrays_of(self, owner: int | None) -> Mapping[ArrayKey, SavedArray]:
         return self._by_owner.get(owner, {})
@@ -88,6 +96,12 @@ class SavedState:
 
 # For a file that is not ours, and that does not say whose it is.
 FOREIGN = SavedState({}, kinds=[])
+
+
+def check_numeric(array: Array) -> None:
+    """For before a load assigns anything. It reads no values."""
+    if np.dtype(array.dtype).kind in "OSUc":
+        raise damaged(f"it has an array of {array.dtype}, where real numbers belong")
 
 
 def damaged(problem: str) -> RuntimeError:

@@ -8,9 +8,9 @@ import numpy as np
 
 from tfa_optreg.ops import Array
 from tfa_optreg.saving import manifest as manifests
-from tfa_optreg.saving.identity import FINGERPRINT_SIZE
 from tfa_optreg.saving.manifest import Manifest
-from tfa_optreg.saving.saved import SavedArray
+from tfa_optreg.saving.saved import SavedArray, check_numeric
+from tfa_optreg.state.fingerprint import FINGERPRINT_SIZE
 from tfa_optreg.step.storage import packing
 
 _CHECKSUMS = "packed_checksums"
@@ -33,6 +33,8 @@ def mended(weights: Sequence[Array]) -> list[SavedArray]:
     One whose manifest is lost stays as it is, and will load by position.
     """
     arrays = [np.asarray(weight) for weight in weights]
+    for array in arrays:
+        check_numeric(array)
     manifest = _manifest_in(arrays)
     if manifest is not None:
         _check_packed_arrays(manifest, arrays)

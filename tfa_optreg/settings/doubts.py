@@ -1,14 +1,19 @@
-"""Warnings about arguments that are valid, but are probably not what the user meant."""
+"""Arguments that are valid, but that would be ignored or are probably not what the user meant."""
 
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
-from tfa_optreg import ops
-from tfa_optreg.protocols import Value, Varying, is_function, is_number, takes_step
+from tfa_optreg import fields, ops
+from tfa_optreg.paths import path_of, stem_of
+from tfa_optreg.protocols import Value, Varying, is_function, is_number, is_variable, takes_step
 from tfa_optreg.rules.base import Rule
-from tfa_optreg.rules.traits import traits_of
+from tfa_optreg.rules.traits import traits_of, was_in_addons
 from tfa_optreg.selectors import (
     HEAD,
+    ROLE_SELECTORS,
+    AnyOf,
     Selection,
     Selector,
     VariablePath,
@@ -16,28 +21,34 @@ from tfa_optreg.selectors import (
     in_words,
     is_pattern,
     matches,
+    model_name_in,
 )
 from tfa_optreg.settings import overrides
 from tfa_optreg.settings.overrides import MULTIPLIER, Override
-from tfa_optreg.settings.settings import EXCLUSIONS, RATE, Settings
-from tfa_optreg.settings.treatments import rule_for
+from tfa_optreg.settings.settings import EXCLUSIONS, Settings
 from tfa_optreg.step.formula import DECAY_ARGUMENTS
+from tfa_optreg.step.options import Options
 from tfa_optreg.transforms import CautiousDecay, applied
+
+# In a list of exclusions, a pattern with such a word stands for a role, which a model may lack.
+_KIND_OF_VARIABLE = re.compile(r"bias|norm|gamma|beta|scale|embed|(?<![a-z])[bl]n(?![a-z])", re.I)
 
 # Values
 
 
-def warn_about(settings: Settings, name: str, host_saves_configs: bool) -> None:
-    """Warns about one argument's value, if there is reason to."""
+def warn_about(
+    settings: Settings, name: str, host_saves_configs: bool, was_saved: bool = False
+) -> None:
+    """Warns of an argument's doubtful value. Raises for an idle one, unless a file has it."""
     value = settings.values()[name]
-    messages = [_doubt(settings.rule, name, value), _unfollowed_rate(settings, name)]
+    messages = [_doubt(settings.rule, name, value, was_saved)]
     may_be_functions = [(name, value)] if name in settings.varying() else []
     if name == "lr_multipliers":
         may_be_functions = [(name, factor) for _, factor in value]
     if name == "overrides":
         for _, arguments in value:
             rule = overrides.rule_with(settings.rule, arguments)
-            messages += [_doubt(rule, *pair) for pair in arguments.items()]
+            messages += [_doubt(rule, key, part, was_saved) for key, part in arguments.items()]
             may_be_functions += arguments.items()
     if host_saves_configs:
         messages += [_saving_problem(*pair) for pair in may_be_functions]
@@ -46,24 +57,15 @@ def warn_about(settings: Settings, name: str, host_saves_configs: bool) -> None:
             warnings.warn(message, stacklevel=2)
 
 
-def _doubt(rule: Rule, name: str, value: Value) -> str | None:
+def _doubt(rule: Rule, name: str, value: Value, was_saved: bool) -> str | None:
     traits = traits_of(rule)
     is_off = value is None or is_number(value, 0)
-    if name in traits.options_without_effect and not is_off:
-        return f"{name} has no effect on {type(rule).__name__}. Received: {value!r}"
-    return traits.doubt(rule, name)
-
-
-def _unfollowed_rate(settings: Settings, name: str) -> str | None:
-    if name != RATE or settings.reference_rate or not settings.overrides_rate():
-        return None
-    rate = settings.values()[RATE]
-    if not isinstance(rate, float) or not rate:
-        return None
-    return (
-        "The rates in overrides do not follow the optimizer's, because that did not begin as a "
-        f"number above 0. Give {MULTIPLIER} there in place of {RATE}."
-    )
+    if name not in traits.options_without_effect or is_off:
+        return traits.doubt(rule, name)
+    message = f"{name} has no effect on {type(rule).__name__}, so leave it out. Received: {value!r}"
+    if not was_saved:
+        raise ValueError(message)
+    return message
 
 
 def _saving_problem(name: str, value: Varying) -> str | None:
@@ -84,53 +86,142 @@ def _saving_problem(name: str, value: Varying) -> str | None:
 # Selectors
 
 
-def useless_selectors(
-    settings: Settings, paths: Sequence[VariablePath], has_all_weights: bool
-) -> Iterator[str]:
-    """A message for each selector that chooses nothing, or nothing that is still free.
+class Doubt(NamedTuple):
+    """Something that has no effect.
+
+    Attributes:
+        refuses: The selector at fault, if the step would be wrong. None if it would be right.
+    """
+
+    message: str
+    refuses: Selector | None = None
+
+
+class Choice(NamedTuple):
+    """A selector that must choose something. Any one entry of a list may choose nothing.
+
+    Attributes:
+        name: That of its argument.
+        position: Its index there, if the argument has several choices.
+        needs_matrix: Whether a vector that it chooses is left alone.
+    """
+
+    name: str
+    selector: Selector
+    position: int | None = None
+    may_be_empty: bool = False
+    needs_matrix: bool = False
+
+    def parts_in_use(self, paths: Sequence[VariablePath]) -> set[tuple[str, str]]:
+        """Each entry that chooses any of these variables, as `name` and the entry in words."""
+        usable = [path for path in paths if path.anatomy.axes or not self.needs_matrix]
+        parts = flattened([self.selector])
+        in_use = [part for part in parts if any(matches([part], path) for path in usable)]
+        return {(self.name, in_words(part)) for part in in_use}
+
+
+def choices_in(settings: Settings) -> list[Choice]:
+    rule_class = type(settings.rule)
+    with_values = fields.by_selector(Options) + fields.by_selector(rule_class)
+    by_argument = settings.selectors()
+    by_argument[EXCLUSIONS] += by_argument.pop("var_list")
+    del by_argument["transforms"]
+    # Addons took any exclusions, in its rules and in its extension of other optimizers.
+    is_from_addons = was_in_addons(rule_class) or not settings.decay_follows_rate
+    found = []
+    for name, selectors in by_argument.items():
+        if name in with_values:
+            found += [Choice(name, each, position) for position, each in enumerate(selectors)]
+        elif selectors:
+            patterns = map(str, filter(is_pattern, flattened(selectors)))
+            single = [each for each in patterns if "," not in each]  # "bias, gamma" meant a list.
+            names_a_kind = any(map(_KIND_OF_VARIABLE.search, single))
+            may_be_empty = name.startswith("exclude") and (is_from_addons or names_a_kind)
+            found.append(Choice(name, AnyOf(tuple(selectors)), None, may_be_empty))
+    for transform in settings.options.transforms:
+        if transform.only is not None:
+            name = f"{type(transform).__name__}'s only"
+            needs_matrix = transform.acts_on.startswith("matrices")
+            found.append(Choice(name, AnyOf(transform.only), needs_matrix=needs_matrix))
+    return found
+
+
+def empty_choices(
+    choices: Sequence[Choice], in_use: Container[tuple[str, str]], paths: Sequence[VariablePath]
+) -> Iterator[Doubt]:
+    """A doubt for each entry that chooses nothing.
 
     Args:
-        settings: Has the selectors.
+        choices: One optimizer's.
+        in_use: What `Choice.parts_in_use` gave, for it and for all optimizers around or beside it.
         paths: Those of all known variables.
-        has_all_weights: Whether those are a whole model's. If not, a layer may be elsewhere.
     """
-    for name, selectors in settings.selectors().items():
-        yield from unmatched(name, selectors, paths, has_all_weights)
-    yield from _shadowed(settings, paths)
-    yield from _decays_by_another_name(settings, paths)
-    yield from _idle_transforms(settings, paths)
+    knows_model = any(path.knows_model for path in paths)
+    for choice in choices:
+        parts = list(flattened([choice.selector])) or [Selection(())]
+        idle = [part for part in parts if (choice.name, in_words(part)) not in in_use]
+        is_excused = choice.may_be_empty or any(_may_be_empty(part, paths) for part in idle)
+        is_refused = len(idle) == len(parts) and not is_excused
+        for part in idle:
+            may_come_later = isinstance(part, Selection) and not knows_model
+            if is_refused or not may_come_later:
+                message = _in_no_use(part, choice, paths)
+                yield Doubt(message, choice.selector if is_refused else None)
 
 
 def unmatched(
     name: str, selectors: Sequence[Selector], paths: Sequence[VariablePath], has_all_weights: bool
 ) -> Iterator[str]:
-    """A message for each selector of the argument `name` that chooses nothing."""
-    for index, selector in enumerate(selectors):
+    """A message for each entry that chooses none of a model's variables, even if it is a role."""
+    for position, selector in enumerate(selectors):
         for part in flattened([selector]):
-            may_be_elsewhere = _may_be_elsewhere(part, has_all_weights)
-            if not may_be_elsewhere and not any(matches([part], path) for path in paths):
-                subject = _subject(part, index)
-                yield f"{subject} in {name} matches no variable.{_advice(part, paths)}"
+            if not any(matches([part], path) for path in paths):
+                yield _in_no_use(part, Choice(name, selector, position), paths)
 
 
-def _may_be_elsewhere(selector: Selector, has_all_weights: bool) -> bool:
-    return isinstance(selector, Selection) and not (has_all_weights and selector.holders)
+def _may_be_empty(selector: Selector, paths: Sequence[VariablePath]) -> bool:
+    """A role may, and so may layers without weights, or variables that can join a later step."""
+    if not isinstance(selector, Selection):
+        return selector in ROLE_SELECTORS
+    if not selector.holders:
+        return False
+    if not selector.variables() or not any(path.knows_model for path in paths):
+        return True
+    # A layer outside the model is a twin's, and so is a variable with a namesake in the model.
+    stems = set(map(stem_of, paths))
+    has_namesake = any(stem_of(path_of(each)) in stems for each in selector.variables())
+    return all(map(is_variable, selector.holders)) and not has_namesake
 
 
-def _shadowed(settings: Settings, paths: Sequence[VariablePath]) -> Iterator[str]:
+def idle_arguments(settings: Settings, paths: Sequence[VariablePath]) -> Iterator[Doubt]:
+    """A doubt for each entry that earlier ones leave nothing to, and for each idle transform."""
     earlier: list[Override] = []
     for name, listed in settings.overrides_by_argument().items():
-        for index, override in enumerate(listed):
-            # The last factor of `layerwise_decay` is 1, and an override may replace it.
-            is_full_rate = name == "lr_multipliers" and is_number(override.arguments[MULTIPLIER], 1)
-            rivals = listed[:index] if is_full_rate else earlier
-            if _is_shadowed(override, rivals, paths, may_repeat=name == EXCLUSIONS):
-                subject = _subject(override.selector, index)
-                yield (
-                    f"{subject} in {name} has no effect: earlier ones match all of its variables. "
-                    "Those in overrides come first."
-                )
-            earlier.append(override)
+        yield from _shadowed(name, listed, earlier, paths)
+        earlier += listed
+    for name in fields.by_selector(type(settings.rule)):
+        listed = [Override(each, {name: value}) for each, value in getattr(settings.rule, name)]
+        yield from _shadowed(name, listed, [], paths)
+    yield from map(Doubt, _idle_transforms(settings, paths))
+
+
+def _shadowed(
+    name: str, listed: Sequence[Override], above: Sequence[Override], paths: Sequence[VariablePath]
+) -> Iterator[Doubt]:
+    """`above` are the entries of other arguments, which are meant to win over these."""
+    for position, override in enumerate(listed):
+        before = listed[:position]
+        # The last factor of `layerwise_decay` is 1, and an override may replace it.
+        is_full_rate = name == "lr_multipliers" and is_number(override.arguments[MULTIPLIER], 1)
+        rivals = before if is_full_rate else [*above, *before]
+        if not _is_shadowed(override, rivals, paths, may_repeat=name == EXCLUSIONS):
+            continue
+        subject = _subject(override.selector, position)
+        problem = f"{subject} in {name} has no effect: earlier ones match all of its variables."
+        if any(_is_misordered(each, override, paths) for each in before):
+            yield Doubt(f"{problem} Put the narrower one first.", override.selector)
+        else:
+            yield Doubt(f"{problem} Those in overrides come first.")
 
 
 def _is_shadowed(
@@ -147,21 +238,23 @@ def _is_shadowed(
     return bool(chosen and override.arguments)
 
 
-def _decays_by_another_name(settings: Settings, paths: Sequence[VariablePath]) -> Iterator[str]:
-    """Muon's `weight_decay` does not reach the variables that take Adam's step."""
-    decay_argument = traits_of(settings.rule).decay_argument
-    for index, (selector, arguments) in enumerate(settings.options.overrides):
-        if arguments.get("weight_decay") is None or is_number(arguments["weight_decay"], 0):
-            continue
-        chosen = [path for path in paths if matches([selector], path)]
-        rules = [rule_for(settings.rule, path, ops.shape(path.variable)) for path in chosen]
-        names = set(map(decay_argument, rules))
-        if names and names.isdisjoint(arguments):
-            subject = _subject(selector, index)
-            yield f"{subject} in overrides needs {names.pop()} in place of weight_decay."
+def _is_misordered(first: Override, second: Override, paths: Sequence[VariablePath]) -> bool:
+    """Whether the second is an exception to the first, and so was meant to win.
+
+    That a pattern takes all of a layer, or anything all of a role, may be an accident of one model.
+    """
+    are_layers = isinstance(first.selector, Selection) and isinstance(second.selector, Selection)
+    if not are_layers and not is_pattern(second.selector):
+        return False
+    broad = {id(path) for path in paths if matches([first.selector], path)}
+    narrow = {id(path) for path in paths if matches([second.selector], path)}
+    shared = first.arguments.keys() & second.arguments.keys()
+    disagree = any(repr(first.arguments[name]) != repr(second.arguments[name]) for name in shared)
+    return narrow < broad and disagree
 
 
 def _idle_transforms(settings: Settings, paths: Sequence[VariablePath]) -> Iterator[str]:
+    """A transform's default variables are a role, which a model may lack."""
     for transform in settings.options.transforms:
         name = type(transform).__name__
         own = [applied.as_applied_to(transform, path, ops.shape(path.variable)) for path in paths]
@@ -169,11 +262,6 @@ def _idle_transforms(settings: Settings, paths: Sequence[VariablePath]) -> Itera
             yield f"{name} acts on no variable. optimizer.summary() lists their roles and shapes."
         elif isinstance(transform, CautiousDecay) and not _has_decay(settings):
             yield f"{name} has no effect, because weight_decay is 0."
-        elif applied.avoids_head(transform) and not paths[0].knows_model:
-            yield (
-                f"{name} acts on the head too, because this optimizer knows no model. Compile the "
-                "model with it before it is built, or choose the matrices with `only`."
-            )
 
 
 def _has_decay(settings: Settings) -> bool:
@@ -182,18 +270,40 @@ def _has_decay(settings: Settings) -> bool:
     return any(decay is not None and not is_number(decay, 0) for decay in decays)
 
 
-def _subject(selector: Selector, index: int) -> str:
+def _in_no_use(part: Selector, choice: Choice, paths: Sequence[VariablePath]) -> str:
+    subject = _subject(part, choice.position)
+    matches_others = any(matches([part], path) for path in paths)
+    if matches_others and choice.needs_matrix:
+        return f"{subject} in {choice.name} matches no matrix."
+    if matches_others:
+        return f"{subject} in {choice.name} matches only variables of other groups."
+    return f"{subject} in {choice.name} matches no variable.{_advice(part, paths)}"
+
+
+def _subject(selector: Selector, position: int | None) -> str:
     if is_pattern(selector):
         return f"The pattern {selector!r}"
     if isinstance(selector, str):
         return f"The role {selector!r}"
-    return f"Entry {index}, {in_words(selector)},"
+    entry = "An entry" if position is None else f"Entry {position}"
+    return f"{entry}, {in_words(selector)},"
 
 
 def _advice(selector: Selector, paths: Sequence[VariablePath]) -> str:
     if selector == HEAD:
         return " If the model ends in a tied embedding, that is among '@embeddings'."
-    if is_pattern(selector):
-        examples = list(map(str, paths[:5]))
-        return f" Paths look like: {examples}. A layer or a nested model can be given as itself."
-    return ""
+    if selector in ROLE_SELECTORS:
+        return ""
+    later = (
+        " If its variables come later, give them to optimizer.build, or compile their model with "
+        "this optimizer, before the first step."
+    )
+    if not is_pattern(selector):
+        return later
+    examples = list(map(str, paths[:5]))
+    names = list(dict.fromkeys(model_name_in(each) for path in paths for each in path.nested))
+    if names:
+        return f" Paths look like: {examples}, and nested models are {names[:5]}.{later}"
+    if not any(path.knows_model for path in paths):
+        later += " A nested model's name is known only after such a compile."
+    return f" Paths look like: {examples}.{later}"

@@ -14,8 +14,10 @@ from tfa_optreg import ops
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Op, Value, Variable, Varying, is_function, is_variable
-from tfa_optreg.settings.settings import Settings
-from tfa_optreg.step.varying import CHANGED_TO_ZERO, Adjustable
+from tfa_optreg.settings.settings import RATE, Settings
+from tfa_optreg.step.varying import CHANGED_TO_ZERO, RATE_SCALE, SCHEDULE_START, Adjustable
+
+_STEERING = (RATE_SCALE, SCHEDULE_START)
 
 
 def as_typed(number: Array) -> float:
@@ -76,7 +78,7 @@ class LiveArguments:
             if name not in self._held and (is_number or self._host.rate_is_state):
                 value = values[name] if is_number else 0.0
                 self._held[name] = self._host.new_held_argument(self.optimizer_name, name, value)
-        for name in self._adjustable_names():
+        for name in self._change_names():
             if name not in self._changes:
                 self._changes[name] = self._host.new_change(self.optimizer_name, name)
 
@@ -85,17 +87,23 @@ class LiveArguments:
         return dict(self._held)
 
     def change_variables(self) -> dict[str, Variable]:
-        names = [name for name in self._adjustable_names() if name in self._changes]
+        names = [name for name in self._change_names() if name in self._changes]
         return {name: self._changes[name] for name in names}
+
+    def steering(self) -> dict[str, Variable]:
+        """Those among the changes that steer a schedule."""
+        return {name: self._changes[name] for name in _STEERING if name in self._changes}
 
     def is_held(self, name: str) -> bool:
         may_be_held = name in self._host.held_arguments(self.settings.varying())
         return may_be_held and isinstance(self.settings.values()[name], float)
 
-    def _adjustable_names(self) -> list[str]:
+    def _change_names(self) -> list[str]:
         values = self.settings.values()
         not_held = [name for name in self.settings.varying() if not self.is_held(name)]
-        return [name for name in not_held if not is_variable(values[name])]
+        adjustable = [name for name in not_held if not is_variable(values[name])]
+        is_steered = self.settings.has_schedule() and not self._runtime.in_v1_graph()
+        return [*adjustable, *_STEERING] if is_steered else adjustable
 
     # Reading
 
@@ -136,6 +144,14 @@ class LiveArguments:
             self._runtime.assign(self._held[name], settings.values()[name])
         if name in self._changes and self._runtime.peek(self._changes[name]):
             self._runtime.assign(self._changes[name], 0.0)
+        if name == RATE:
+            self.steer(RATE_SCALE, 0.0)
+
+    def steer(self, name: str, change: float) -> Op:
+        """Sets one of the variables of `steering`, if there is a schedule. 0 undoes a change."""
+        if name not in self._changes:
+            return None
+        return self._runtime.assign(self._changes[name], np.float32(change))
 
     def can_adjust(self, name: str, value: Value) -> bool:
         """Whether a step that is already traced can follow this value."""
@@ -147,6 +163,8 @@ class LiveArguments:
         """Changes an argument through its variable. `value` is a number, a tensor or None."""
         value = 0.0 if value is None else value
         self.make_variables()
+        if name == RATE:
+            self.steer(RATE_SCALE, 0.0)
         if self.is_held(name):
             return self._runtime.assign(self._held[name], value)
         given = self.settings.values()[name]

@@ -6,7 +6,6 @@ for a value that it sets, and its factor for one that it scales.
 """
 
 import math
-import warnings
 from collections.abc import Mapping
 
 from tfa_optreg import fields
@@ -48,18 +47,14 @@ def find(rule: Rule, path: str, shape: tuple[int, ...]) -> tuple[OwnArgument, ..
 def _explained(
     rule: Rule, name: str, actual: Varying, answers: Mapping[float, Varying]
 ) -> OwnArgument:
-    """The line through the answers. Without one, the argument stays at its actual value."""
-    fixed = OwnArgument(name, offset=actual)
+    """The line through the answers. Raises if there is none."""
     if not all(isinstance(answer, int | float) for answer in answers.values()):
-        return fixed  # It has been given a schedule of its own, or None.
+        return OwnArgument(name, offset=actual)  # It has been given a schedule of its own, or None.
     slope = (answers[_HIGH] - answers[_LOW]) / (_HIGH - _LOW)
     offset = float(answers[_LOW] - slope * _LOW)
     if all(math.isclose(offset + slope * x, y, abs_tol=1e-15) for x, y in answers.items()):
         return OwnArgument(name, offset, slope)
-    warnings.warn(
-        f"{type(rule).__name__}.for_variable neither sets {name} nor scales it, so it stays at "
-        f"{actual} when the optimizer's changes. Pass a fact to `knowing`, and use that in "
-        "`update`.",
-        stacklevel=2,
+    raise ValueError(
+        f"{type(rule).__name__}.for_variable neither sets {name} nor scales it, so it could not "
+        "follow the optimizer's. Pass the limit or the like to `knowing`, and use it in `update`."
     )
-    return fixed

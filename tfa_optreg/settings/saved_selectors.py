@@ -24,6 +24,7 @@ from tfa_optreg.selectors import (
     Selector,
     VariablePath,
     flattened,
+    for_patterns,
     is_pattern,
     matches,
 )
@@ -32,9 +33,29 @@ from tfa_optreg.transforms import Transform, naming
 # The keys of a config that are not arguments.
 PATHS = "variable_paths"
 IN_MODEL_ORDER = "paths_in_model_order"
+NESTED = "nested_paths"
+ARE_CHECKED = "selectors_checked"
 UNDECAYED = "undecayed_variables"
 REFERENCE_RATE = "reference_rate"
-CONFIG_KEYS = (PATHS, IN_MODEL_ORDER, UNDECAYED, REFERENCE_RATE)
+CONFIG_KEYS = (PATHS, IN_MODEL_ORDER, NESTED, ARE_CHECKED, UNDECAYED, REFERENCE_RATE)
+
+# What `origin_of` adds to a constructor's arguments.
+WAS_SAVED = "was_saved"
+_IS_FORMAT_1 = "is_format_1"
+
+# Every release's `get_config` has written all of these, which no person would.
+_IN_EVERY_SAVED_CONFIG = frozenset(
+    ["name", "lr_multipliers", "lazy_update", "clipvalue", "clipnorm", "decay", "skip_nonfinite"]
+)
+
+
+def origin_of(keywords: Collection[str]) -> Config:
+    """What a constructor's keywords tell of where they come from, before defaults are added."""
+    was_saved = _IN_EVERY_SAVED_CONFIG.issubset(keywords)
+    is_format_1 = was_saved and "state_dtype" not in keywords
+    rounds_to_nearest = is_format_1 and "stochastic_rounding" not in keywords
+    unsaid = {"stochastic_rounding": False} if rounds_to_nearest else {}
+    return {WAS_SAVED: was_saved, _IS_FORMAT_1: is_format_1} | unsaid
 
 
 class SavedPaths(NamedTuple):
@@ -42,14 +63,31 @@ class SavedPaths(NamedTuple):
 
     Attributes:
         in_model_order: Whether their order is a model's. None if the config does not say.
+        nested: `VariablePath.nested` for each, or empty. Formats 1 to 3 have none, so their
+            patterns go on choosing by the paths alone.
+        are_checked: Whether the selectors have been trained with, and so are not refused.
+            A config with paths says so only if they have not.
+        predates_paths: True for a config of format 1, and for groups in Addons' form.
     """
 
     paths: tuple[str, ...] = ()
     in_model_order: bool | None = None
+    nested: tuple[tuple[str, ...], ...] = ()
+    are_checked: bool = False
+    predates_paths: bool = False
 
     @classmethod
     def from_config(cls, config: Mapping[str, Value]) -> "SavedPaths":
-        return cls(tuple(map(str, config.get(PATHS, ()))), config.get(IN_MODEL_ORDER))
+        paths = tuple(map(str, config.get(PATHS, ())))
+        if not paths:
+            specs = config.get("optimizer_specs") or ()
+            lists_weights = any("weights" in spec and "selectors" not in spec for spec in specs)
+            is_old = lists_weights or config.get(_IS_FORMAT_1, False)
+            return cls(are_checked=is_old, predates_paths=is_old)
+        nested = tuple(tuple(map(str, each)) for each in config.get(NESTED, ()))
+        if nested and len(nested) != len(paths):
+            raise ValueError(f"{NESTED} must have one entry for each of {PATHS}.")
+        return cls(paths, config.get(IN_MODEL_ORDER), nested, bool(config.get(ARE_CHECKED, True)))
 
     def as_config(self) -> Config:
         if not self.paths:
@@ -57,7 +95,15 @@ class SavedPaths(NamedTuple):
         config: Config = {PATHS: list(self.paths)}
         if self.in_model_order is not None:
             config[IN_MODEL_ORDER] = self.in_model_order
+        if any(self.nested):
+            config[NESTED] = list(map(list, self.nested))
+        if not self.are_checked:
+            config[ARE_CHECKED] = False
         return config
+
+    def for_patterns(self) -> list[VariablePath]:
+        nested = self.nested or [()] * len(self.paths)
+        return list(map(for_patterns, self.paths, nested))
 
     def chosen_by(self, selectors: Sequence[Selector]) -> list[str]:
         """Those of the paths that a config's patterns and selections choose."""
@@ -67,8 +113,8 @@ class SavedPaths(NamedTuple):
         for selector in selectors:
             if isinstance(selector, SavedSelection):
                 indices.update(selector.indices)
-        listed = enumerate(self.paths)
-        return [path for index, path in listed if index in indices or matches(patterns, path)]
+        listed = enumerate(self.for_patterns())
+        return [str(path) for index, path in listed if index in indices or matches(patterns, path)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,6 +182,7 @@ class Resolver:
         saved: The config's paths.
         variables: The present ones. Those of a model come in the order of its structure.
         automatic_names: See `Host.automatic_names`. None if no model is known.
+        nested: `VariablePath.nested` for each variable, or empty.
     """
 
     def __init__(
@@ -143,16 +190,22 @@ class Resolver:
         saved: SavedPaths,
         variables: Sequence[Variable],
         automatic_names: Collection[str] | None,
+        nested: tuple[tuple[str, ...], ...] = (),
     ) -> None:
         self._saved = saved
         self._variables = variables
-        self._paths = [path_of(variable) for variable in variables]
+        self._paths = SavedPaths(tuple(map(path_of, variables)), nested=nested).for_patterns()
         self._automatic_names = automatic_names
         self._by_structure = self._pair(by_numbers=False)
         knows_model = automatic_names is not None
         trusts_structure = knows_model and saved.in_model_order
         self._pairs = self._by_structure if trusts_structure else self._pair(by_numbers=True)
         self._is_in_doubt = knows_model and saved.in_model_order is None
+
+    def has_checked_selectors(self) -> bool:
+        """Whether they have been trained with, and on these variables."""
+        are_all_known = self._saved.predates_paths or len(self._pairs) == len(self._paths)
+        return self._saved.are_checked and are_all_known
 
     def resolve(self, selector: Selector) -> Selector:
         """A pattern that still matches what it matched stays as it is."""
@@ -163,29 +216,42 @@ class Resolver:
         chosen = self._chosen(selector, self._pairs)
         if self._is_in_doubt and chosen != self._chosen(selector, self._by_structure):
             self._warn_of_doubt(chosen)
-        if isinstance(selector, str) and chosen == self._chosen(selector, pairs={}):
-            return selector
-        if isinstance(selector, SavedSelection) and selector.indices and not chosen:
-            lost = self._saved.chosen_by([selector])
-            warnings.warn(
-                f"The optimizer's config chooses {lost[:5]}, which cannot be found here.",
-                stacklevel=2,
-            )
-        return Selection(tuple(self._variables[index] for index in chosen))
+        if isinstance(selector, str):
+            present = _matching(selector, self._paths)
+            if chosen == present:
+                return selector
+            if chosen == _matching(selector, list(map(str, self._paths))):
+                _warn_of_narrower_meaning(selector)
+        return self._with_absent(Selection(tuple(self._variables[i] for i in chosen)), selector)
+
+    def variables_at(self, saved_paths: Collection[str]) -> list[Variable]:
+        """The present variables that had these paths, and share them with no other."""
+        all_saved = self._saved.paths
+        wanted = {path for path in saved_paths if all_saved.count(path) == 1}
+        pairs = self._pairs.items()
+        return [self._variables[index] for index, saved in pairs if all_saved[saved] in wanted]
 
     def _chosen(self, selector: SavedSelection | str, pairs: Pairs) -> list[int]:
         """The present variables that the selector chose, if the pairs are right."""
         if isinstance(selector, SavedSelection):
             return sorted(index for index, saved in pairs.items() if saved in selector.indices)
-        chosen = []
-        for index, path in enumerate(self._paths):
-            earlier_path = self._saved.paths[pairs[index]] if index in pairs else path
-            if re.search(selector, earlier_path):
-                chosen.append(index)
-        return chosen
+        if self._saved.predates_paths:
+            return _matching(selector, list(map(str, self._paths)))
+        saved_paths = self._saved.for_patterns()
+        earlier_paths = list(self._paths)
+        for index, saved in pairs.items():
+            earlier_paths[index] = saved_paths[saved]
+        return _matching(selector, earlier_paths)
+
+    def _with_absent(self, found: Selection, selector: SavedSelection | str) -> Selector:
+        """A chosen variable that is not here may join a later step, and is known by its path."""
+        paired = {self._saved.paths[index] for index in self._pairs.values()}
+        taken = paired.union(self._paths)
+        absent = [path for path in self._saved.chosen_by([selector]) if path not in taken]
+        return AnyOf((found, *map(pattern_for, absent))) if absent else found
 
     def _warn_of_doubt(self, chosen: list[int]) -> None:
-        paths = [self._paths[index] for index in chosen[:5]]
+        paths = [str(self._paths[index]) for index in chosen[:5]]
         warnings.warn(
             "The optimizer's config chooses among layers with automatic names, whose order has "
             f"changed. It is taken to mean {paths}. Check optimizer.summary().",
@@ -218,6 +284,18 @@ class Resolver:
     def _may_be_automatic(self, name: str) -> bool:
         known = self._automatic_names
         return known is None or name.replace("_", "").lower() in known
+
+
+def _matching(pattern: str, paths: Sequence[str]) -> list[int]:
+    return [index for index, path in enumerate(paths) if matches([pattern], path)]
+
+
+def _warn_of_narrower_meaning(pattern: str) -> None:
+    warnings.warn(
+        f"When the optimizer's config was saved, {pattern!r} did not choose the nested model of "
+        "that name, and it keeps that meaning. A new optimizer's pattern chooses the model.",
+        stacklevel=2,
+    )
 
 
 class _Comparison(NamedTuple):

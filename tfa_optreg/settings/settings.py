@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from tfa_optreg import fields
-from tfa_optreg.protocols import Config, Value, Varying
+from tfa_optreg.protocols import Config, Value, is_step_function
 from tfa_optreg.rules.base import Rule, WrapperRule
 from tfa_optreg.rules.groups import MultiOptimizer
 from tfa_optreg.selectors import Selector
@@ -44,8 +44,7 @@ class Settings:
         if EXCLUSIONS in own_names:
             # A rule declares this only for its place in the signature. The option does the work.
             options[EXCLUSIONS] = fields.values(rule)[EXCLUSIONS]
-        reference_rate = reference_for(getattr(rule, RATE, None))
-        settings = cls(rule, _checked_options(options, rule), reference_rate=reference_rate)
+        settings = cls(rule, _checked_options(options, rule))
         settings._check_rule_against_options()
         return settings
 
@@ -79,6 +78,11 @@ class Settings:
             return own  # Their inner optimizers have the options.
         own_names = fields.annotations(rule_class)
         return own + [name for name in fields.varying(Options) if name not in own_names]
+
+    def has_schedule(self) -> bool:
+        """Whether the rate follows a schedule, or the rule's own over `total_steps`."""
+        rate = getattr(self.rule, RATE, None)
+        return is_step_function(rate) or bool(getattr(self.rule, "total_steps", 0))
 
     # Selectors
 
@@ -124,8 +128,9 @@ class Settings:
     def all_overrides(self) -> list[Override]:
         return [each for listed in self.overrides_by_argument().values() for each in listed]
 
-    def overrides_rate(self) -> bool:
-        return any(RATE in override.arguments for override in self.options.overrides)
+    def overrides_rate(self, by_number: bool = False) -> bool:
+        rates = [arguments[RATE] for _, arguments in self.options.overrides if RATE in arguments]
+        return any(isinstance(rate, float) or not by_number for rate in rates)
 
     def every_value(self) -> list[Value]:
         """Those of all arguments, and those inside the overrides."""
@@ -137,11 +142,6 @@ def _checked_options(arguments: Config, rule: Rule) -> Options:
     options = Options(**arguments)
     checked = tuple(overrides.checked(rule, *pair) for pair in options.overrides)
     return fields.unchecked_copy(options, overrides=checked)
-
-
-def reference_for(rate: Varying) -> float:
-    """The `reference_rate` of an optimizer that is given this rate together with its overrides."""
-    return float(rate) if isinstance(rate, float) else 0.0
 
 
 def _selector_in(part: Selector | tuple[Selector, Value]) -> Selector:

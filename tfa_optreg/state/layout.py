@@ -28,6 +28,7 @@ class Layout:
         option_arrays: Those that options add.
         packings: How the packed ones among both are packed.
         is_random: Whether it draws random numbers, and so needs a stream of them.
+        only_rounds: Whether it draws them only to round its weight.
     """
 
     dtype: str
@@ -35,6 +36,7 @@ class Layout:
     option_arrays: dict[str, PlannedArray]
     packings: tuple[Packing, ...] = ()
     is_random: bool = False
+    only_rounds: bool = False
     is_float8_scale: bool = False
     row_slots: frozenset[str] = frozenset()
     ambiguous_slots: tuple[str, ...] = ()
@@ -78,6 +80,7 @@ def layout_of(variable: Variable, treatment: Treatment) -> Layout:
         option_arrays,
         packings,
         is_random=bool(packings or formula.rounds_at_random or has_seed),
+        only_rounds=formula.rounds_at_random and not (packings or has_seed),
         row_slots=frozenset(rule_arrays.keys() - without_rows),
         ambiguous_slots=tuple(slot.name for slot in slots if _is_ambiguous(slot, shape)),
         weight_copies=tuple(name for name in all_arrays if all_arrays[name].initial == "weight"),

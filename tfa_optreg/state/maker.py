@@ -41,7 +41,10 @@ class Maker:
             # No variable joins a graph late, so there the optimizer's count serves them all.
             if not self._runtime.in_v1_graph():
                 slots[OWN_COUNT] = self._make(OWN_COUNT, 0, (), counter_dtype, variable)
-            if layout.is_random:
+            if layout.only_rounds and self._runtime.in_v1_graph():  # A constant, for that reason.
+                stream = self._new_stream(path)
+                slots[RANDOM_STREAM] = self._runtime.backend().read(stream, counter_dtype)
+            elif layout.is_random:
                 stream = self._new_stream(path)
                 slots[RANDOM_STREAM] = self._make(
                     RANDOM_STREAM, stream, (), counter_dtype, variable

@@ -181,7 +181,8 @@ class Store:
             for name, slot in slots.items():
                 purpose = Purpose.TALLY if name in TALLIES else Purpose.SLOT
                 listed = StateVariable(purpose, name, slot, record.variable)
-                by_name.setdefault(name, []).append(listed)
+                if is_variable(slot):  # In a v1 graph, a random stream may be a constant.
+                    by_name.setdefault(name, []).append(listed)
         found = [listed for of_one_name in by_name.values() for listed in of_one_name]
         for name, variable in self._shared.items():
             purpose = Purpose.TALLY if name == SKIPS_IN_A_ROW else Purpose.SLOT

@@ -30,7 +30,8 @@ def after(update: Task, step: Step, numbers: Numbers) -> tuple[Task, Numbers]:
     Its operands come from `with_average_among_slots`.
     """
     rule = _average_rule(step)
-    own_numbers = {_OWN + name: value for name, value in constant_numbers(rule).items()}
+    of_average = constant_numbers(rule) | {"step": numbers["done"] + 1}
+    own_numbers = {_OWN + name: value for name, value in of_average.items()}
     return _UpdateAndAverage(update, Formula(rule)), numbers | own_numbers
 
 
@@ -52,7 +53,7 @@ class _UpdateAndAverage:
 
         own_names = [name for name in inputs.numbers if name.startswith(_OWN)]
         numbers = {name.removeprefix(_OWN): inputs.numbers[name] for name in own_names}
-        numbers |= {"step": inputs.numbers["step"], "done": inputs.numbers["done"] + 1}
+        numbers["done"] = inputs.numbers["done"] + 1
         averaged = tasks.follow(self.average, Inputs(updated.weight, None, old_average, numbers))
         slots = {**updated.slots, EMA: averaged.slots["average"]}
         return updated._replace(weight=averaged.weight, slots=slots)

@@ -19,7 +19,7 @@ from tfa_optreg.transforms.base import Transform, has_hook
 #   each argument's name   its present value, for those that may vary and for a rule's constants
 #   "shared/" and a name   a shared slot's value
 #   "clipvalue", "clipnorm", "seed"   those options
-#   "step"            the number of the optimizer's step, from 1
+#   "step"            the number of the optimizer's step, from 1, since its schedule last began
 #   "done"            how many steps the variable has counted so far. During an update that is one
 #                     less than its step, and for a wrapper's rule it includes the inner step.
 #                     `perform` puts the variable's own count here, if it has one.

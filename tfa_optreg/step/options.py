@@ -35,7 +35,7 @@ class Options(fields.Checked):
             row warn.
         state_dtype: "bfloat16" or "int8" stores the slots in fewer bits.
         stochastic_rounding: Rounds float16 and bfloat16 weights at random, so that small steps
-            add up.
+            add up. False rounds them to the nearest value.
         seed: Sets the random numbers of `state_dtype` and `stochastic_rounding`.
         jit_compile: False turns off all compiling. "native" lets your own `tf.function` use native
             loops too, and its graph then runs only in this process.
@@ -60,7 +60,7 @@ class Options(fields.Checked):
     skip_nonfinite: bool = False
     max_consecutive_skips: Period | None = None
     state_dtype: Annotated[str, Dtype(("float32", "bfloat16", "int8"))] | None = None
-    stochastic_rounding: bool = False
+    stochastic_rounding: bool = True
     seed: int = 0
     jit_compile: Annotated[bool | Literal["native"], FlagOr("native")] = True
     gradient_accumulation_steps: Period | None = None

@@ -17,7 +17,7 @@ def update(step: Step, operands: Sequence[Operand], numbers: Numbers) -> Numbers
     sums = step.summed(tasks.measure, operands, numbers) if defines(step.rule, "measure") else {}
     arrays = step.backend.as_arrays(numbers, step.dtype)
     rule = Formula(step.rule).bind(arrays)
-    changed = rule.update_shared(sums, _values(step, arrays), arrays["step"])
+    changed = rule.update_shared(sums, _values(step, arrays), arrays["done"] + 1)
     for name, value in changed.items():
         slot = step.shared[name]
         step.backend.assign(slot, ops.cast(value, ops.dtype(slot)))

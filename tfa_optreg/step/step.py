@@ -17,7 +17,14 @@ from tfa_optreg.step.options import Options
 from tfa_optreg.step.perform import SHARED
 from tfa_optreg.step.slots import OWN_COUNT
 from tfa_optreg.step.tasks import Sums, Task
-from tfa_optreg.step.varying import current, decayed_rate
+from tfa_optreg.step.varying import (
+    RATE_SCALE,
+    SCHEDULE_START,
+    current,
+    decayed_rate,
+    scaled_rate,
+    since_start,
+)
 
 Further = ParamSpec("Further")
 
@@ -30,6 +37,7 @@ class Step:
         arguments: Those that may vary, in any form that `varying.current` takes.
         count: The optimizer's count of its steps.
         shared: The rule's shared slots, and the options' counters.
+        steering: The variables for `RATE_SCALE` and `SCHEDULE_START`, if there is a schedule.
         ema_copies_first: See `KerasAverage`.
         metric_totals: The variables of `metrics.TOTALS`, or none if the step is not measured.
     """
@@ -42,6 +50,7 @@ class Step:
     operands: Sequence[Operand]
     count: Variable
     shared: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
+    steering: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
     ema_copies_first: bool = True
     metric_totals: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
 
@@ -69,9 +78,12 @@ class Step:
     def numbers(self, step: Array) -> Numbers:
         """The scalars that tasks get at a step, which counts from 1."""
         done = _steps_before(step)
+        scheduled = since_start(done, self.steering.get(SCHEDULE_START), self.backend)
+        if scheduled is not done:
+            step = step - done + scheduled
         numbers = constant_numbers(self.rule)
         for name, value in self.arguments.items():
-            numbers[name] = self._current(name, value, done)
+            numbers[name] = self._current(name, value, scheduled)
         for slot in self.rule.shared_slots():
             numbers[SHARED + slot.name] = self.backend.read(self.shared[slot.name])
         if self.options.clipvalue:
@@ -105,7 +117,10 @@ class Step:
 
     def _current(self, name: str, value: Varying, done: Array) -> Array:
         number = current(value, done, self.backend, self.dtype)
-        return decayed_rate(number, self.options.decay, done) if name == "learning_rate" else number
+        if name != "learning_rate":
+            return number
+        rate = scaled_rate(number, self.steering.get(RATE_SCALE), self.backend)
+        return decayed_rate(rate, self.options.decay, done)
 
     def own_counts(self, operands: Sequence[Operand], otherwise: Array) -> Array:
         """Each operand's own count, as a vector. In a v1 graph they have none."""

@@ -10,6 +10,11 @@ from tfa_optreg.step.backends.base import Backend
 # What a change variable holds for a change to 0, since 0 there means no change.
 CHANGED_TO_ZERO = -1.0
 
+# The change variables that steer a schedule: a callback's factor on the rate, and the count at
+# which the schedule last began.
+RATE_SCALE = "rate_scale"
+SCHEDULE_START = "schedule_start"
+
 
 class Adjustable(NamedTuple):
     """An argument as it was given, and a variable through which a traced step learns of a change.
@@ -30,6 +35,21 @@ def current(value: Varying | Adjustable, iterations: Array, backend: Backend, dt
     if is_function(value):
         value = backend.result_of(value, iterations)
     return backend.scalar(value, dtype)
+
+
+def since_start(iterations: Array, start: Variable | None, backend: Backend) -> Array:
+    """The count that schedules follow. `start` is the variable for `SCHEDULE_START`, if any."""
+    if start is None:
+        return iterations
+    earlier = ops.cast(backend.scalar(start), ops.dtype(iterations))
+    return ops.where(iterations >= earlier, iterations - earlier, iterations)
+
+
+def scaled_rate(rate: Array, scale: Variable | None, backend: Backend) -> Array:
+    """`scale` is the variable for `RATE_SCALE`, if any."""
+    if scale is None:
+        return rate
+    return rate * current(Adjustable(1.0, scale), None, backend, ops.dtype(rate))
 
 
 def decayed_rate(rate: Array, decay: float, iterations: Array) -> Array:

@@ -7,13 +7,20 @@ from tfa_optreg.interfaces.host import NewVariable
 from tfa_optreg.protocols import Variable
 from tfa_optreg.step import tasks
 from tfa_optreg.step.tasks import Task
-from tfa_optreg.steppers import replicas
+from tfa_optreg.steppers import outside_changes, replicas
 from tfa_optreg.steppers.base import Stepper
 
 
 def schedule_free(root: Stepper) -> list[Stepper]:
     """The steppers whose rule trains at one point and evaluates at another."""
     return [stepper for stepper in root.steppers() if stepper.rule_defines("for_training")]
+
+
+def is_at_evaluation_point(root: Stepper) -> bool:
+    """False if it cannot be told, as for a user's own rule. All variables switch together."""
+    records = [record for stepper in schedule_free(root) for record in stepper.state.trained()[:1]]
+    flags = [record.slots.get("evaluating") for record in records]
+    return all(flag is not None and root.runtime.peek(flag) for flag in flags)
 
 
 def to_training_point(root: Stepper) -> None:
@@ -30,7 +37,8 @@ def _switch(root: Stepper, task: Task, variables: Sequence[Variable] | None) -> 
     for stepper in schedule_free(root):
         records = stepper.state.trained(variables)
         if records:
-            replicas.run_task(stepper, task, records)
+            with outside_changes.own_move(root):
+                replicas.run_task(stepper, task, records)
 
 
 def ema_in_order(root: Stepper) -> list[Variable]:

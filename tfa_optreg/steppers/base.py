@@ -15,12 +15,13 @@ from tfa_optreg.protocols import (
     Value,
     Variable,
     Varying,
+    is_function,
     is_schedule,
     is_variable,
 )
 from tfa_optreg.rules.base import defines
 from tfa_optreg.rules.traits import traits_of
-from tfa_optreg.selectors import Selector, VariablePath, asks_for_anatomy, flattened
+from tfa_optreg.selectors import Selector, VariablePath, asks_for_anatomy, flattened, is_pattern
 from tfa_optreg.settings import doubts
 from tfa_optreg.settings.live import LiveArguments
 from tfa_optreg.settings.saved_selectors import Resolver
@@ -44,6 +45,7 @@ class Stepper(Node):
         has_stepped: Whether a step has run or been traced. After that, an argument can change
             only through its variable.
         is_inner: Whether another of our optimizers holds this one.
+        has_news: Whether it has met variables or a model since `requests` last checked it.
         metric_totals: The variables in which steps are measured, while they are.
     """
 
@@ -60,6 +62,7 @@ class Stepper(Node):
         self.surroundings = Surroundings(host)
         self.has_stepped = False
         self.is_inner = False
+        self.has_news = False
         self.metric_totals: dict[str, Variable] = {}
         self.compiled_code: CompiledCode = {}
         self._optimizer: weakref.ref[Optimizer] | None = None  # Weak, because it holds us.
@@ -155,19 +158,13 @@ class Stepper(Node):
     def clipping_limits(self) -> Config:
         return {name: getattr(self.settings.options, name) for name in CLIPPING}
 
-    def useless_selectors(self) -> list[str]:
-        """A message for each of its own selectors that has no effect on the known variables."""
-        if not self.selectors() and not self.settings.options.transforms:
-            return []
-        model = self.surroundings.model()
-        in_model = [] if model is None else list(filter(is_variable, model.weights))
-        paths = self.paths([*self.state.unretired_variables(), *in_model])
-        return list(self._doubts_about_selectors(paths, has_all_weights=bool(in_model)))
+    def choices(self) -> list[doubts.Choice]:
+        """Its selectors, in the units that must each choose something."""
+        return doubts.choices_in(self.settings)
 
-    def _doubts_about_selectors(
-        self, paths: Sequence[VariablePath], has_all_weights: bool
-    ) -> Iterable[str]:
-        return doubts.useless_selectors(self.settings, paths, has_all_weights)
+    def further_doubts(self, paths: Sequence[VariablePath]) -> Iterable[doubts.Doubt]:
+        """What else than an empty choice keeps its arguments from acting on these variables."""
+        return doubts.idle_arguments(self.settings, paths)
 
     def known_variables(self, more: Iterable[Variable] = ()) -> list[Variable]:
         met = [*self.state.unretired_variables(), *more]
@@ -228,11 +225,16 @@ class Stepper(Node):
         """What must be done about new variables before anything is made for them."""
         for variable in new:
             _check_trainable(variable)
-        if self.surroundings.saved_paths().paths:
-            self._resolve_selectors(self.surroundings.take_resolver(self.known_variables(new)))
+        saved = self.surroundings.saved_paths()
+        if saved.paths or saved.predates_paths:
+            resolver = self.surroundings.take_resolver(self.known_variables(new))
+            self._resolve_selectors(resolver)
+            if resolver.has_checked_selectors():
+                self.surroundings.accepted = list(flattened(self.selectors()))
         seems_reused = are_all_new and self.has_stepped and not self.is_inner
         if seems_reused:
-            self._warn_of_reuse()
+            self._check_reuse()
+        self.has_news = True
 
     def _make_slots(self, new: Sequence[Variable]) -> None:
         self.reread_model()  # The new variables may be those of a new head.
@@ -242,31 +244,66 @@ class Stepper(Node):
         self.state.make_shared(settings.rule, settings.options)
 
     def reread_model(self) -> None:
-        """Treats each known variable as what it is in the present model, if its slots allow."""
+        """Treats each known variable as what it is in the present model."""
         model = self.surroundings.built_model()
-        if model is None or self.state.is_empty() or not self._needs_anatomy(self.selectors()):
+        if model is None or self.state.is_empty():
+            return
+        selectors = self.selectors()
+        if not self._needs_anatomy(selectors) and not any(map(is_pattern, flattened(selectors))):
             return
         variables = list(filter(self.state.has, filter(is_variable, self.host.weights_of(model))))
-        misjudged = []
+        misjudged = self._treat_anew(variables)
+        self.has_news = True
+        if misjudged:
+            self._make_paths_unique()
+            warnings.warn(
+                f"This {self.kind} was built before it knew this model, and had the wrong slots "
+                f"for {misjudged[:5]}. Their state starts afresh.",
+                stacklevel=2,
+            )
+
+    def follow_defaults(self, are_former: bool) -> bool:
+        """Gives the tree the defaults that a saved run had, and says whether that is a change.
+
+        After the first step it is too late, because a traced step would not follow.
+        """
+        if self.has_stepped or self.surroundings.has_former_defaults == are_former:
+            return False
+        for stepper in self.steppers():
+            stepper.surroundings.has_former_defaults = are_former
+            stepper._treat_anew(stepper.state.variables())
+        self._make_paths_unique()
+        return True
+
+    def _treat_anew(self, variables: Sequence[Variable]) -> list[str]:
+        """Gives the paths of those that needed other slots."""
+        remade = []
         for variable, path in zip(variables, self.paths(variables), strict=True):
             treatment = treatment_of(variable, path, self.settings)
             if self.state.has_slots_for(variable, treatment):
                 self.state.set_treatment(variable, treatment)
             else:
-                misjudged.append(str(path))
-        if misjudged:
-            self.warn_once(
-                "roles",
-                f"This {self.kind} was built before it knew this model, and has the wrong slots "
-                f"for {misjudged[:5]}, which are trained as before. Make a new optimizer.",
-            )
+                self.state.add(variable, path, treatment)
+                remade.append(str(path))
+        return remade
 
     def put_in_order(self, variables: Sequence[Variable]) -> None:
         """Keras 3 hands over gradients in the order of the latest build, if that had them all."""
         if len(variables) == len(self.state.unretired_variables()):
             self.state.put_first(variables)
 
-    def _warn_of_reuse(self) -> None:
+    def _check_reuse(self) -> None:
+        """Raises if a model that has come after the first step would inherit another's run."""
+        model = self.surroundings.model()
+        weights = [] if model is None else self.host.weights_so_far(model)
+        is_new_run = self.surroundings.has_late_model and not any(map(self.state.has, weights))
+        carries_on = any(map(_carries_run_on, self.tree()))
+        if is_new_run and carries_on and self.runtime.peek(self.iterations) != 0:
+            raise ValueError(
+                f"This {self.kind} has trained another model, whose schedule or step size would "
+                "carry on in this one. Make a new optimizer, or call reset_state(). If the models "
+                "are to share one run, compile them all before the first step."
+            )
         self.warn_once(
             "reuse",
             f"This {self.kind} has trained none of these variables, so it seems to be reused for "
@@ -314,6 +351,15 @@ class Stepper(Node):
         for listed in state_variables:
             if listed.purpose in (Purpose.COUNT, Purpose.SLOT, Purpose.TALLY):
                 self.state.reset(listed.variable)
+
+
+def _carries_run_on(node: Node) -> bool:
+    """Whether its earlier steps bear on how it steps a new variable."""
+    if node.inners:
+        return False
+    has_shared_slots = isinstance(node, Stepper) and bool(node.settings.rule.shared_slots())
+    has_schedule = is_function(node.given_rate()) or bool(node.rate_schedule_arguments())
+    return has_shared_slots or has_schedule
 
 
 def _check_trainable(variable: Variable) -> None:

@@ -14,7 +14,7 @@ def of_arguments(stepper: Stepper) -> Config:
     values = {name: stepper.arguments.present(name) for name in settings.values()}
     if settings.undecayed:
         values[saved_selectors.UNDECAYED] = settings.undecayed
-    if settings.overrides_rate() and settings.reference_rate != editing.present_reference(stepper):
+    if settings.overrides_rate() and settings.reference_rate != editing.present_number(stepper):
         values[saved_selectors.REFERENCE_RATE] = settings.reference_rate
     paths = stepper.paths(known) if known else []
     config = {name: saved_selectors.to_config(value, paths) for name, value in values.items()}

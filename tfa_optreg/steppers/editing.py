@@ -10,9 +10,10 @@ from tfa_optreg.protocols import Op, Value
 from tfa_optreg.settings import doubts
 from tfa_optreg.settings.live import AssignableFloat, as_typed
 from tfa_optreg.settings.overrides import Override
-from tfa_optreg.settings.settings import RATE, Settings, reference_for
+from tfa_optreg.settings.settings import RATE, Settings
 from tfa_optreg.settings.treatments import treatment_of
 from tfa_optreg.step.slots import option_counters
+from tfa_optreg.steppers import schedules
 from tfa_optreg.steppers.base import Stepper
 
 
@@ -40,7 +41,10 @@ def change(stepper: Stepper, name: str, given: Value) -> Op:
     settings = stepper.settings.replaced(**{name: given})
     present = stepper.arguments.present(name)
     if name == "overrides":  # Their rates are meant for the optimizer's present one.
-        settings = dataclasses.replace(settings, reference_rate=present_reference(stepper))
+        number = present_number(stepper)
+        rate = stepper.given_rate() if number is None else number
+        reference = schedules.reference_rate(stepper.runtime, settings, rate)
+        settings = dataclasses.replace(settings, reference_rate=reference)
         present = present_overrides(stepper)
     value = settings.values()[name]
     if _is_same(present, value):
@@ -81,12 +85,13 @@ def renew_treatments(stepper: Stepper) -> None:
         stepper.state.set_treatment(variable, treatment_of(variable, path, stepper.settings))
 
 
-def present_reference(stepper: Stepper) -> float:
-    """The `reference_rate` that a new optimizer with the present rate would have."""
+def present_number(stepper: Stepper) -> float | None:
+    """The rate as it is now, or None if that is a schedule, a callable or the user's variable."""
     rate = stepper.given_rate()
-    is_in_our_variable = stepper.arguments.is_held(RATE) and not isinstance(rate, float)
-    if not is_in_our_variable:
-        return reference_for(rate)
+    if isinstance(rate, float):
+        return float(rate)
+    if not stepper.arguments.is_held(RATE):
+        return None
     value = stepper.runtime.peek(rate)
     if value is None:  # It cannot be read in a graph.
         return float(stepper.settings.values()[RATE])
@@ -96,9 +101,11 @@ def present_reference(stepper: Stepper) -> float:
 def present_overrides(stepper: Stepper) -> tuple[Override, ...]:
     """With each rate that is a number as it is now, in proportion to the optimizer's."""
     settings = stepper.settings
-    if not settings.reference_rate or not settings.overrides_rate():
+    follows = settings.reference_rate and settings.overrides_rate()
+    number = present_number(stepper) if follows else None
+    if number is None:
         return tuple(settings.options.overrides)
-    proportion = present_reference(stepper) / settings.reference_rate
+    proportion = number / settings.reference_rate
     found = []
     for selector, arguments in settings.options.overrides:
         if isinstance(arguments.get(RATE), float):

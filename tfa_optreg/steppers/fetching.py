@@ -10,7 +10,7 @@ from tfa_optreg.step.backends.branch_inputs import BranchInputs
 from tfa_optreg.step.engines import torch_table
 from tfa_optreg.step.operand import widest
 from tfa_optreg.step.slots import ACCUMULATED_ROWS, OWN_COUNT
-from tfa_optreg.step.varying import Adjustable
+from tfa_optreg.step.varying import SCHEDULE_START, Adjustable, since_start
 from tfa_optreg.steppers.base import Stepper
 
 
@@ -23,9 +23,11 @@ def ahead(root: Stepper, gradients: Sequence[Gradient]) -> Scope:
     functions = []
     for stepper in steppers:
         variables += _state_to_branch_on(stepper)
+        steering = stepper.arguments.steering()
+        variables += steering.values()
         for value in _varying_values(stepper):
             if is_function(value):
-                functions.append((value, stepper.iterations))
+                functions.append((value, _scheduled_steps(stepper, steering.get(SCHEDULE_START))))
             else:
                 variables.append(value)
     skips = any(stepper.settings.options.skip_nonfinite for stepper in steppers)
@@ -44,6 +46,11 @@ def _branches(root: Stepper) -> bool:
     if any(traits_of(maths).branching_slots for maths in (rule, *options.transforms)):
         return True
     return any(record.layout.weight_copies for record in root.state.records())
+
+
+def _scheduled_steps(stepper: Stepper, start: Variable | None) -> Variable:
+    backend = stepper.runtime.backend()
+    return since_start(backend.read(stepper.iterations), start, backend)
 
 
 def _state_to_branch_on(stepper: Stepper) -> list[Variable]:

@@ -1,22 +1,20 @@
 """The stepper that gives each group of variables an optimizer of its own."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from tfa_optreg.checks import InRange
 from tfa_optreg.interfaces.host import Host, StepRequest
 from tfa_optreg.interfaces.runtime import ReplicaView
 from tfa_optreg.paths import path_of
-from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable
-from tfa_optreg.selectors import Selector, VariablePath
+from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable, Varying, is_variable
+from tfa_optreg.selectors import ROLE_SELECTORS, Selector, VariablePath, flattened
 from tfa_optreg.settings import doubts, saved_selectors
 from tfa_optreg.settings.live import AssignableFloat
 from tfa_optreg.settings.saved_selectors import Resolver
 from tfa_optreg.settings.settings import RATE, Settings
 from tfa_optreg.step import clipping, metrics, wrapping
 from tfa_optreg.step.operand import without_scales
-from tfa_optreg.step.varying import current
 from tfa_optreg.steppers import editing, fetching, replicas, requests
 from tfa_optreg.steppers.membership import Membership
 from tfa_optreg.steppers.node import Inner
@@ -24,7 +22,11 @@ from tfa_optreg.steppers.outer import OuterStepper
 
 
 class GroupStepper(OuterStepper):
-    """Group `i` is trained by `inners[i]`."""
+    """Group `i` is trained by `inners[i]`.
+
+    Args:
+        rate_shares: The proportions of the groups' rates, for as long as all of those are 0.
+    """
 
     def __init__(
         self,
@@ -33,17 +35,17 @@ class GroupStepper(OuterStepper):
         name: str,
         inners: Sequence[Inner],
         membership: Membership,
+        rate_shares: Sequence[float],
     ) -> None:
         super().__init__(settings, host, name, inners)
         self._membership = membership
-        self._rate_proportions = [1.0] * len(inners)
+        self._rate_shares = list(rate_shares)
+        self._note_rate_shares([self._number(inner.node.given_rate()) for inner in inners])
 
     # Stepping
 
     def apply(self, request: StepRequest) -> Op:
         request = requests.checked(self, request)
-        if not self.has_stepped:
-            self._warn_of_empty_groups()
         if self.settings.options.global_clipnorm or self.metric_totals:
             request = request._replace(gradients=self._measured_and_clipped(request))
         inner_steps = [functools.partial(self._step_inner, *pair) for pair in self._split(request)]
@@ -123,12 +125,17 @@ class GroupStepper(OuterStepper):
     def _resolve_selectors(self, resolver: Resolver) -> None:
         groups = self._membership.selectors
         self._membership.selectors = [list(map(resolver.resolve, group)) for group in groups]
+        has_role = any(selector in ROLE_SELECTORS for selector in flattened(self.selectors()))
+        if has_role:  # It may have chosen other variables when the config was saved.
+            for group, paths in enumerate(self._membership.saved_members):
+                members = resolver.variables_at(paths)
+                self._membership.join(members, [group] * len(members))
 
-    def _doubts_about_selectors(
-        self, paths: Sequence[VariablePath], has_all_weights: bool
-    ) -> Iterator[str]:
-        for group, selectors in enumerate(self._membership.selectors):
-            yield from doubts.unmatched(f"group {group}", selectors, paths, has_all_weights)
+    def choices(self) -> list[doubts.Choice]:
+        return self._membership.choices(knows_model=self.surroundings.model() is not None)
+
+    def further_doubts(self, paths: Sequence[VariablePath]) -> Iterator[doubts.Doubt]:
+        return self._membership.misplaced(paths)
 
     def _member_paths(self) -> list[list[str]]:
         """The paths of each group's known variables. A config has those before it has variables."""
@@ -142,15 +149,6 @@ class GroupStepper(OuterStepper):
                 by_group[group].append(path_of(variable))
         return by_group
 
-    def _warn_of_empty_groups(self) -> None:
-        default = self._membership.default
-        if default is None:  # A mistyped pattern has then left variables in no group, which raises.
-            return
-        for group, paths in enumerate(self._member_paths()):
-            if group != default and not paths:
-                message = f"Group {group} of this MultiOptimizer matches no variable."
-                warnings.warn(message, stacklevel=2)
-
     # Arguments
 
     def config(self) -> Config:
@@ -161,6 +159,7 @@ class GroupStepper(OuterStepper):
             selectors = tuple(self._membership.selectors[group])
             spec["selectors"] = saved_selectors.to_config(selectors, paths)
             spec["is_default"] = group == self._membership.default
+            spec["rate_share"] = self._rate_shares[group]
         own = {"optimizer_specs": specs, "global_clipnorm": self.settings.options.global_clipnorm}
         return own | self.surroundings.paths_for_config(known).as_config()
 
@@ -174,7 +173,7 @@ class GroupStepper(OuterStepper):
 
     def get(self, name: str) -> Value:
         if name == RATE:
-            return AssignableFloat.of(_first_nonzero(self._rates()), self._set_rates)
+            return AssignableFloat.of(self.next_rate(), self._set_rates)
         if name == "optimizer_specs":
             return self._specs()
         if name == "skipped_steps":  # Each group skips steps for itself.
@@ -188,32 +187,39 @@ class GroupStepper(OuterStepper):
         elif name == RATE:
             self._set_rates(value)
         elif value != self.get(name):
-            message = f"{name} has no effect on a MultiOptimizer. Set it on a group's optimizer."
-            warnings.warn(message, stacklevel=2)
+            raise ValueError(
+                f"A MultiOptimizer has no {name} of its own. Set it on a group's optimizer, which "
+                'is optimizer_specs[index]["optimizer"].'
+            )
+
+    def next_rate(self) -> float:
+        return _first_nonzero(self._rates())
 
     def _rates(self) -> list[float]:
-        backend = self.runtime.backend()
-        rates = []
-        for inner in self.inners:
-            count = backend.read(inner.node.iterations)
-            rate = current(inner.optimizer.learning_rate, count, backend, "float32")
-            rates.append(float(self.runtime.numpy(rate)))
-        return rates
+        return [float(self.runtime.numpy(inner.node.next_rate())) for inner in self.inners]
+
+    def _number(self, rate: Varying) -> float:
+        """0 for a rate that is no number, or that cannot be read yet."""
+        if is_variable(rate) and not self.runtime.in_v1_graph():
+            return self.runtime.peek(rate) or 0.0
+        return rate if isinstance(rate, float) else 0.0
+
+    def _note_rate_shares(self, rates: Sequence[float]) -> None:
+        if any(rates):  # Otherwise the earlier proportions hold, as in a warm-up from zero.
+            self._rate_shares = [rate / _first_nonzero(rates) for rate in rates]
 
     def _set_rates(self, value: Value) -> None:
         """Gives the value to the first group whose rate is not 0, and scales all in proportion."""
         value = InRange(0).clean(RATE, value)
-        rates = self._rates()
         for inner in self.inners:
             if not hasattr(inner.optimizer.learning_rate, "assign"):
                 raise TypeError(
                     f"The groups' rates cannot be set, because {inner.node.kind} has a schedule "
                     "or no rate."
                 )
-        if any(rates):  # Otherwise the earlier proportions hold, as in a warm-up from zero.
-            self._rate_proportions = [rate / _first_nonzero(rates) for rate in rates]
-        for inner, proportion in zip(self.inners, self._rate_proportions, strict=True):
-            inner.optimizer.learning_rate = value * proportion
+        self._note_rate_shares(self._rates())
+        for inner, share in zip(self.inners, self._rate_shares, strict=True):
+            inner.optimizer.learning_rate = value * share
 
 
 def _first_nonzero(rates: Sequence[float]) -> float:

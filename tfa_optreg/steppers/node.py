@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.interfaces.runtime import Runtime
+from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Config, Op, Optimizer, Variable, Varying
 from tfa_optreg.state.listing import Purpose, StateVariable
+from tfa_optreg.step.varying import current
 
 # The sections of a tree's state, in their saved order. Any other purpose comes before HYPER.
 _SECTIONS = {Purpose.COUNT: 0, Purpose.RATE: 0, Purpose.SLOT: 1, Purpose.HYPER: 3}
@@ -43,6 +45,10 @@ class Node(abc.ABC):
     def iterations(self) -> Variable:
         """The count of its steps."""
 
+    def present_count(self) -> Array:
+        """A new array, which no later step changes or takes over. It waits for no device."""
+        return self.runtime.backend().read(self.iterations) + 0
+
     @abc.abstractmethod
     def build(self, variables: Sequence[Variable]) -> None:
         """Makes the state of any variable that has none yet."""
@@ -69,6 +75,11 @@ class Node(abc.ABC):
     @abc.abstractmethod
     def given_rate(self) -> Varying:
         """The rate as a number, variable or schedule, or None."""
+
+    def next_rate(self) -> Varying:
+        """What the rate is worth at the coming step, before `decay`."""
+        backend = self.runtime.backend()
+        return current(self.given_rate(), backend.read(self.iterations), backend, "float32")
 
     @abc.abstractmethod
     def rate_decay(self) -> float:

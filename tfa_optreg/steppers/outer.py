@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tfa_optreg.interfaces.host import StepRequest
 from tfa_optreg.protocols import Op, Value, Variable, Varying
+from tfa_optreg.steppers import outside_changes
 from tfa_optreg.steppers.base import Stepper
 from tfa_optreg.steppers.node import Inner
 
@@ -40,12 +41,15 @@ class OuterStepper(Stepper):
         return any(inner.node.has_averages() for inner in self.inners)
 
     def assign_averages(self, variables: Sequence[Variable]) -> Op:
-        for inner, its_variables in self._trained_by_inner(variables):
-            inner.node.assign_averages(its_variables)
+        with outside_changes.own_move(self):
+            for inner, its_variables in self._trained_by_inner(variables):
+                inner.node.assign_averages(its_variables)
 
     def finalize(self, variables: Sequence[Variable]) -> None:
-        for inner, its_variables in self._trained_by_inner(variables):
-            inner.node.finalize(its_variables)
+        may_move = any(inner.node.has_averages() for inner in self.inners)
+        with outside_changes.own_move(self) if may_move else contextlib.nullcontext():
+            for inner, its_variables in self._trained_by_inner(variables):
+                inner.node.finalize(its_variables)
 
     def _trained_by_inner(
         self, variables: Sequence[Variable]

@@ -36,6 +36,7 @@ def steps_for(
             operands=[record.operand(view, gradient) for record, gradient in pairs],
             count=view.copy_of(count),
             shared=view.copies_of(stepper.state.shared()),
+            steering=stepper.arguments.steering(),
             ema_copies_first=stepper.host.ema_copies_first,
             metric_totals=view.copies_of(stepper.metric_totals),
         )

@@ -1,37 +1,70 @@
 """The stepper that applies a rule to gradients."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 
-from tfa_optreg import ops
-from tfa_optreg.checks import clean
+from tfa_optreg.checks import NonNegative, clean
 from tfa_optreg.interfaces.host import StepRequest
-from tfa_optreg.paths import path_of
-from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable, Varying, is_function
+from tfa_optreg.ops import Array
+from tfa_optreg.protocols import (
+    Config,
+    Gradient,
+    Op,
+    Value,
+    Variable,
+    Varying,
+    is_function,
+    is_step_function,
+)
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.selectors import Selection, Selectors
+from tfa_optreg.settings.live import AssignableFloat
 from tfa_optreg.settings.settings import RATE
 from tfa_optreg.state.record import Record
 from tfa_optreg.step import averaging, order, tasks
 from tfa_optreg.step.slots import ACCUMULATED_STEPS, RANDOM_STREAM, SKIPPED_STEPS, SKIPS_IN_A_ROW
-from tfa_optreg.step.varying import current
-from tfa_optreg.steppers import configs, editing, fetching, replicas, requests
+from tfa_optreg.step.varying import RATE_SCALE, SCHEDULE_START, current, scaled_rate, since_start
+from tfa_optreg.steppers import (
+    configs,
+    editing,
+    fetching,
+    outside_changes,
+    replicas,
+    requests,
+    schedules,
+)
 from tfa_optreg.steppers.base import Stepper
+
+_CALLS_BETWEEN_LOOKS = 32
 
 
 class RuleStepper(Stepper):
+    """The innermost stepper, which has the rate.
+
+    Attributes:
+        is_in_fit: If so, it is a callback that sets the rate, and that scales a schedule.
+        count_at_load: The step count that the latest load has left.
+        count_at_new_rate: That at which the user last set the rate of a run that had begun.
+    """
+
+    is_in_fit = False
+    count_at_load: Array = None
+    count_at_new_rate: Array = None
+    _calls = 0
+    _rate_at_look: float | None = None
+
     # Stepping
 
     def apply(self, request: StepRequest) -> Op:
         request = requests.checked(self, request)
-        if not self.has_stepped:
-            requests.warn_of_useless_selectors(self)
-            self._warn_of_lost_steps(request.variables)
         by_key = self._summed_over_replicas(request)
         records = self._taking_part(by_key, request.only_decayed)
         gradients = [by_key.get(self.runtime.key(record.variable)) for record in records]
         results = []
         with fetching.ahead(self, list(by_key.values())):
+            self.look_at_schedule_if_due()
             for step in replicas.steps_for(self, records, gradients):
                 results.append(order.take_step(step))
         self.has_stepped = True
@@ -70,14 +103,29 @@ class RuleStepper(Stepper):
         decayed = set(map(key, only_decayed))
         return [record.with_formula(decays=key(record.variable) in decayed) for record in records]
 
-    def _warn_of_lost_steps(self, variables: Sequence[Variable]) -> None:
-        narrow = [each for each in variables if ops.dtype(each) in ("float16", "bfloat16")]
-        narrow = [each for each in narrow if self.random_stream_for_rounding(each) is None]
-        if narrow:
+    def look_at_schedule_if_due(self) -> None:
+        """A loop of the user's has no beginning, at which an ended schedule could restart."""
+        is_due = self._calls % _CALLS_BETWEEN_LOOKS == 0 and not self.is_in_fit
+        follows_load = not self.has_stepped and self.count_at_load is not None
+        self._calls += 1
+        if not is_due or not self.settings.has_schedule():
+            return
+        # After a load it looks even from inside a trace, where the framework lets it.
+        with self.runtime.creating() if follows_load else contextlib.nullcontext():
+            if self.runtime.is_eager() and (follows_load or self._has_rate_stood_still()):
+                self.warn_if_schedule_has_ended(schedules.position(self))
+
+    def _has_rate_stood_still(self) -> bool:
+        """Since the last look. The whole schedule is too slow to look at each time."""
+        earlier_rate, self._rate_at_look = self._rate_at_look, float(self.next_rate())
+        return self._rate_at_look in (earlier_rate, 0)
+
+    def warn_if_schedule_has_ended(self, steps: int) -> None:
+        if schedules.has_ended(self, steps):
             self.warn_once(
-                "rounding",
-                f"{path_of(narrow[0])} is {ops.dtype(narrow[0])}, so small steps are rounded away. "
-                "Pass stochastic_rounding=True, or use a mixed policy.",
+                "ended schedule",
+                f"{self.kind} is past the end of its schedule, at a rate too low to learn with. "
+                "Give the recipe or the schedule this run's steps: epochs times batches.",
             )
 
     def random_stream_for_rounding(self, variable: Variable) -> Variable | None:
@@ -106,20 +154,35 @@ class RuleStepper(Stepper):
         if name == RATE and RATE not in self.settings.values():
             return 1.0  # The rule has none, but Keras's callbacks log every optimizer's.
         value = editing.read(self, name)
-        if name == RATE and is_function(value) and self.host.is_new_style:
-            return self.next_rate()  # There, the attribute is a schedule's value, as in Keras.
-        return value
+        if name != RATE or not is_function(value) or not self.host.is_new_style:
+            return value
+        rate = self.next_rate()  # There, the attribute is a schedule's value, as in Keras.
+        if self.is_in_fit and self.runtime.is_eager():  # Keras 2's callbacks assign to it.
+            return AssignableFloat.of(float(rate), functools.partial(self.set, RATE))
+        return rate
 
     def next_rate(self) -> Varying:
-        """What the rate is worth at the coming step."""
-        backend = self.runtime.backend()
-        rate = self.arguments.for_step()[RATE]
-        return current(rate, backend.read(self.iterations), backend, "float32")
+        self.arguments.make_variables()
+        backend, steering = self.runtime.backend(), self.arguments.steering()
+        steps = since_start(backend.scalar(self.iterations), steering.get(SCHEDULE_START), backend)
+        rate = current(self.arguments.for_step().get(RATE, 1.0), steps, backend, "float32")
+        return scaled_rate(rate, steering.get(RATE_SCALE), backend)
 
     def set(self, name: str, value: Value) -> Op:
         if name not in self.settings.values():
             raise AttributeError(f"{self.kind} has no {name.replace('_', ' ')} to set.")
-        return editing.change(self, name, value)
+        is_by_callback = name == RATE and self.is_in_fit and not is_function(value)
+        if is_by_callback and is_step_function(self.given_rate()):
+            return schedules.scale_to(self, clean(RATE, self.runtime.numpy(value), NonNegative))
+        result = editing.change(self, name, value)
+        if name == RATE and self.has_stepped and not self.is_in_fit and self.runtime.is_eager():
+            self.count_at_new_rate = self.present_count()
+        return result
+
+    def is_at(self, count: Array) -> bool:
+        """Whether it has taken no step since it had this count, which may be None."""
+        read = self.runtime.numpy
+        return count is not None and bool(read(count) == read(self.iterations))
 
     def config(self) -> Config:
         return configs.of_arguments(self)
@@ -152,11 +215,12 @@ class RuleStepper(Stepper):
     def assign_averages(self, variables: Sequence[Variable]) -> Op:
         records = self.state.trained(variables)
         result = None
-        if self.rule_defines("for_evaluation"):
-            result = replicas.run_task(self, tasks.to_evaluation, records)
-        if self.settings.options.use_ema:
-            steps = replicas.steps_for(self, replicas.without_scales(records))
-            result = self.runtime.joined([averaging.assign_averages(step) for step in steps])
+        with outside_changes.own_move(self):
+            if self.rule_defines("for_evaluation"):
+                result = replicas.run_task(self, tasks.to_evaluation, records)
+            if self.settings.options.use_ema:
+                steps = replicas.steps_for(self, replicas.without_scales(records))
+                result = self.runtime.joined([averaging.assign_averages(step) for step in steps])
         return result
 
     def finalize(self, variables: Sequence[Variable]) -> None:

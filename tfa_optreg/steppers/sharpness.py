@@ -24,10 +24,12 @@ class SharpnessStepper(WrapperStepper):
         self._ready: set[int | None] = set()
 
     @contextlib.contextmanager
-    def perturbed(self, request: StepRequest, also_kept: Sequence[Variable]) -> Iterator[Array]:
+    def perturbed(
+        self, request: StepRequest, also_kept: Sequence[Variable], at_start: Snapshot | None
+    ) -> Iterator[Array]:
         """A scope for the second pass, after which the weights and `also_kept` are as before.
 
-        It gives the norm of the first pass's gradients.
+        `at_start` is put back for that pass alone. It gives the norm of the first pass's gradients.
         """
         if self.runtime.in_v1_graph() or self.runtime.replicas_share_variables():
             raise NotImplementedError(
@@ -39,6 +41,8 @@ class SharpnessStepper(WrapperStepper):
         kept = [*request.variables, *also_kept]
         snapshot = self.runtime.call_untraced(lambda: Snapshot(self.runtime, kept))
         try:
+            if at_start is not None:
+                self.runtime.call_untraced(at_start.restore)
             yield self.runtime.call_untraced(lambda: self._perturb(request))
         finally:
             self.runtime.call_untraced(snapshot.restore)
@@ -66,8 +70,6 @@ class SharpnessStepper(WrapperStepper):
             )
         self._ready.remove(replica)
         request = requests.checked(self, request)
-        if not self.has_stepped:
-            requests.warn_of_useless_selectors(self)
         result = self._step_inner(self._inner, request)
         self.has_stepped = True
         return result

@@ -3,11 +3,18 @@
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 
-from tfa_optreg.anatomy import Anatomy, outside_model
+from tfa_optreg.anatomy import Anatomy, as_formerly_taken, outside_model
 from tfa_optreg.interfaces.host import Host
 from tfa_optreg.paths import path_of
 from tfa_optreg.protocols import Config, Model, Variable, is_variable
-from tfa_optreg.selectors import Selection, Selector, VariablePath, flattened, without_model
+from tfa_optreg.selectors import (
+    Selection,
+    Selector,
+    VariablePath,
+    flattened,
+    is_pattern,
+    without_model,
+)
 from tfa_optreg.settings.saved_selectors import Resolver, SavedPaths
 
 
@@ -16,11 +23,20 @@ class Surroundings:
 
     Attributes:
         model_refused_xla: Whether `jit_compile` is off only because the model was compiled so.
+        accepted: The selectors that are past refusal, because they have been trained with.
+        has_late_model: Whether the latest model was not yet known at the first step.
+        has_former_defaults: Whether it resumes a run in which AdaptiveClip acted on the head, LARS
+            had a ratio of 1 at a norm of 0, adaptive SAM scaled biases, and learned tokens counted
+            as matrices.
     """
 
     def __init__(self, host: Host) -> None:
         self._saved_paths = SavedPaths()
         self.model_refused_xla = False
+        self.accepted: list[Selector] = []
+        self.has_late_model = False
+        self._first_models: weakref.WeakSet[Model] | None = None
+        self.has_former_defaults = False
         self._host = host
         self._runtime = host.runtime
         self._model: weakref.ref[Model] | None = None  # Weak, because the model holds us.
@@ -30,9 +46,19 @@ class Surroundings:
         met = [] if self._model is None else [*self._earlier_models, self._model]
         self._earlier_models = [each for each in met if each() is not None and each() is not model]
         self._model = weakref.ref(model)
+        self.has_late_model = self._first_models is not None and model not in self._first_models
+
+    def note_step(self) -> None:
+        if self._first_models is None:
+            self._first_models = weakref.WeakSet(self.models())
 
     def model(self) -> Model | None:
         return None if self._model is None else self._model()
+
+    def models(self) -> list[Model]:
+        """All that the optimizer serves, with the latest last."""
+        found = [*(reference() for reference in self._earlier_models), self.model()]
+        return [model for model in found if model is not None]
 
     def built_model(self) -> Model | None:
         model = self.model()
@@ -51,7 +77,7 @@ class Surroundings:
         return list(by_key.values())
 
     def paths(
-        self, variables: Sequence[Variable], selectors: Iterable[Selector], reads_model: bool
+        self, variables: Sequence[Variable], selectors: Sequence[Selector], reads_model: bool
     ) -> list[VariablePath]:
         """The variables' paths, ready to be matched against these selectors.
 
@@ -63,15 +89,20 @@ class Surroundings:
         }
         model = self.model()
         in_model = self._anatomies() if reads_model else {}
+        nested = self._nested_paths() if any(map(is_pattern, flattened(selectors))) else {}
         paths = []
         for variable in variables:
             key = self._runtime.key(variable)
             path = without_model(variable)
             path.knows_model = model is not None
+            path.nested = nested.get(key, ())
             if key in in_model:
                 path.anatomy = in_model[key]
             elif path.knows_model:
                 path.anatomy = outside_model(path.anatomy)
+            path.has_former_defaults = self.has_former_defaults
+            if self.has_former_defaults:
+                path.anatomy = as_formerly_taken(path.anatomy)
             path.selections = frozenset(each for each, keys in members.items() if key in keys)
             paths.append(path)
         return paths
@@ -79,10 +110,20 @@ class Surroundings:
     def _anatomies(self) -> dict[Hashable, Anatomy]:
         """One optimizer may serve several models. For what they share, the latest counts."""
         found: dict[Hashable, Anatomy] = {}
-        for model in [*(reference() for reference in self._earlier_models), self.model()]:
-            if model is not None:
-                found |= self._host.anatomy_of(model)
+        for model in self.models():
+            found |= self._host.anatomy_of(model)
         return found
+
+    def _nested_paths(self) -> dict[Hashable, tuple[str, ...]]:
+        found: dict[Hashable, tuple[str, ...]] = {}
+        for model in self.models():
+            for key, paths in self._host.nested_paths(model).items():
+                found[key] = tuple(dict.fromkeys([*found.get(key, ()), *paths]))
+        return found
+
+    def _nested_paths_of(self, variables: Sequence[Variable]) -> tuple[tuple[str, ...], ...]:
+        by_key = self._nested_paths()
+        return tuple(by_key.get(self._runtime.key(variable), ()) for variable in variables)
 
     # Selectors in configs
 
@@ -98,20 +139,21 @@ class Surroundings:
         """The list that a new config's selections refer to."""
         if self._saved_paths.paths:
             return self._saved_paths
-        paths = tuple(map(path_of, known))
-        in_model_order = self.built_model() is not None
+        in_model_order: bool | None = self.built_model() is not None
         if in_model_order and self._host.weights_keep_order:
-            return SavedPaths(paths)  # On such a host, a silent config is read as in model order.
-        return SavedPaths(paths, in_model_order)
+            in_model_order = None  # On such a host, a silent config is read as in model order.
+        paths = tuple(map(path_of, known))
+        nested = self._nested_paths_of(known) if known else ()
+        return SavedPaths(paths, in_model_order, nested, are_checked=bool(self.accepted))
 
     def take_resolver(self, known: Sequence[Variable]) -> Resolver:
         """Gives up the saved paths, for what gives the config's selectors their meaning."""
         saved, self._saved_paths = self._saved_paths, SavedPaths()
         if saved.in_model_order is None and self._host.weights_keep_order:
-            saved = SavedPaths(saved.paths, in_model_order=True)
+            saved = saved._replace(in_model_order=True)
         model = self.built_model()
         automatic_names = None if model is None else self._host.automatic_names(model)
-        return Resolver(saved, known, automatic_names)
+        return Resolver(saved, known, automatic_names, self._nested_paths_of(known))
 
 
 def _selections_in(selectors: Iterable[Selector]) -> list[Selection]:

@@ -1,12 +1,15 @@
 """The stepper that applies a rule after each step of one inner optimizer."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
-from tfa_optreg import fields
+import numpy as np
+
+from tfa_optreg import fields, ops
 from tfa_optreg.interfaces.host import Host, StepRequest
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Config, Op, Value, Variable, Varying
@@ -16,7 +19,16 @@ from tfa_optreg.state.record import Record
 from tfa_optreg.step import tasks, wrapping
 from tfa_optreg.step.slots import RANDOM_STREAM
 from tfa_optreg.step.step import Step
-from tfa_optreg.steppers import averages, configs, editing, fetching, overriding, replicas, requests
+from tfa_optreg.steppers import (
+    averages,
+    configs,
+    editing,
+    fetching,
+    outside_changes,
+    overriding,
+    replicas,
+    requests,
+)
 from tfa_optreg.steppers.base import Stepper
 from tfa_optreg.steppers.node import Inner
 from tfa_optreg.steppers.outer import OuterStepper
@@ -40,13 +52,12 @@ class WrapperStepper(OuterStepper):
         super().__init__(settings, host, name, [inner])
         self._inner = inner
         self._uses_average_op = uses_average_op
+        self._swapped_in: dict[int, tuple[Array, Array]] = {}
 
     # Stepping
 
     def apply(self, request: StepRequest) -> Op:
         request = requests.checked(self, request)
-        if not self.has_stepped:
-            requests.warn_of_useless_selectors(self)
         records = [self.state.record_of(variable) for variable in request.variables]
         step_inner = functools.partial(self._step_inner, self._inner, request)
         with fetching.ahead(self, request.gradients):
@@ -101,11 +112,29 @@ class WrapperStepper(OuterStepper):
         # A schedule-free rule inside then takes the weights to be final, and leaves them alone.
         averages.to_evaluation_point(self, variables)
         records = self._for_own_rule(self.state.trained(variables))
-        return replicas.run_task(self, tasks.to_evaluation, records)
+        with outside_changes.own_move(self):
+            return replicas.run_task(self, tasks.to_evaluation, records)
 
     def swap_with_averages(self) -> Op:
         records = self._for_own_rule(self.state.trained())
-        return replicas.run_task(self, tasks.swap_with_average, records)
+        with outside_changes.own_move(self), self._undoing_rounding(records):
+            return replicas.run_task(self, tasks.swap_with_average, records)
+
+    @contextlib.contextmanager
+    def _undoing_rounding(self, records: Sequence[Record]) -> Iterator[None]:
+        """A 16-bit weight holds its average rounded. The swap back gives the slot its lost bits."""
+        runtime = self.runtime
+        narrow = [each for each in records if ops.dtype(each.variable) != each.layout.dtype]
+        slots = [(each.variable, each.slots["average"]) for each in narrow if runtime.is_eager()]
+        exact = [runtime.numpy(average) for _, average in slots]
+        yield
+        earlier, self._swapped_in = self._swapped_in, {}
+        for (weight, average), value in zip(slots, exact, strict=True):
+            rounded, unrounded = earlier.get(id(average), (None, None))
+            if np.array_equal(rounded, runtime.numpy(average)):
+                runtime.assign(average, unrounded)
+            else:
+                self._swapped_in[id(average)] = (runtime.numpy(weight).astype(value.dtype), value)
 
     # What is the inner optimizer's
 
@@ -118,6 +147,9 @@ class WrapperStepper(OuterStepper):
 
     def given_rate(self) -> Varying:
         return self._inner.node.given_rate()
+
+    def next_rate(self) -> Varying:
+        return self._inner.node.next_rate()
 
     def rate_decay(self) -> float:
         return self._inner.node.rate_decay()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tfa_optreg import hosts, ops
 from tfa_optreg.hosts import holders
 from tfa_optreg.protocols import Model, Optimizer, Variable, is_variable
-from tfa_optreg.steppers import averages
+from tfa_optreg.steppers import averages, outside_changes
 from tfa_optreg.steppers.base import Stepper
 from tfa_optreg.steppers.node import Node
 
@@ -28,10 +28,35 @@ def averaged_weights(model: ModelOrVariables, optimizer: Optimizer | None = None
             "averaged_weights needs eager execution. In a v1 graph, run assign_average_vars."
         )
     weights = _trainable_weights(model)
-    changing = weights + [flag for root in roots for flag in _mode_flags(root)]
+    with _put_back_afterwards(roots, weights):
+        assign_averages(roots, weights)
+        yield
+
+
+@contextlib.contextmanager
+def at_evaluation_point(model: Model) -> Iterator[None]:
+    """A scope in which a model's schedule-free optimizers show their evaluation weights."""
+    roots = [root for root in holders.steppers_of(model) if averages.schedule_free(root)]
+    if not roots or not roots[0].runtime.is_eager():
+        yield
+        return
+    roots[0].host.sync(model)
+    moving = [root for root in roots if not averages.is_at_evaluation_point(root)]
+    weights = [weight for root in moving for weight in root.state.unretired_variables()]
+    with _put_back_afterwards(moving, weights):
+        for root in moving:
+            averages.to_evaluation_point(root)
+        yield
+
+
+@contextlib.contextmanager
+def _put_back_afterwards(roots: Sequence[Node], weights: list[Variable]) -> Iterator[None]:
+    steppers = [root for root in roots if isinstance(root, Stepper)]
+    for root in steppers:
+        outside_changes.notice(root)  # Now, since it may reset the flags that are about to be kept.
+    changing = weights + [flag for root in steppers for flag in _mode_flags(root)]
     values = [roots[0].runtime.numpy(variable) for variable in changing]
     try:
-        assign_averages(roots, weights)
         yield
     finally:
         for variable, value in zip(changing, values, strict=True):
@@ -74,10 +99,8 @@ def _trainable_weights(model: ModelOrVariables) -> list[Variable]:
     return [weight for weight in weights if is_variable(weight)]
 
 
-def _mode_flags(root: Node) -> list[Variable]:
+def _mode_flags(root: Stepper) -> list[Variable]:
     """The scalar slots in which schedule-free rules note at which point each weight is."""
-    if not isinstance(root, Stepper):
-        return []
     state = [each for stepper in averages.schedule_free(root) for each in stepper.state_variables()]
     owned = [listed.variable for listed in state if listed.owner is not None]
     return [variable for variable in owned if not ops.shape(variable)]

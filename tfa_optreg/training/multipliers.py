@@ -1,6 +1,5 @@
 """Multipliers of the rate for fine-tuning."""
 
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -30,17 +29,12 @@ def layerwise_decay(layers: Any, factor: float) -> dict[Hashable, float]:
 
 
 def _levels_of(model: Model) -> list[Hashable]:
-    host = hosts.of_model(model)
-    if model.built:
-        return [_as_key(holders) for holders in holders_by_depth(host, model)]
-    levels = _listed_levels(model)
-    if any(len(host.layers(level)) > 1 for level in levels):
-        warnings.warn(
-            "The model is not built, so its blocks cannot be found, and each of model.layers is "
-            "one level. Build it, or call it on some data, before layerwise_decay.",
-            stacklevel=3,
+    if not model.built:
+        raise ValueError(
+            "The model is not built, so its levels cannot be found. Build it, or call it on some "
+            "data, before layerwise_decay. Or list the levels yourself."
         )
-    return levels
+    return [_as_key(holders) for holders in holders_by_depth(hosts.of_model(model), model)]
 
 
 def _as_key(holders: list[Any]) -> Hashable:

@@ -1,20 +1,15 @@
 """An optimizer for the range test, in which nothing but the test changes the rate."""
 
-import numpy as np
-
 from tfa_optreg import hosts
 from tfa_optreg.hosts import copies, holders, serialization
 from tfa_optreg.hosts.internals import blueprint_of, is_ours
 from tfa_optreg.interfaces.host import Host
-from tfa_optreg.protocols import Config, Optimizer, Varying, is_function, takes_step
+from tfa_optreg.protocols import Config, Optimizer, Varying
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.settings.overrides import MULTIPLIER
 from tfa_optreg.settings.saved_selectors import REFERENCE_RATE
 from tfa_optreg.settings.settings import RATE
-from tfa_optreg.step import varying
-
-# Close enough together to find the top of a warm-up of any length.
-_PROBED_STEPS = np.unique(np.geomspace(1, 1e6, 240).astype(int)) - 1
+from tfa_optreg.steppers import schedules
 
 
 def with_peak_rates(optimizer: Optimizer) -> Optimizer:
@@ -70,18 +65,4 @@ def _own_schedule_arguments(optimizer: Optimizer) -> tuple[str, ...]:
 
 def _peak(host: Host, rate: Varying) -> float:
     """The highest value of a number, a variable, a callable, a schedule or a schedule's config."""
-    rate = serialization.decode(host, RATE, rate)
-    backend = host.runtime.backend()
-
-    def value_at(step: int) -> float:
-        value = varying.current(rate, backend.read(step, "int32"), backend, "float32")
-        return float(host.runtime.numpy(value))
-
-    values = [value_at(0)]
-    if is_function(rate) and takes_step(rate):
-        for step in _PROBED_STEPS[1:]:
-            try:
-                values.append(value_at(int(step)))
-            except Exception:
-                break  # A schedule that looks its values up in a list ends with the planned run.
-    return float(np.nanmax(values))
+    return schedules.peak(host.runtime, serialization.decode(host, RATE, rate))

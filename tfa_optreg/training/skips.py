@@ -1,16 +1,246 @@
-"""The alarms about skipped steps that a step cannot sound itself."""
+"""What a step that is skipped cannot do itself: undo its forward pass, and sound alarms."""
 
-import warnings
-
-import numpy as np
+import contextlib
+import dataclasses
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 from tfa_optreg import hosts, ops
-from tfa_optreg.hosts import holders
-from tfa_optreg.paths import path_of
-from tfa_optreg.protocols import Model
+from tfa_optreg.hosts import holders, keras_training, patches
+from tfa_optreg.hosts.autograph import unconverted
+from tfa_optreg.hosts.internals import is_ours, stepper_of
+from tfa_optreg.hosts.keras_host import ApiOptimizer, KerasHost
+from tfa_optreg.ops import Array
+from tfa_optreg.protocols import Model, Value, Variable
 from tfa_optreg.step import skipping
 from tfa_optreg.step.backends.base import sound_alarm
-from tfa_optreg.steppers.rule import RuleStepper
+from tfa_optreg.step.slots import SKIPPED_STEPS, SKIPS_IN_A_ROW
+from tfa_optreg.steppers import replicas
+from tfa_optreg.steppers.rule import RuleStepper, rule_steppers
+from tfa_optreg.steppers.sharpness import sharpness_in
+from tfa_optreg.steppers.snapshots import are_spoiled
+from tfa_optreg.training import forward
+
+Method: TypeAlias = Callable[..., Any]
+
+# The patches act on these alone: the models that skip, and each one's `optimizer`.
+_models: weakref.WeakSet[Model] = weakref.WeakSet()
+_optimizers: weakref.WeakKeyDictionary[ApiOptimizer, weakref.ref[Model]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+# Undoing the forward pass
+
+
+def guard(model: Model) -> None:
+    """Has a skipped batch leave the model as it was. It also watches the passes for a SAM."""
+    skips = bool(_skipping(model))
+    has_sam = any(map(sharpness_in, holders.steppers_of(model)))
+    if not (skips or has_sam):
+        _models.discard(model)
+        forward.forget(model)
+        return
+    host = hosts.of_model(model)
+    is_stateless = host.runtime.needs_listed_state
+    if not is_stateless:
+        forward.watch(host, model, rejects_nonfinite=skips)
+    if not skips:
+        _models.discard(model)
+        return
+
+    _models.add(model)
+    if is_stateless:
+        patches.replace_method(type(model), "train_step", _stateless_train_step)
+        patches.replace_method(type(model), "stateless_call", _stateless_call)
+        return
+    # One that is a tf.function must stay so. It is served as a user's own loop is.
+    if inspect.isfunction(type(model).train_step):
+        patches.replace_method(type(model), "train_step", _train_step)
+    optimizer = getattr(model, "optimizer", None)
+    if holders.ours(holders.optimizers_in(optimizer)):
+        _optimizers[optimizer] = weakref.ref(model)
+        method = "apply" if hosts.is_keras3(host.library) else "apply_gradients"
+        patches.replace_method(type(optimizer), method, _apply)
+
+
+# AutoGraph must convert these two, or it would not reach a user's own method behind them.
+
+
+def _train_step(original: Method, model: Model, *args: Value, **kwargs: Value) -> Value:
+    if model not in _models:
+        return original(model, *args, **kwargs)
+    with _around_train_step(model):
+        return original(model, *args, **kwargs)
+
+
+def _apply(original: Method, optimizer: ApiOptimizer, *args: Value, **kwargs: Value) -> Value:
+    if optimizer not in _optimizers:
+        return original(optimizer, *args, **kwargs)
+    with _around_apply(optimizer):
+        return original(optimizer, *args, **kwargs)
+
+
+@unconverted
+@contextlib.contextmanager
+def _around_train_step(model: Model) -> Iterator[None]:
+    if forward.is_unwatched():  # This is the `super().train_step` of a step that is guarded.
+        yield
+        return
+    host = hosts.of_model(model)
+    untraced = host.runtime.call_untraced
+    was_built = untraced(lambda: forward.is_built(host, model))
+    before = untraced(lambda: forward.remember(host, model))
+    counts = untraced(lambda: _Counts(host, model))
+
+    with forward.unwatched():
+        yield
+
+    untraced(lambda: before.restore_if(counts.settle()))
+    untraced(lambda: forward.recall(host, model, is_last_use=True))
+    if not was_built:
+        untraced(lambda: forward.after_building(host, model, before))
+
+
+@unconverted
+@contextlib.contextmanager
+def _around_apply(optimizer: ApiOptimizer) -> Iterator[None]:
+    """In a user's own loop, the pass to undo is the model's latest."""
+    model = _optimizers[optimizer]()
+    if model is None or model not in _models or forward.is_unwatched() or hosts.in_v1_graph():
+        yield
+        return
+    host = hosts.of_model(model)
+    untraced = host.runtime.call_untraced
+    before = untraced(lambda: forward.recall(host, model, is_last_use=True))
+    counts = untraced(lambda: _Counts(host, model))
+
+    with forward.unwatched():
+        yield
+
+    is_skipped = untraced(counts.settle)
+    if before is not None:
+        untraced(lambda: before.restore_if(is_skipped))
+
+
+def _stateless_train_step(original: Method, model: Model, *args: Value, **kwargs: Value) -> Value:
+    # Only Keras's own loops settle what the arguments and the results are.
+    is_called_by_keras = keras_training.is_in_progress() and not forward.is_unwatched()
+    if model not in _models or not is_called_by_keras:
+        return original(model, *args, **kwargs)
+    with forward.unwatched():
+        logs, new_state = original(model, *args, **kwargs)
+
+    host = hosts.of_model(model)
+    optimizer: ApiOptimizer = model.optimizer
+    variables = optimizer.variables
+    _, others, optimizer_state, _ = args[0]
+    weights, new_others, new_optimizer_state, metrics = new_state
+    scope_with = host.library.StatelessScope
+    with scope_with(list(zip(variables, optimizer_state, strict=True))):
+        counts = _Counts(host, model)
+    with scope_with(list(zip(variables, new_optimizer_state, strict=True))) as scope:
+        is_skipped = counts.settle()
+    settled_state = list(map(scope.get_current_value, variables))
+    kept = _undone_if(is_skipped, model, others, new_others)
+    return logs, (weights, kept, settled_state, metrics)
+
+
+def _stateless_call(original: Method, model: Model, *args: Value, **kwargs: Value) -> Value:
+    """A user's own loop holds the statistics itself, so only a pass that spoils them is undone."""
+    results = original(model, *args, **kwargs)
+    if model not in _models or forward.is_unwatched() or kwargs.get("training") is not True:
+        return results
+    given = args[1] if len(args) > 1 else kwargs["non_trainable_variables"]
+    others = list(map(hosts.of_model(model).runtime.backend().read, given))
+    outputs, new_others, *losses = results
+    is_spoiled = are_spoiled(others, new_others)
+    return outputs, _undone_if(is_spoiled, model, others, new_others), *losses
+
+
+def _undone_if(
+    condition: Array, model: Model, earlier: Sequence[Array], later: Sequence[Array]
+) -> list[Array]:
+    """The values for `non_trainable_variables`. Seeds move on, or a bad draw would recur."""
+    written = set(map(id, forward.written(hosts.of_model(model), model)))
+    triples = zip(model.non_trainable_variables, earlier, later, strict=True)
+    return [
+        ops.where(condition, old, new) if id(variable) in written else new
+        for variable, old, new in triples
+    ]
+
+
+class _Counts:
+    """What tells afterwards whether any of a model's optimizers has skipped since this was made."""
+
+    def __init__(self, host: KerasHost, model: Model) -> None:
+        self._runtime = host.runtime
+        self._skips = {}
+        for stepper in _skipping(model):
+            counter = stepper.state.shared().get(SKIPPED_STEPS)
+            self._skips[stepper] = None if counter is None else self._read(counter)
+        self._scales = {scaler: self._scale_and_run(scaler)[0] for scaler in _loss_scalers(model)}
+
+    def settle(self) -> Array:
+        """Gives whether a batch was skipped, and counts those that only a loss scaler has seen."""
+        found: Array = False
+        for stepper, skips in self._skips.items():
+            counters = stepper.state.shared()
+            if skips is not None:
+                found = (self._read(counters[SKIPPED_STEPS]) > skips) | found
+            elif SKIPS_IN_A_ROW in counters:  # This step has made them.
+                found = (self._read(counters[SKIPS_IN_A_ROW]) > 0) | found
+        for scaler, old_scale in self._scales.items():
+            scale, good_steps = self._scale_and_run(scaler)
+            if good_steps is None:
+                continue
+            # Dropping a batch lowers the scale, but Keras 2 stops at 1, and Keras 3 at 0.
+            # Above 1 the scale itself may be the cause, which is no reason for an alarm.
+            is_hopeless = (scale <= old_scale) & (old_scale <= 1) & (good_steps < 1)
+            for stepper in _skipping_inside(scaler):
+                _count_skip_if(is_hopeless, stepper)
+            found = (scale < old_scale) | is_hopeless | found
+        return found
+
+    def _scale_and_run(self, scaler: ApiOptimizer) -> tuple[Array, Array]:
+        """A loss scale and, if it varies, the good steps since it changed or a batch was lost."""
+        if hasattr(scaler, "dynamic_scale"):  # Keras 3, once it is built.
+            return self._read(scaler.dynamic_scale), self._read(scaler.step_counter)
+        if getattr(scaler, "dynamic", False):  # Keras 2.
+            return scaler.loss_scale, self._read(scaler.dynamic_counter)
+        return scaler.initial_scale, None
+
+    def _read(self, variable: Variable) -> Array:
+        views = self._runtime.replica_views([variable])
+        own_copy = views[0].copy_of(variable) if views else self._runtime.copies(variable)[0]
+        return self._runtime.backend().read_to_keep(own_copy)
+
+
+def _count_skip_if(condition: Array, stepper: RuleStepper) -> None:
+    if stepper.state.is_empty():
+        return
+    for step in replicas.steps_for(stepper, stepper.state.records()[:1]):
+        # This backend leaves a compiled step's alarms to `SkipWatch`.
+        watched = dataclasses.replace(step, backend=stepper.runtime.backend())
+        watched.backend.when(condition, functools.partial(skipping.count_skip, watched, condition))
+
+
+def _loss_scalers(model: Model) -> list[ApiOptimizer]:
+    """Those around an optimizer that skips. They drop a bad batch before that one sees it."""
+    attributes = [getattr(model, "optimizer", None), *vars(model).values()]
+    holding = [value for value in attributes if holders.optimizers_in(value, depth=0)]
+    return list(filter(_skipping_inside, holding))
+
+
+def _skipping_inside(scaler: ApiOptimizer) -> list[RuleStepper]:
+    inner = getattr(scaler, "inner_optimizer", None)
+    return list(filter(_skips, rule_steppers(stepper_of(inner)))) if is_ours(inner) else []
+
+
+# Alarms
 
 
 class SkipWatch:
@@ -60,23 +290,9 @@ def _steps_to_reach(mark: int, in_a_row: int) -> int:
     return mark - in_a_row if in_a_row < mark else mark  # Past it, they must begin again from 0.
 
 
-def warn_of_spoiled_statistics(model: Model) -> None:
-    """A forward pass writes batch norm's statistics before the optimizer can skip its batch."""
-    steppers = [stepper for stepper in _skipping(model) if not stepper.runtime.in_v1_graph()]
-    if not any(stepper.runtime.numpy(stepper.get("skipped_steps")) for stepper in steppers):
-        return
-    runtime = steppers[0].runtime
-    floats = [weight for weight in model.non_trainable_weights if "float" in ops.dtype(weight)]
-    spoiled = [path_of(weight) for weight in floats if not np.isfinite(runtime.numpy(weight)).all()]
-    if spoiled:
-        warnings.warn(
-            f"Steps were skipped, but their forward passes left NaN or infinity in {spoiled[:5]}, "
-            "which spoils predictions. tfa_optreg.optimizers.utils.fit_bn recomputes batch norm's "
-            "statistics from clean data.",
-            stacklevel=2,
-        )
-
-
 def _skipping(model: Model) -> list[RuleStepper]:
-    steppers = holders.rule_steppers_of(model)
-    return [stepper for stepper in steppers if stepper.settings.options.skip_nonfinite]
+    return list(filter(_skips, holders.rule_steppers_of(model)))
+
+
+def _skips(stepper: RuleStepper) -> bool:
+    return stepper.settings.options.skip_nonfinite

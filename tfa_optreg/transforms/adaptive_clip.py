@@ -21,12 +21,14 @@ class AdaptiveClip(Transform):
     Args:
         clipping: The highest ratio of the gradient's norm to the weights'.
         epsilon: The least that the weights' norm counts as, so that weights at zero can move.
-        only: Selectors of the variables that it acts on. Defaults to all.
+        only: Selectors of the variables that it acts on. Defaults to all outside the head, as in
+            the paper.
     """
 
     clipping: Positive
     epsilon: Positive = 1e-3
 
+    acts_on = "all outside the head"
     supports_lazy = False
 
     def on_gradient(self, gradient: Array, context: Context) -> tuple[Array, State]:

@@ -9,7 +9,9 @@ from tfa_optreg import fields
 from tfa_optreg.rules.base import Slot
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.selectors import VariablePath, matches
+from tfa_optreg.transforms.adaptive_clip import AdaptiveClip
 from tfa_optreg.transforms.base import Transform
+from tfa_optreg.transforms.keep_norm import KeepNorm
 from tfa_optreg.transforms.low_rank import LowRank
 
 
@@ -80,6 +82,12 @@ def projecting(transforms: Sequence[Applied]) -> Applied | None:
     return next((each for each in transforms if isinstance(each.transform, LowRank)), None)
 
 
+def kept_norms(transforms: Sequence[Applied]) -> list[str]:
+    """The slots that would pull a weight back to its earlier norm, if it were given new values."""
+    keeping = [each for each in transforms if isinstance(each.transform, KeepNorm)]
+    return [slot.name for slot in slots_of(keeping)]
+
+
 def as_applied_to(
     transform: Transform, path: VariablePath, shape: tuple[int, ...]
 ) -> Transform | None:
@@ -97,17 +105,29 @@ def as_applied_to(
 
 
 def _chooses(transform: Transform, path: VariablePath) -> bool:
+    needs_matrix = transform.acts_on.startswith("matrices")
     # A selector for a layer's kernel usually chooses its bias too.
-    if transform.acts_on != "all" and path.anatomy.axes is None:
+    if needs_matrix and path.anatomy.axes is None:
         return False
     if transform.only is not None:
         return matches(transform.only, path)
-    if transform.acts_on == "all":
-        return True
-    if path.anatomy.role != "matrix":
+    if needs_matrix and path.anatomy.role != "matrix":
         return False
-    return not (avoids_head(transform) and path.knows_model and path.anatomy.is_in_head)
+    return not _spares_as_head(transform, path)
 
 
-def avoids_head(transform: Transform) -> bool:
-    return transform.only is None and transform.acts_on == "matrices outside the head"
+def _spares_as_head(transform: Transform, path: VariablePath) -> bool:
+    """Raises for a matrix that may or may not be in the head."""
+    if not transform.acts_on.endswith("outside the head"):
+        return False
+    if path.has_former_defaults and isinstance(transform, AdaptiveClip):
+        return False
+    if path.knows_model:
+        return path.anatomy.is_in_head
+    if path.anatomy.role == "matrix" and not path.has_former_defaults:
+        raise ValueError(
+            f"{type(transform).__name__} leaves out a model's head, and without a model this "
+            f"optimizer cannot tell whether {path} is in it. Call model.compile(optimizer) before "
+            'it is built, or choose the variables with `only`: some layers, or ".*" for all.'
+        )
+    return False

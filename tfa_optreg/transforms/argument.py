@@ -10,7 +10,7 @@ from tfa_optreg.transforms import naming
 from tfa_optreg.transforms.base import HOOKS, Transform, has_hook
 from tfa_optreg.transforms.low_rank import LowRank
 
-_DEFAULT_VARIABLES = Literal["all", "matrices", "matrices outside the head"]
+_DEFAULT_VARIABLES = Literal["all", "all outside the head", "matrices", "matrices outside the head"]
 
 
 class _TransformList(Check):

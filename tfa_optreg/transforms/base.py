@@ -46,8 +46,9 @@ class Transform(fields.Checked):
         only: Selectors of the variables that it acts on, in place of its default ones.
 
     Attributes:
-        acts_on: Its default variables: "all", "matrices" or "matrices outside the head". With
-            either of the last two it never acts on a vector, even one that `only` chooses.
+        acts_on: Its default variables: "all", "all outside the head", "matrices" or "matrices
+            outside the head". With either of the last two it never acts on a vector, even one that
+            `only` chooses.
         supports_lazy: False where a variable's rows cannot be treated on their own.
         variable_shape: The whole shape of the variable at hand, in a lazy step too.
         axes: Which axes of that variable are its `inputs` and `outputs`. None for a vector.

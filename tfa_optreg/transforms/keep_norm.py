@@ -15,7 +15,8 @@ class KeepNorm(OnMatrix):
 
         w = w * |first w| / |w|
 
-    Each expert of a stack keeps its own norm. A matrix that starts at zero is left free.
+    Each expert of a stack keeps its own norm. A matrix that starts at zero is left free. One that
+    you give new values, as by `set_weights`, is measured again.
 
     Args:
         only: Selectors of the matrices that it acts on. Defaults to those outside the head, apart

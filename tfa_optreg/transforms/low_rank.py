@@ -7,7 +7,7 @@ from tfa_optreg.checks import Period, Positive
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.matrices import as_matrices, from_matrices, shape_as_matrices
-from tfa_optreg.rules.pieces import divide_or_zero
+from tfa_optreg.rules.pieces import divide_or_zero, finite_or_zero
 from tfa_optreg.rules.traits import traits
 from tfa_optreg.transforms.base import OnMatrix
 
@@ -48,7 +48,7 @@ class LowRank(OnMatrix):
         return [Slot("basis", (*stacked, min(inputs, outputs), self.rank)), Slot("steps_left", ())]
 
     def compiles(self) -> bool:
-        return False  # XLA's eigh is far slower than TensorFlow's.
+        return False  # XLA's SVD is far slower than TensorFlow's.
 
 
 class Projection(NamedTuple):
@@ -103,12 +103,16 @@ def _is_wide(shape: tuple[int, ...]) -> bool:
 
 
 def _top_singular_vectors(matrices: Array, count: int) -> Array:
-    """Those along the shorter side, as columns. An SVD would also find the longer side's."""
+    """Those along the shorter side, as columns, in the order of saved slots: the largest last.
+
+    The eigenvectors of g g' would be cheaper, but squaring loses the weak directions to rounding.
+    """
     wide = matrices if _is_wide(ops.shape(matrices)) else ops.matrix_transpose(matrices)
     # At this scale, squares neither overflow nor vanish.
     wide = divide_or_zero(wide, ops.max(ops.abs(wide), (-2, -1), keepdims=True))
-    _, smallest_first = ops.eigh(wide @ ops.matrix_transpose(wide))
-    return smallest_first[..., -count:]
+    largest_first, _, _ = ops.svd(finite_or_zero(wide))
+    column_axis = len(wide.shape) - 1
+    return ops.take(largest_first, list(reversed(range(count))), column_axis)
 
 
 def _aligned(basis: Array, previous: Array) -> Array:

@@ -6,10 +6,14 @@ from tfa_optreg.spelling import fold, suggestion
 from tfa_optreg.transforms.base import OnMatrix, Transform
 
 
+def is_built_in(cls: type[Transform]) -> bool:
+    """False for a user's transform, even if it is a subclass of one of ours."""
+    return cls.__module__.startswith(f"{__package__}.")
+
+
 def name_of(cls: type[Transform]) -> str:
     """A user's has its module too, so it is never taken for one of ours, present or future."""
-    is_ours = cls.__module__.startswith(f"{__package__}.")
-    return cls.__name__ if is_ours else f"{cls.__module__}.{cls.__qualname__}"
+    return cls.__name__ if is_built_in(cls) else f"{cls.__module__}.{cls.__qualname__}"
 
 
 def class_named(given: str) -> type[Transform]:

@@ -8,7 +8,6 @@ import tensorflow as tf
 from tfa_optreg.hosts.checkpoints.tracking import LINKS, Trackable
 from tfa_optreg.hosts.internals import Internals
 from tfa_optreg.protocols import is_variable
-from tfa_optreg.saving import manifest
 
 
 class Writer(Trackable):
@@ -59,5 +58,5 @@ class Writer(Trackable):
         if loader.has_unapplied_load():
             arrays = loader.arrays()
         else:
-            arrays = manifest.write(self._internals.stepper, every_argument=True)
+            arrays = loader.tensors(every_argument=True)
         return {str(index): tf.convert_to_tensor(array) for index, array in enumerate(arrays)}

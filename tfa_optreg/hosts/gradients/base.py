@@ -34,8 +34,18 @@ class Differentiator(abc.ABC):
         """Raises if the framework's present settings would give wrong or no gradients."""
 
     @abc.abstractmethod
-    def with_gradients(self, loss: LossFunction) -> LossAndGradients:
-        """Each call uses the variables' present values. An unused variable's gradient is zero."""
+    def with_gradients(self, loss: LossFunction, must_depend: bool = False) -> LossAndGradients:
+        """Each call uses the variables' present values. An unused variable's gradient is zero.
+
+        With `must_depend`, a call raises if all are unused.
+        """
+
+
+def not_from_variables() -> ValueError:
+    return ValueError(
+        "The loss has no gradient by any of the variables. Compute it from them inside the "
+        "function, with the framework's own operations."
+    )
 
 
 def as_scalar(loss: Array) -> Array:

@@ -7,6 +7,7 @@ from tfa_optreg.hosts.gradients.base import (
     LossAndGradients,
     LossFunction,
     as_scalar,
+    not_from_variables,
 )
 from tfa_optreg.hosts.runtimes.tensorflow import TensorFlowRuntime
 from tfa_optreg.hosts.runtimes.tensorflow_variables import unwrapped
@@ -23,13 +24,15 @@ class TensorFlowDifferentiator(Differentiator):
             # There Keras divides each loss by the number of replicas.
             raise RuntimeError("L-BFGS runs on one device. Call it outside the strategy's scope.")
 
-    def with_gradients(self, loss: LossFunction) -> LossAndGradients:
+    def with_gradients(self, loss: LossFunction, must_depend: bool = False) -> LossAndGradients:
         sources = [unwrapped(variable) for variable in self.variables]
 
         def evaluate(*arguments: Array) -> tuple[Array, list[Array]]:
             with tf.GradientTape() as tape:
                 value = as_scalar(loss(*arguments))
             gradients = tape.gradient(value, sources)
+            if must_depend and all(gradient is None for gradient in gradients):
+                raise not_from_variables()
             return value, list(map(_dense, gradients, sources))
 
         return evaluate if self.run_eagerly else tf.function(evaluate, reduce_retracing=True)

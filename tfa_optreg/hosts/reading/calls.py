@@ -1,5 +1,7 @@
 """The arguments with which to trace a layer's `call`."""
 
+import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +9,7 @@ from tfa_optreg import ops
 from tfa_optreg.arrays.libraries import Shape
 from tfa_optreg.hosts.reading.tree import ApiLayer
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Config, Value
+from tfa_optreg.protocols import Config, Value, is_variable
 
 # For sizes that the model leaves open. Positions may be few, but an image must survive its strides.
 _BATCH_SIZE = 2
@@ -82,6 +84,32 @@ def _specs_for(shapes: Any, dtype: str, keeps_batch_size: bool) -> Any:
     if keeps_batch_size or not shapes:
         return Spec(tuple(shapes), dtype)
     return Spec((None, *shapes[1:]), dtype)
+
+
+@contextlib.contextmanager
+def keeping_tensors(outermost: ApiLayer) -> Iterator[None]:
+    """Afterwards the layers hold the tensors of their last real call, which a step may yet read."""
+    layers = list(outermost._flatten_layers())
+    values = [value for layer in layers for value in vars(layer).values()]
+    # Keras 2 keeps a call's losses in these.
+    per_thread = [value for value in values if isinstance(value, threading.local)]
+    snapshots = [(vars(holder), dict(vars(holder))) for holder in [*layers, *per_thread]]
+    lists = [(value, list(value)) for value in values if isinstance(value, list)]
+    try:
+        yield
+    finally:
+        for listed, contents in lists:
+            if any(map(_is_tensor, [*listed, *contents])):
+                listed[:] = contents
+        for attributes, before in snapshots:
+            for name, old in before.items():
+                new = attributes.get(name)
+                if new is not old and any(map(_is_tensor, leaves([old, new]))):
+                    attributes[name] = old
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(value, "shape") and not is_variable(value)
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -2,19 +2,21 @@
 
 import collections
 import dataclasses
+import itertools
 import warnings
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 
-from tfa_optreg.anatomy import Anatomy, Position
+from tfa_optreg.anatomy import Anatomy, Position, Role, as_learned_input
 from tfa_optreg.hosts.reading import levels, roles
 from tfa_optreg.hosts.reading.blocks import BlockFinder
 from tfa_optreg.hosts.reading.graph import Block
 from tfa_optreg.hosts.reading.tree import Branch, ModelHost, tree_of
-from tfa_optreg.hosts.reading.wiring import Wiring
+from tfa_optreg.hosts.reading.wiring import Wiring, traces_around
 from tfa_optreg.protocols import Layer, Model, Variable
 
 # Finding them may trace a model, so they are kept while it has the same variables.
+_answers: MutableMapping[Model, dict[Hashable, frozenset[Hashable]]] = weakref.WeakKeyDictionary()
 _positions: weakref.WeakKeyDictionary[Model, dict[Hashable, Position]] = weakref.WeakKeyDictionary()
 
 
@@ -58,6 +60,7 @@ def _holders_inside(
 
 def _without_positions(host: ModelHost, root: Branch) -> dict[Hashable, Anatomy]:
     found: dict[Hashable, Anatomy] = {}
+    in_doubt: set[Hashable] = set()
     for line in root.descent():
         holder = line[-1]
         classes = tuple(type(branch.layer) for branch in line)
@@ -65,7 +68,31 @@ def _without_positions(host: ModelHost, root: Branch) -> dict[Hashable, Anatomy]
             if key not in found:
                 told = roles.read_variable(host.library, holder.layer, variable)
                 found[key] = dataclasses.replace(told, layers=classes)
+                if roles.is_in_doubt(holder.layer, variable, told):
+                    in_doubt.add(key)
+    kernels = {key for key, each in found.items() if each.role == "matrix"} - in_doubt
+    for key in _learned_inputs(host, root, frozenset(in_doubt), kernels):
+        found[key] = as_learned_input(found[key])
     return found
+
+
+def _learned_inputs(
+    host: ModelHost, root: Branch, in_doubt: frozenset[Hashable], kernels: set[Hashable]
+) -> frozenset[Hashable]:
+    """Those of the variables in doubt that the model's calls show to be no matrices."""
+    # A model may be asked before it has ever been called, when it cannot be traced yet.
+    question = (in_doubt, root.layer.built)
+    answers = _answers.setdefault(root.layer, {})
+    if question not in answers:
+        traces = traces_around(host, root, in_doubt)
+        found = [roles.never_multiplied(trace, kernels) for trace in traces]
+        answers[question] = in_doubt.intersection(itertools.chain(*found))
+    return answers[question]
+
+
+def _role_for_position(record: Anatomy) -> Role:
+    """Unlike a tied embedding, a learned input cannot take the place of a head."""
+    return "other" if record.is_learned_input else record.role
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +113,8 @@ class _Locator:
 
 
 def _find_positions(host: ModelHost, root: Branch) -> dict[Hashable, Position]:
-    role_of = {key: each.role for key, each in _without_positions(host, root).items()}
+    records = _without_positions(host, root)
+    role_of = {key: _role_for_position(each) for key, each in records.items()}
     matrices = frozenset(key for key, role in role_of.items() if role == "matrix")
     wiring = Wiring(host, root)
     head = levels.head_of(wiring.graph, root, role_of)

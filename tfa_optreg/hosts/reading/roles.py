@@ -1,12 +1,14 @@
-"""A variable's role and axes, from the layer that holds it."""
+"""A variable's role and axes, from the layer that holds it and from what a call does with it."""
 
 import re
+from collections.abc import Hashable, Set
 from types import ModuleType
 
 from tfa_optreg import anatomy, guesses, ops
 from tfa_optreg.anatomy import Anatomy, Axes
+from tfa_optreg.hosts.reading.traces.base import Trace
 from tfa_optreg.hosts.reading.tree import ApiLayer
-from tfa_optreg.paths import path_of
+from tfa_optreg.paths import path_of_whole
 from tfa_optreg.protocols import Variable
 
 _WITH_KERNELS = r"Dense|EinsumDense|(Depthwise|Separable)?Conv\dD(Transpose)?"
@@ -34,7 +36,50 @@ def read_variable(library: ModuleType, layer: ApiLayer, variable: Variable) -> A
             return Anatomy("adapter", _kernel_axes(layer, kind, name, len(shape)))
         if name.endswith(("_scale", "_zero", "_amax_history")):  # Those of a quantized layer.
             return Anatomy("other")
-    return _guess(layer, kind, name, shape)
+    guess = _guess(layer, kind, name, shape)
+    if guesses.is_in_doubt(name, guess) and _is_lone_query(layer, name):
+        return anatomy.as_learned_input(guess)
+    return guess
+
+
+def _is_lone_query(layer: ApiLayer, name: str) -> bool:
+    """Learned queries meet the data in a product too. But a projection has one for keys by it."""
+    if not re.fullmatch(r"(\w+_)?query", name) or name.startswith(("w_", "to_")):
+        return False
+    names = [_name_in(layer, weight) for weight in layer.weights]
+    return name.replace("query", "key") not in names
+
+
+def is_in_doubt(layer: ApiLayer, variable: Variable, record: Anatomy) -> bool:
+    """Whether only its use can tell if it is a matrix."""
+    return guesses.is_in_doubt(_name_in(layer, variable).lower(), record)
+
+
+def never_multiplied(trace: Trace, kernels: Set[Hashable]) -> set[Hashable]:
+    """The keys of the variables that a call uses, but not as the matrix of a product.
+
+    They are added or joined to the data, looked up, or passed through one of the known `kernels`.
+    """
+    activations = {tensor.label for tensor in trace.inputs}
+    made_from = {tensor.label: {key} for key, tensor in trace.variables.items()}
+    used: set[Hashable] = set()
+    multiplied: set[Hashable] = set()
+    for operation in trace.operations:
+        taken = [tensor.label for tensor in operation.inputs]
+        given = [tensor.label for tensor in operation.outputs]
+        keys: set[Hashable] = set().union(*(made_from.get(label, ()) for label in taken))
+        meets_data = not activations.isdisjoint(taken)
+        is_product = operation.multiplies and bool(keys)
+        if is_product and (meets_data or keys.isdisjoint(kernels)):
+            multiplied |= keys
+        if is_product or meets_data:
+            used |= keys
+            activations.update(given)
+        elif keys:
+            made_from |= dict.fromkeys(given, keys)
+    for tensor in trace.outputs:
+        used.update(made_from.get(tensor.label, ()))
+    return used - multiplied
 
 
 def _guess(layer: ApiLayer, kind: str, name: str, shape: tuple[int, ...]) -> Anatomy:
@@ -52,7 +97,7 @@ def _guess(layer: ApiLayer, kind: str, name: str, shape: tuple[int, ...]) -> Ana
 
 def _name_in(layer: ApiLayer, variable: Variable) -> str:
     """The variable's own name or, if it was given none, that of the attribute that holds it."""
-    name = path_of(variable).rpartition("/")[2]
+    name = path_of_whole(variable).rpartition("/")[2]
     if not re.fullmatch(r"[Vv]ariable(_\d+)?", name):
         return name
     return next((attribute for attribute, held in vars(layer).items() if held is variable), name)

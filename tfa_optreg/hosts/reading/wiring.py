@@ -1,9 +1,9 @@
-"""Makes a model's `Graph`. A Functional model knows its own, and a subclass's `call` is traced."""
+"""Follows a model's calls. A Functional model knows its own, and a subclass's `call` is traced."""
 
 import importlib
 import itertools
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 from tfa_optreg import ops
@@ -52,17 +52,17 @@ class Wiring:
         """
         if branch.is_single_layer:
             return [self.graph.origin_of(origins or (), list(branch.variables))]
-        network = self._network_of(branch.layer)
+        network = _network_of(branch.layer)
         if network is not None:
             return self._through_network(network, origins)
         if isinstance(branch.layer, self._host.library.Sequential):
             return self._in_order_of_making(branch, origins)
-        has_no_call = branch.is_model and self._host.is_stock(type(branch.layer).call)
-        if has_no_call:  # As in a GAN. Each part is then a model of its own.
+        if _has_no_call(self._host, branch):  # Each part is then a model of its own.
             parts = [self._through(child, origins, call=None) for child in branch.children]
             return list(itertools.chain(*parts))
-        trace = self._traced(branch, call)
-        if trace is None:
+        trace = _trace_or_problem(self._host, branch, call)
+        if isinstance(trace, str):
+            self.untraced.append((branch, trace))
             return self._in_order_of_making(branch, origins)
         return self._through_trace(branch, trace, origins)
 
@@ -79,11 +79,6 @@ class Wiring:
         return [origin]
 
     # Functional and Sequential models
-
-    def _network_of(self, layer: ApiLayer) -> Any:
-        """The Functional model that a layer is or, as a Sequential of Keras 3, has inside."""
-        network = getattr(layer, "_functional", None) or layer
-        return network if getattr(network, "_nodes_by_depth", None) else None
 
     def _through_network(self, network: Any, origins: Sequence[Origin] | None) -> list[Origin]:
         origin_by_id: dict[int, Origin] = {}
@@ -109,23 +104,6 @@ class Wiring:
         return [origin_by_id.get(id(tensor)) for tensor in network.outputs]
 
     # Subclasses
-
-    def _traced(self, branch: Branch, call: Call | None) -> Trace | None:
-        backend = self._host.library.backend.backend()
-        problem = "its inputs are not known"
-        likely = [call] if call is not None else calls.as_when_built(branch.layer)
-        for attempt in [*map(Call.in_training, likely), *likely]:
-            for specs in attempt.specs_to_try():
-                try:
-                    with warnings.catch_warnings():
-                        warnings.simplefilter("ignore")  # The model's own calls give them too.
-                        tracer = importlib.import_module(f"{__package__}.traces.{backend}")
-                        trace: Trace = tracer.trace(self._host.library, branch, attempt, specs)
-                    return trace
-                except Exception as error:  # A user's `call` can raise anything.
-                    problem = f"it raised {type(error).__name__}"
-        self.untraced.append((branch, problem))
-        return None
 
     def _through_trace(
         self, branch: Branch, trace: Trace, origins: Sequence[Origin] | None
@@ -157,6 +135,54 @@ class Wiring:
         for of_one_layer in _by_layer(branch, keys):
             origins = [self.graph.origin_of(origins, of_one_layer)]
         return _Flow(True, self.graph.origin_of(origins))
+
+
+def traces_around(
+    host: ModelHost, branch: Branch, keys: Set[Hashable], call: Call | None = None
+) -> Iterator[Trace]:
+    """Those of the outermost calls that can be traced, and that hold any of these variables."""
+    if keys.isdisjoint(branch.variables):
+        return
+    network = _network_of(branch.layer)
+    is_only_a_holder = isinstance(branch.layer, host.library.Sequential) or network is not None
+    if not is_only_a_holder and not _has_no_call(host, branch):
+        trace = _trace_or_problem(host, branch, call)
+        if not isinstance(trace, str):
+            yield trace
+            return
+    nodes = itertools.chain(*network._nodes_by_depth.values()) if network is not None else ()
+    called = [_layer_and_call(node) for node in nodes if not node.is_input]
+    call_by_id = {id(layer): its_call for layer, its_call in called}
+    for child in branch.children:
+        yield from traces_around(host, child, keys, call_by_id.get(id(child.layer)))
+
+
+def _network_of(layer: ApiLayer) -> Any:
+    """The Functional model that a layer is or, as a Sequential of Keras 3, has inside."""
+    network = getattr(layer, "_functional", None) or layer
+    return network if getattr(network, "_nodes_by_depth", None) else None
+
+
+def _has_no_call(host: ModelHost, branch: Branch) -> bool:
+    """As a GAN."""
+    return branch.is_model and host.is_stock(type(branch.layer).call)
+
+
+def _trace_or_problem(host: ModelHost, branch: Branch, call: Call | None) -> Trace | str:
+    backend = host.library.backend.backend()
+    problem = "its inputs are not known"
+    likely = [call] if call is not None else calls.as_when_built(branch.layer)
+    for attempt in [*map(Call.in_training, likely), *likely]:
+        for specs in attempt.specs_to_try():
+            try:
+                with warnings.catch_warnings(), calls.keeping_tensors(branch.layer):
+                    warnings.simplefilter("ignore")  # The model's own calls give them too.
+                    tracer = importlib.import_module(f"{__package__}.traces.{backend}")
+                    trace: Trace = tracer.trace(host.library, branch, attempt, specs)
+                return trace
+            except Exception as error:  # A user's `call` can raise anything.
+                problem = f"it raised {type(error).__name__}"
+    return problem
 
 
 def _by_layer(branch: Branch, keys: frozenset[Hashable]) -> Iterable[list[Hashable]]:

@@ -5,7 +5,8 @@ from importlib import import_module
 import keras
 import numpy as np
 
-from tfa_optreg.hosts import callers
+from tfa_optreg.arrays.libraries import is_traced_by_jax
+from tfa_optreg.hosts import callers, private
 from tfa_optreg.interfaces.runtime import Runtime
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient
@@ -20,6 +21,10 @@ class JaxRuntime(Runtime):
         # Keras's own loops are watched from outside. A user's loop can be stopped only from inside.
         raises_when_traced = has_skip_limit and not _is_in_keras_loop()
         return JaxBackend(keras.ops.convert_to_tensor, raises_when_traced)
+
+    def is_eager(self) -> bool:
+        is_stateless = private.find(keras, private.IN_STATELESS_SCOPE)()
+        return not is_stateless and not is_traced_by_jax(keras.ops.zeros(()) + 1)
 
     def numpy(self, value: Array) -> np.ndarray:
         array = value.value if isinstance(value, keras.Variable) else value

@@ -16,6 +16,7 @@ from tfa_optreg.hosts.runtimes.tensorflow_variables import (
     container_of,
     copies_of,
     filled,
+    is_shard,
 )
 from tfa_optreg.interfaces.runtime import ReplicaView, Runtime
 from tfa_optreg.ops import Array
@@ -43,6 +44,10 @@ class TensorFlowRuntime(Runtime):
     def in_v1_graph(self) -> bool:
         return hosts.in_v1_graph()
 
+    def is_eager(self) -> bool:
+        is_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+        return tf.executing_eagerly() and not is_replica
+
     def compilers(self, loops_in_any_function: bool) -> Compilers:
         if tf.config.functions_run_eagerly():
             return Compilers()
@@ -66,12 +71,15 @@ class TensorFlowRuntime(Runtime):
     def key(self, variable: Variable) -> Hashable:
         return id(container_of(variable))
 
+    def is_shard(self, variable: Variable) -> bool:
+        return is_shard(variable)
+
     def numpy(self, value: Array) -> np.ndarray:
         if _is_plain_value(value):
             return np.array(value)
         if self.in_v1_graph():
             return np.asarray(hosts.keras2_library().backend.get_value(value))
-        with tf.init_scope():
+        with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
             return np.array(value.numpy())
 
     def peek(self, variable: Variable) -> float | None:

@@ -49,6 +49,17 @@ def _parameter_server_wrappers() -> tuple[Any, ...]:
     return tuple(cls for cls in found if cls is not None)
 
 
+def is_shard(variable: tf.Variable) -> bool:
+    """Whether it is one of several parts of a ShardedVariable, or of a v1 partitioned variable."""
+    if not hasattr(variable, "_sharded_container"):  # The mark may be on a mixed-precision wrapper.
+        variable = container_of(variable)
+    if hasattr(variable, "_sharded_container"):
+        whole = variable._sharded_container()  # A weak reference.
+        return whole is None or len(whole.variables) > 1
+    part = getattr(variable, "_save_slice_info", None)
+    return part is not None and list(part.var_shape) != list(part.full_shape)
+
+
 def is_reference(variable: tf.Variable) -> bool:
     """Whether this is TensorFlow 1's older kind of variable."""
     return str(getattr(variable.dtype, "name", "")).endswith("_ref")

@@ -17,7 +17,7 @@ from tfa_optreg.protocols import Gradient, Variable
 from tfa_optreg.step.backends.base import Scope
 from tfa_optreg.step.backends.branch_inputs import BranchInputs
 from tfa_optreg.step.backends.torch import TorchBackend
-from tfa_optreg.step.backends.torch_readout import Readout, gathered, tensor_of
+from tfa_optreg.step.backends.torch_readout import Readout, gathered, tensor_of, writes_to
 
 # That of the step in progress. Inner optimizers find it here, since a public call lies in between.
 _readout: contextvars.ContextVar[Readout | None] = contextvars.ContextVar("readout", default=None)
@@ -32,6 +32,13 @@ class TorchRuntime(Runtime):
     def backend(self, has_skip_limit: bool = False) -> TorchBackend:
         in_stateless_scope = private.find(keras, private.IN_STATELESS_SCOPE)()
         return TorchBackend(keras.ops.convert_to_tensor, in_stateless_scope, _readout.get())
+
+    def is_eager(self) -> bool:
+        return not private.find(keras, private.IN_STATELESS_SCOPE)()
+
+    def writes_to(self, variable: Variable) -> int | None:
+        tensor = tensor_of(variable)
+        return None if tensor.is_inference() else writes_to(tensor)
 
     def numpy(self, value: Array) -> np.ndarray:
         value = tensor_of(value)

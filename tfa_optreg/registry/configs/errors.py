@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 
 _LOCATED = re.compile(r"In the config, at (.+?): (.*)", re.DOTALL)
 
+_LONGEST_MESSAGE = 1500
+
 
 @contextlib.contextmanager
 def at(key: str | int) -> Iterator[None]:
@@ -30,12 +32,17 @@ def blaming(keys: Iterable[str]) -> Iterator[None]:
         raise
 
 
+def shortened(text: str, longest: int = _LONGEST_MESSAGE) -> str:
+    """A message may quote a value of any size."""
+    return text if len(text) <= longest else f"{text[:longest]}..."
+
+
 def _add_to_path(error: Exception, key: str | int) -> None:
     if key == "":
         return
     located = _LOCATED.match(str(error))
     inner_path, problem = located.groups() if located else ("", str(error))
-    path = f"[{key}]" if isinstance(key, int) else key
+    path = f"[{key}]" if isinstance(key, int) else shortened(key, 60)
     if inner_path:
         path += inner_path if inner_path.startswith("[") else f".{inner_path}"
-    error.args = (f"In the config, at {path}: {problem}",)
+    error.args = (f"In the config, at {shortened(path, 200)}: {shortened(problem)}",)

@@ -1,6 +1,5 @@
 """The two forms in which a config names a class."""
 
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -37,6 +36,11 @@ class Named(NamedTuple):
     def is_in_keras_form(self) -> bool:
         return self.key == "class_name"
 
+    @property
+    def looks_saved(self) -> bool:
+        """Keras's older formats have no module, but a `get_config` gives the object's name."""
+        return self.is_in_keras_form and (self.module is not None or "name" in self.arguments)
+
 
 def names_a_class(value: object) -> bool:
     return isinstance(value, Mapping) and any(
@@ -46,26 +50,30 @@ def names_a_class(value: object) -> bool:
 
 def named_in(given: Mapping[str, Value]) -> Named:
     """Raises if the config is in neither form."""
-    keys = {fold(str(key)): key for key in given}
+    keys: dict[str, str] = {}
+    for key in given:
+        first = keys.setdefault(fold(str(key)), key)
+        if first != key and fold(str(key)) in map(fold, ("name", *_KERAS_KEYS)):
+            raise TypeError(f"{first} is given twice. Received: {list(given)}")
     if "classname" in keys:
         return _in_keras_form(given, keys)
     if "name" not in keys:
-        hints = [suggestion(str(key), ["name", "class_name"]) for key in given]
+        hints = {key: suggestion(str(key), ["name", "class_name"]) for key in given}
+        hint = next((f" It has {key!r}.{hint}" for key, hint in hints.items() if hint), "")
         raise ValueError(
-            "A config needs the key 'name', or the keys 'class_name' and 'config'."
-            f"{next(filter(None, hints), '')} Received: {list(given)}"
+            f"A config needs the key 'name', or the keys 'class_name' and 'config'.{hint} "
+            f"Received: {list(given)}"
         )
     arguments = {key: value for key, value in given.items() if key != keys["name"]}
     return Named("name", _as_name(given[keys["name"]]), arguments)
 
 
 def _in_keras_form(given: Mapping[str, Value], keys: Mapping[str, str]) -> Named:
-    ignored = [key for folded, key in keys.items() if folded not in map(fold, _KERAS_KEYS)]
-    if ignored:
-        warnings.warn(
-            f"The config's keys {ignored} are ignored. Beside 'class_name', arguments belong under "
-            "'config'.",
-            stacklevel=2,
+    stray = [key for folded, key in keys.items() if folded not in map(fold, _KERAS_KEYS)]
+    if stray:
+        raise TypeError(
+            f"The keys {stray} cannot stand beside 'class_name'. Put arguments under 'config', or "
+            "write 'name' for 'class_name'."
         )
     arguments = given.get(keys.get("config", "config")) or {}
     if not isinstance(arguments, Mapping):

@@ -1,11 +1,12 @@
 """The method `from_config` of all our optimizers."""
 
 from tfa_optreg import hosts, rules
+from tfa_optreg.checks import plain
 from tfa_optreg.hosts import serialization
 from tfa_optreg.hosts.internals import Ours, blueprint_of, host_of, is_users_subclass
 from tfa_optreg.hosts.serialization import CustomObjects
 from tfa_optreg.protocols import Config
-from tfa_optreg.registry import by_name
+from tfa_optreg.registry import by_name, calling
 from tfa_optreg.registry.configs.parameters import Parameters
 from tfa_optreg.registry.configs.reader import Reader
 
@@ -27,5 +28,6 @@ def from_config(cls: type[Ours], config: Config, custom_objects: CustomObjects =
         name = hosts.keras(host.name).library.utils.get_registered_name(cls)
         return by_name.make(name, host.name)
     with serialization.knowing(host, custom_objects):
-        arguments = Reader(host.name).arguments(Parameters([cls]), config)
+        arguments = Reader(host.name, is_loading=True).arguments(Parameters([cls]), plain(config))
+    calling.refuse_ignored(cls, arguments)
     return cls(**arguments)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import get_args
 
 from tfa_optreg import fields
+from tfa_optreg.checks import clean
 from tfa_optreg.hosts.internals import Ours, blueprint_of
 from tfa_optreg.protocols import Config, Value
 from tfa_optreg.registry import calling
@@ -19,6 +20,7 @@ from tfa_optreg.step.options import Options
 _WHOLE_NUMBER = re.compile(r"[+-]?\d+")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+_FLAG_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 _OPTIMIZERS = ("optimizer", "inner_optimizer", "default")
 
@@ -69,13 +71,15 @@ class Parameters:
         return renamed
 
     def value(self, name: str, given: Value) -> Value:
-        """PyYAML reads 1e-3 as a string, so a string stands for the number that it spells."""
+        """A string stands for the number or flag that it spells."""
         if name in self._never_converted:
             return given
         value = spelled_by(given)
         default = self._defaults.get(name)
+        if isinstance(value, str) and type(default) is bool:
+            value = _FLAG_WORDS.get(value.strip().lower(), value)
         if name == RATE and type(value) is int:
-            return float(value)  # Keras refuses a whole number there.
+            return clean(name, value, float)  # Keras refuses a whole number there.
         # Keras would fail much later on such a number, and would take any such flag for True.
         if isinstance(value, str) and type(default) in (int, float):
             raise TypeError(f"{name} must be a number. Received: {name}={given!r}")

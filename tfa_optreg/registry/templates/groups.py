@@ -5,6 +5,7 @@ from inspect import Parameter
 from typing import Any
 
 from tfa_optreg.addons.methods import MultiOptimizerMethods
+from tfa_optreg.checks import NonNegative, clean
 from tfa_optreg.hosts.internals import Ours
 from tfa_optreg.protocols import Config
 from tfa_optreg.registry.signatures import positional
@@ -43,7 +44,8 @@ class GroupsTemplate(Template):
         inners = [inner_from(spec["optimizer"], optimizer, gets_overrides) for spec in specs]
         _check_together(inners)
         settings = Settings.of(self.rule, {"global_clipnorm": given["global_clipnorm"]})
-        stepper = GroupStepper(settings, self.host, given["name"], inners, membership)
+        shares = [clean("rate_share", spec.get("rate_share", 1.0), NonNegative) for spec in specs]
+        stepper = GroupStepper(settings, self.host, given["name"], inners, membership, shares)
         stepper.surroundings.note_config(given)
         overriding.add(stepper, given["overrides"])
         return stepper
@@ -53,7 +55,9 @@ class GroupsTemplate(Template):
         default = next((group for group, spec in enumerate(specs) if spec.get("is_default")), None)
         if format1_groups.has_positions(specs):
             return format1_groups.MembershipByPosition(self.host.runtime, selectors, default, specs)
-        return Membership(self.host.runtime, selectors, default)
+        membership = Membership(self.host.runtime, selectors, default)
+        membership.saved_members = [spec.get("weights", ()) for spec in specs]
+        return membership
 
 
 def _specs_from(given: Config) -> list[Config]:

@@ -3,6 +3,7 @@
 from inspect import Parameter
 from typing import Any
 
+from tfa_optreg import fields
 from tfa_optreg.addons.methods import AveragingMethods, MovingAverageMethods
 from tfa_optreg.checks import Rate, clean
 from tfa_optreg.hosts.internals import Ours
@@ -13,6 +14,7 @@ from tfa_optreg.registry.templates.inner import inner_from
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper, MovingAverage
 from tfa_optreg.rules.base import defines
 from tfa_optreg.settings.settings import Settings
+from tfa_optreg.step.options import Options
 from tfa_optreg.steppers import overriding
 from tfa_optreg.steppers.node import Inner
 from tfa_optreg.steppers.wrapper import WrapperStepper
@@ -26,7 +28,9 @@ class WrapperTemplate(Template):
         return [positional("optimizer", getattr(self.rule, "default_inner", Parameter.empty))]
 
     def options(self) -> tuple[str, ...]:
-        return (*_INNER_ARGUMENTS, "overrides")
+        # The legacy API's functions that change the gradients.
+        hooks = [name for name in self.host.options if name not in fields.annotations(Options)]
+        return (*_INNER_ARGUMENTS, "overrides", *hooks)
 
     def option_descriptions(self) -> dict[str, str]:
         passed_on = dict.fromkeys(_INNER_ARGUMENTS, "If given, it is set on the inner optimizer.")

@@ -10,12 +10,13 @@ from tfa_optreg import ops
 from tfa_optreg.saving import manifest, weight_lists
 from tfa_optreg.saving.format1 import positions
 from tfa_optreg.saving.format1.positions import Position
-from tfa_optreg.saving.identity import FINGERPRINT_SIZE
 from tfa_optreg.saving.saved import FOREIGN, ArrayKey, SavedArray, SavedState, damaged
 from tfa_optreg.saving.sources import Source
 from tfa_optreg.settings.settings import RATE
+from tfa_optreg.state.fingerprint import FINGERPRINT_SIZE
 from tfa_optreg.state.listing import Purpose
 from tfa_optreg.step.storage import packing
+from tfa_optreg.step.varying import RATE_SCALE, SCHEDULE_START
 from tfa_optreg.steppers.base import Stepper
 
 Shapes: TypeAlias = list[tuple[int, ...]]
@@ -39,18 +40,18 @@ class _ByPosition(Source):
 
     def completed(self, root: Stepper) -> Source:
         shapes = [array.shape for array in self.raw_arrays]
-        with_manifest = _as_get_weights_lists(root)
         fingerprints_shape = (len(root.state.variables()), FINGERPRINT_SIZE)
-        if shapes[:-1] == [*_shapes(with_manifest), fingerprints_shape] and len(shapes[-1]) == 1:
-            self._refuse_packed_arithmetic(with_manifest)
-            return self._laid_out(root, with_manifest)
+        for listed in _in_any_format(_as_get_weights_lists(root)):
+            if shapes[:-1] == [*_shapes(listed), fingerprints_shape] and len(shapes[-1]) == 1:
+                self._refuse_packed_arithmetic(listed)
+                return self._laid_out(root, listed)
 
         slots = []
         for place, node in enumerate(root.tree()):
             slots += positions.slots_by_name(root, place, node)
         as_saved_then = [[*scalars, *slots] for scalars in _possible_leading_scalars(root)]
         as_variables = _as_variables_lists(root)
-        for candidate in [*as_saved_then, as_variables]:
+        for candidate in [*as_saved_then, *_in_any_format(as_variables)]:
             if shapes == _shapes(candidate):
                 return self._laid_out(root, candidate)
         _refuse_near_miss(root.kind, shapes, _shapes(as_saved_then[0]), _shapes(as_variables))
@@ -65,6 +66,12 @@ class _ByPosition(Source):
         for position, array in zip(order, self.raw_arrays, strict=False):
             if packing.is_packed(position.key.name) and array.read().any():
                 raise weight_lists.computed_with_packed_slots()
+
+
+def _in_any_format(order: list[Position]) -> list[list[Position]]:
+    """As it is, and as before format 4, when nothing steered a schedule."""
+    steering = (RATE_SCALE, SCHEDULE_START)
+    return [order, [position for position in order if position.key.name not in steering]]
 
 
 def _refuse_near_miss(

@@ -73,7 +73,7 @@ class Readout:
 
         self._variables: dict[int, _Known] = {}
         for tensor in tensors:
-            self._variables[id(tensor)] = _Known(tensor, _writes_to(tensor), next(fetched))
+            self._variables[id(tensor)] = _Known(tensor, writes_to(tensor), next(fetched))
         self._results: dict[tuple[int, int], np.generic] = {}
         for function, _ in inputs.functions:
             iterations = int(next(fetched))
@@ -84,13 +84,13 @@ class Readout:
         """Notes the value that a variable has just been given."""
         tensor = tensor_of(variable)
         typed = np.dtype(ops.dtype(tensor)).type(value)
-        self._variables[id(tensor)] = _Known(tensor, _writes_to(tensor), typed)
+        self._variables[id(tensor)] = _Known(tensor, writes_to(tensor), typed)
 
     def value(self, variable: Array) -> Array:
         """None unless it is known."""
         tensor = tensor_of(variable)
         known = self._variables.get(id(tensor))
-        if known is None or known.writes != _writes_to(tensor):
+        if known is None or known.writes != writes_to(tensor):
             return None
         return known.value
 
@@ -109,6 +109,6 @@ def _highest(tensor: torch.Tensor) -> torch.Tensor:
     return scalar.float() if scalar.element_size() < 4 else scalar
 
 
-def _writes_to(tensor: torch.Tensor) -> int:
+def writes_to(tensor: torch.Tensor) -> int:
     """Autograd's count of the writes to a tensor. One that was made in inference mode has none."""
     return 0 if tensor.is_inference() else int(tensor._version)

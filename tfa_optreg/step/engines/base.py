@@ -5,10 +5,21 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+from tfa_optreg.rules import traits
 from tfa_optreg.step.backends.base import Backend
-from tfa_optreg.step.formula import Numbers
+from tfa_optreg.step.formula import Formula, Numbers
 from tfa_optreg.step.operand import Operand
 from tfa_optreg.step.tasks import Sums, Task
+from tfa_optreg.transforms import naming
+
+
+def is_shareable(formula: Formula) -> bool:
+    """Whether code that was compiled for one optimizer may serve later ones.
+
+    A user's maths may read a global, or call a function, that has been changed since.
+    """
+    classes = [type(applied.transform) for applied in formula.transforms]
+    return traits.is_built_in(type(formula.rule)) and all(map(naming.is_built_in, classes))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.step.backends import tensorflow_rows as sparse
 from tfa_optreg.step.backends.tensorflow import TensorFlowBackend, device_of
-from tfa_optreg.step.engines.base import Engine, Job
+from tfa_optreg.step.engines.base import Engine, Job, is_shareable
 from tfa_optreg.step.native import program
 from tfa_optreg.step.native.plans import Batch
 from tfa_optreg.step.native.program import GRADIENT, WEIGHT, ArraySpec, Signature, Trace
@@ -93,7 +93,8 @@ class LoopsEngine(Engine):
     def _trace(self, job: Job, operand: Operand) -> Trace | None:
         signature = _signature(job, operand)
         if signature not in self._compiled_code:
-            self._compiled_code[signature] = trace_if_expressible(signature)
+            make = _shared_trace if is_shareable(signature.formula) else _trace_if_expressible
+            self._compiled_code[signature] = make(signature)
         return cast(Trace | None, self._compiled_code[signature])
 
     def run(self, job: Job, operands: Sequence[Operand]) -> list[Sums]:
@@ -181,8 +182,7 @@ def _spec(name: str, x: Array, only_some_rows: bool) -> ArraySpec:
     return ArraySpec(name, ops.dtype(x), (UNKNOWN_ROWS, *sizes[1:]) if only_some_rows else sizes)
 
 
-@functools.lru_cache(maxsize=1024)
-def trace_if_expressible(signature: Signature) -> Trace | None:
+def _trace_if_expressible(signature: Signature) -> Trace | None:
     if not all(maths.compiles() for maths in signature.formula.maths()):
         return None
     try:
@@ -192,3 +192,6 @@ def trace_if_expressible(signature: Signature) -> Trace | None:
     except Exception:
         # If the fault is the rule's own, the next engine meets it too, and raises it.
         return None
+
+
+_shared_trace = functools.lru_cache(maxsize=1024)(_trace_if_expressible)

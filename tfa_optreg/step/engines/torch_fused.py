@@ -5,7 +5,7 @@ Such a function takes a rule that holds Python's floats, and variables that are 
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -67,6 +67,8 @@ def _update(job: Job, step: int, operands: Sequence[Operand]) -> None:
         if fraction:
             torch._foreach_mul_(tensors.weights, 1 - float(fraction))
     KERNELS[kernel_name](rule, step, tensors)
+    for operand in operands:  # A kernel does not tell autograd that it has written to a weight.
+        torch.autograd.graph.increment_version(cast(torch.Tensor, operand.variable))
 
 
 def _tensors_of(job: Job, operands: Sequence[Operand]) -> Tensors:
@@ -109,7 +111,8 @@ def lamb(rule: BoundRule, step: int, tensors: Tensors) -> None:
 
 
 def _call_adam(rule: BoundRule, step: int, tensors: Tensors, rate: float, epsilon: float) -> None:
-    count = torch.full((), float(step), device=tensors.weights[0].device)
+    # CUDA reads the count as a float32, whatever its type is.
+    count = torch.full((), float(step), dtype=torch.float32, device=tensors.weights[0].device)
     torch._fused_adamw_(
         tensors.weights,
         tensors.gradients,

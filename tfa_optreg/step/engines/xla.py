@@ -1,7 +1,7 @@
 """The engine that has XLA compile a task for a few variables of one shape, to update them in place.
 
-Variables are arguments of the compiled code, and the numbers arrive in one vector. So layers and
-optimizers share that code, and another rate or epsilon compiles nothing.
+Variables are arguments of the compiled code, and the numbers arrive in one vector. So layers share
+that code, as do optimizers without a user's maths, and another rate or epsilon compiles nothing.
 """
 
 import collections
@@ -20,7 +20,7 @@ from tfa_optreg.ops import Array
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.step.backends.tensorflow import TensorFlowBackend, device_of
 from tfa_optreg.step.backends.tensorflow_rows import is_sparse
-from tfa_optreg.step.engines.base import Engine, Job
+from tfa_optreg.step.engines.base import Engine, Job, is_shareable
 from tfa_optreg.step.formula import Formula, Numbers
 from tfa_optreg.step.operand import Operand
 from tfa_optreg.step.perform import perform
@@ -103,7 +103,8 @@ class XlaEngine(Engine):
     def _call(self, signature: "Signature", operands: list[Operand], numbers: tf.Tensor) -> Sums:
         key = (signature, len(operands))
         if key not in self._compiled_code:
-            self._compiled_code[key] = compiled(signature, len(operands))
+            make = compiled if is_shareable(signature.formula) else _compile
+            self._compiled_code[key] = make(signature, len(operands))
         function = cast(Callable[..., Sums], self._compiled_code[key])
         gradients = [operand.gradient for operand in operands if operand.gradient is not None]
         variables: list[tf.Variable] = []
@@ -146,8 +147,7 @@ class Signature:
         return max(1, min(that_fit, MOST_VARIABLES_IN_A_CALL))
 
 
-@functools.lru_cache(maxsize=1024)
-def compiled(signature: Signature, count: int) -> Callable[..., Sums]:
+def _compile(signature: Signature, count: int) -> Callable[..., Sums]:
     """The task for `count` operands, which gives their joint sums.
 
     It takes the numbers as one vector, then all gradients, then each operand's variables' handles.
@@ -166,6 +166,9 @@ def compiled(signature: Signature, count: int) -> Callable[..., Sums]:
 
     function = tf.function(update, jit_compile=True, autograph=False)
     return function.get_concrete_function(numbers_spec, *gradient_specs, *handle_specs)
+
+
+compiled = functools.lru_cache(maxsize=1024)(_compile)
 
 
 def _trace_one(

@@ -129,5 +129,9 @@ def _highest(blocks: Array) -> Array:
 
 def _lowest(sizes: Array, counts: Array, highest: Array) -> Array:
     """The least of each block's sizes, among those where `counts` holds."""
-    lowest = ops.min(ops.where(counts, sizes, _LARGEST), -1, keepdims=True)
+    counted = ops.where(counts, sizes, _LARGEST)
+    if ops.dtype(sizes) == "int64":  # For this type, TensorFlow has a GPU kernel only of Max.
+        lowest = -_highest(-counted)
+    else:
+        lowest = ops.min(counted, -1, keepdims=True)
     return ops.minimum(lowest, highest)

@@ -4,7 +4,7 @@ import math
 
 from tfa_optreg import ops
 from tfa_optreg.protocols import Variable, is_function
-from tfa_optreg.step.varying import current, decayed_rate
+from tfa_optreg.step.varying import decayed_rate
 from tfa_optreg.steppers import replicas
 from tfa_optreg.steppers.base import Stepper
 from tfa_optreg.steppers.node import Node
@@ -43,7 +43,7 @@ def _rate(node: Node) -> str:
 def next_rate(node: Node) -> float:
     backend = node.runtime.backend()
     count = backend.read(node.iterations)
-    rate = current(node.given_rate(), count, backend, "float32")
+    rate = backend.read(node.next_rate(), "float32")
     return float(node.runtime.numpy(decayed_rate(rate, node.rate_decay(), count)))
 
 

@@ -13,23 +13,23 @@ from tfa_optreg import ops
 from tfa_optreg.hosts.gradients.base import LossAndGradients
 from tfa_optreg.ops import Array
 from tfa_optreg.training.lbfgs.model_loss import ModelLoss
-from tfa_optreg.training.lbfgs.objective import Evaluation, Objective
+from tfa_optreg.training.lbfgs.objective import ROUNDING, Evaluation, Objective
 from tfa_optreg.training.lbfgs.samples import Samples, leaves
 from tfa_optreg.training.lbfgs.weights import Vector, Weights
 
 _WEIGHTED_MEAN = "mean_with_sample_weight"
-
-# The relative difference between two sums that rounding may explain.
-_ROUNDING = {"float64": 1e-6, "float32": 1e-4, "mixed": 3e-2}
 
 
 def objective_for(
     loss: ModelLoss, weights: Weights, samples: Samples, batch_size: int | None
 ) -> Objective:
     """Raises if the batches would not sum to the loss of all samples."""
-    if batch_size is None or batch_size >= samples.size:
+    is_one_batch = batch_size is None or batch_size >= samples.size
+    loss.check_stateful_layers(samples, is_one_batch)
+    if batch_size is None or is_one_batch:
         function = weights.differentiator.with_gradients(loss.of)
-        return Objective(weights, function, [(loss.as_tensors(samples, weights.widest_dtype),)])
+        tensors = loss.as_tensors(samples, weights.widest_dtype)
+        return Objective(weights, function, [(tensors,)], loss.present_state())
     sums = _Sums(loss, weights, _reduction_of(loss, samples))
     objective = sums.over(samples.in_batches(batch_size))
 
@@ -63,6 +63,7 @@ class _Sums:
         self._loss = loss
         self._weights = weights
         self._reduction = reduction
+        self._state = loss.present_state()
         self._function = weights.differentiator.with_gradients(self._part_of_the_whole)
 
     def over(self, batches: list[Samples]) -> Objective:
@@ -73,7 +74,7 @@ class _Sums:
         shares = list(np.stack([loss_shares, row_shares], axis=1))
         share_tensors = self._loss.as_tensors(shares, self._weights.widest_dtype)
         terms = list(zip(tensors, share_tensors, strict=True))
-        return Objective(self._weights, self._function, terms)
+        return Objective(self._weights, self._function, terms, self._state)
 
     def _part_of_the_whole(self, batch: Samples, shares: Array) -> Array:
         batch_loss = self._loss.of(batch)
@@ -127,7 +128,7 @@ def _check_agreement(objective: Objective, other_objective: Objective, is_mixed:
         other = other_objective.at(one.position)
     finally:
         objective.weights.write(original)
-    if _differ(one, other, _ROUNDING["mixed" if is_mixed else one.dtype]):
+    if _differ(one, other, ROUNDING["mixed" if is_mixed else one.dtype]):
         raise ValueError(
             "This model's loss depends on how the samples are divided, so batches would not sum "
             f"to the loss of them all: two divisions gave {one.loss:.8g} and {other.loss:.8g}, "

@@ -1,14 +1,18 @@
 """`minimize` and `fit_lbfgs`."""
 
-import warnings
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
+
+from tfa_optreg import hosts
 from tfa_optreg.checks import Period, clean
 from tfa_optreg.hosts import holders
 from tfa_optreg.hosts.internals import is_ours, stepper_of
-from tfa_optreg.hosts.keras_host import ApiOptimizer
+from tfa_optreg.hosts.stock import StockNode
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Model, Variable, is_function
+from tfa_optreg.state.listing import Purpose
 from tfa_optreg.training.lbfgs import batches
 from tfa_optreg.training.lbfgs.model_loss import ModelLoss
 from tfa_optreg.training.lbfgs.objective import Objective
@@ -34,7 +38,8 @@ def minimize(
 
     Args:
         loss: A function without arguments, which computes one number from the variables. It may
-            take derivatives itself. It must give the same number for the same values.
+            take derivatives itself. It must give the same number for the same values, or it is
+            refused.
         variables: The trainable float32 or float64 variables to move, of Keras or TensorFlow.
         max_iterations: The most iterations to take. Each evaluates the loss at least once.
         tolerance: It stops once ten iterations have lowered the loss by no more than this
@@ -53,7 +58,7 @@ def minimize(
     if not is_function(loss):
         raise TypeError(f"loss must be a function without arguments. Received: loss={loss!r}")
     weights = Weights(variables, clean("run_eagerly", run_eagerly, bool))
-    function = weights.differentiator.with_gradients(loss)
+    function = weights.differentiator.with_gradients(loss, must_depend=True)
     try:
         reason = search.run(Objective(weights, function, terms=[()]))
     except KeyboardInterrupt:
@@ -78,7 +83,7 @@ def fit_lbfgs(
 
     The loss is that of `evaluate`, so dropout and batch normalization run in inference mode. The
     best weights are left in place, also after a NaN, an interrupt or an exception. The model's
-    optimizer is not used.
+    optimizer takes no step, and any averages that it keeps go on from the new weights.
 
     Args:
         model: A compiled Keras model.
@@ -106,31 +111,43 @@ def fit_lbfgs(
     samples = clean_samples(Samples(x, y, sample_weight), loss.host.runtime.numpy)
     loss.check_targets(samples)
     loss.host.sync(model)
-    _warn_of_stale_copies(model)
     try:
         with loss.keeping_state():
             loss.build(samples)
+        with loss.keeping_state(), loss.without_mixed_precision():
             weights = Weights(model.trainable_variables, run_eagerly)
+            loss.check_precision()
             loss.warn_of_lost_precision()
-            reason = search.run(batches.objective_for(loss, weights, samples, batch_size))
+            objective = batches.objective_for(loss, weights, samples, batch_size)
+            with _restarting_stock_averages(model, weights):
+                reason = search.run(objective)
     except KeyboardInterrupt:
         reason = "interrupted"
     return search.finish(reason)
 
 
-def _warn_of_stale_copies(model: Model) -> None:
-    if any(map(_has_copies_of_weights, holders.optimizers_of(model))):
-        warnings.warn(
-            "The model's optimizer holds averages or copies of the weights from before L-BFGS, "
-            "to which a later fit would return. Compile with a new optimizer before that.",
-            stacklevel=3,
-        )
+@contextlib.contextmanager
+def _restarting_stock_averages(model: Model, weights: Weights) -> Iterator[None]:
+    """Keras's own `use_ema` would pull the weights back. Ours notices their change by itself."""
+    at_start = weights.read()
+    try:
+        yield
+    finally:
+        if not np.array_equal(weights.read(), at_start):
+            for node in _stock_nodes_with_averages(model):
+                for average in node.ema_averages():
+                    if average.owner is not None and average.owner.trainable:
+                        node.runtime.fill(average.variable, average.owner)
 
 
-def _has_copies_of_weights(optimizer: ApiOptimizer) -> bool:
-    if not is_ours(optimizer):
-        return bool(getattr(optimizer, "use_ema", False) and int(optimizer.iterations.numpy()))
-    root = stepper_of(optimizer)
-    records = [record for stepper in root.steppers() for record in stepper.state.records()]
-    has_copies = any(record.layout.weight_copies for record in records)
-    return has_copies and bool(root.runtime.numpy(root.iterations))
+def _stock_nodes_with_averages(model: Model) -> Iterator[StockNode]:
+    for optimizer in holders.optimizers_of(model):
+        if is_ours(optimizer):
+            tree = stepper_of(optimizer).tree()
+            yield from (node for node in tree if isinstance(node, StockNode))
+        elif getattr(optimizer, "use_ema", False):
+            node = StockNode(optimizer, hosts.of_model(model))
+            is_built = any(each.purpose is Purpose.SLOT for each in node.state_variables())
+            if is_built:
+                node.build(model.trainable_variables)  # This only tells whose averages they are.
+                yield node

@@ -10,8 +10,10 @@ import numpy as np
 
 from tfa_optreg import hosts, ops
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Model, is_variable, metric_variables
-from tfa_optreg.training.lbfgs.samples import Nested, Samples, leaves, mapped
+from tfa_optreg.protocols import Model, metric_variables
+from tfa_optreg.steppers.snapshots import Snapshot
+from tfa_optreg.training import forward
+from tfa_optreg.training.lbfgs.samples import Nested, Samples, leaves, mapped, with_own_containers
 
 
 class CompiledModel(Model, Protocol):
@@ -53,7 +55,7 @@ class ModelLoss:
         self._check_train_step()
 
     def of(self, batch: Samples) -> Array:
-        batch = mapped(lambda tensor: tensor, batch)  # A model may change the lists and dicts.
+        batch = with_own_containers(batch)
         predictions = self.model(batch.x, training=False)
         if not (self.compiled_losses or self._is_custom or self.model.losses):
             raise ValueError("The model has no loss. Pass one to compile, or use add_loss.")
@@ -63,10 +65,23 @@ class ModelLoss:
 
     def build(self, samples: Samples) -> None:
         """Makes any missing weights, also of layers that only `compute_loss` calls."""
-        if all(layer.built for layer in self.host.layers(self.model)):
+        if forward.is_built(self.host, self.model):
             return
-        first_rows = samples.rows(slice(2))
-        self.of(self.as_tensors(first_rows, self.model.dtype))
+        layers = self.host.layers(self.model)
+        # A stateful RNN takes its number of states from this batch, and then advances them.
+        is_stateful = any(getattr(layer, "stateful", False) for layer in layers)
+        rows = samples if is_stateful else samples.rows(slice(2))
+        known = set(map(id, forward.carried_states(self.host, self.model)))
+        state = self.present_state()
+        self.of(self.as_tensors(rows, self.model.dtype))
+        state.restore()
+        for variable in forward.carried_states(self.host, self.model):
+            if id(variable) not in known:
+                self.host.runtime.fill(variable, 0)
+
+    def present_state(self) -> Snapshot:
+        """Of what a pass may write, as a stateful RNN does even in inference."""
+        return Snapshot(self.host.runtime, forward.written(self.host, self.model))
 
     def as_tensors(self, arrays: Nested, float_dtype: str) -> Nested:
         """Floats take the given type, where `fit` would round them to Keras's `floatx`."""
@@ -89,23 +104,55 @@ class ModelLoss:
         is_on_jax = self.host.library.backend.backend() == "jax"
         return bool(self.model.run_eagerly or (is_on_jax and not self.model.jit_compile))
 
-    def narrow_layers(self) -> list[str]:
-        """The names of the layers that compute in 16 bits."""
+    def narrow_layers(self) -> list[Any]:
+        """Those that compute in 16 bits."""
         layers: list[Any] = self.host.layers(self.model)
-        return [layer.name for layer in layers if layer.compute_dtype in ("float16", "bfloat16")]
+        return [layer for layer in layers if layer.compute_dtype in ("float16", "bfloat16")]
+
+    @contextlib.contextmanager
+    def without_mixed_precision(self) -> Iterator[None]:
+        """A scope in which Keras 3's mixed layers compute in float32. Keras 2's cannot change."""
+        narrow = self.narrow_layers() if hosts.is_keras3(self.host.library) else []
+        mixed = [layer for layer in narrow if layer.dtype_policy.name.startswith("mixed_")]
+        policies = [layer.dtype_policy for layer in mixed]
+        try:
+            for layer in mixed:
+                layer.dtype_policy = "float32"
+            yield
+        finally:
+            for layer, policy in zip(mixed, policies, strict=True):
+                layer.dtype_policy = policy
 
     # Checks
 
     def _check_train_step(self) -> None:
         if self.host.is_stock(self.model.train_step):
             return
-        problem = f"{type(self.model).__name__} has its own train_step, which fit_lbfgs cannot run"
-        if not self._is_custom:
+        raise ValueError(
+            f"{type(self.model).__name__} has its own train_step, which fit_lbfgs cannot run, so "
+            "its loss is unknown. Pass the loss to minimize as a function, or put it into "
+            "compute_loss in place of that train_step."
+        )
+
+    def check_stateful_layers(self, samples: Samples, is_one_batch: bool) -> None:
+        for state in forward.carried_states(self.host, self.model):
+            sequences = ops.shape(state)[0]
+            if samples.size != sequences or not is_one_batch:
+                raise ValueError(
+                    "No gradient passes through the states that a stateful RNN carries from batch "
+                    f"to batch, so fit_lbfgs needs exactly one batch of {sequences} samples, and "
+                    "batch_size=None. Join each sequence's parts along the time axis. "
+                    f"Received {samples.size} samples."
+                )
+
+    def check_precision(self) -> None:
+        """L-BFGS would stop early on so rough a loss, and it scales no loss."""
+        trained = [layer.name for layer in self.narrow_layers() if layer.trainable_weights]
+        if trained:
             raise ValueError(
-                f"{problem}, so its loss is unknown. "
-                "Put the loss into compute_loss, or pass it to minimize as a function."
+                f"The layer {trained[-1]} computes in 16 bits, which is too rough for L-BFGS. "
+                "Copy the weights to a model that is made with the policy float32."
             )
-        warnings.warn(f"{problem}. Only what compute_loss returns is minimized.", stacklevel=4)
 
     def check_targets(self, samples: Samples) -> None:
         if self._is_custom:
@@ -118,13 +165,6 @@ class ModelLoss:
             )
 
     def warn_of_lost_precision(self) -> None:
-        narrow_layers = self.narrow_layers()
-        if narrow_layers:
-            warnings.warn(
-                f"The layer {narrow_layers[-1]} computes in 16 bits under its mixed policy. "
-                "L-BFGS will stop early on so rough a loss, and it scales no loss. Use float32.",
-                stacklevel=3,
-            )
         is_wide = {ops.dtype(each) for each in self.model.trainable_variables} == {"float64"}
         for loss in self.compiled_losses:
             if is_wide and getattr(loss, "dtype", "float64") != "float64":
@@ -138,7 +178,8 @@ class ModelLoss:
     def keeping_state(self) -> Iterator[None]:
         """A scope at whose end the metrics and the untrained variables are as they were."""
         of_metrics = metric_variables(self.model)
-        variables = list(filter(is_variable, [*self.model.non_trainable_variables, *of_metrics]))
+        seeds = forward.seeds(self.host, self.model)
+        variables = forward.written(self.host, self.model) + seeds + of_metrics
         values = [self.host.runtime.numpy(variable) for variable in variables]
         try:
             yield

@@ -9,10 +9,14 @@ import numpy as np
 from tfa_optreg import ops
 from tfa_optreg.hosts.gradients.base import LossAndGradients
 from tfa_optreg.ops import Array
+from tfa_optreg.steppers.snapshots import Snapshot
 from tfa_optreg.training.lbfgs.weights import Vector, Weights
 
 # What the loss function is given for one term of a sum.
 Term: TypeAlias = tuple[Array, ...]
+
+# The relative difference between two sums that rounding may explain.
+ROUNDING = {"float64": 1e-6, "float32": 1e-4, "mixed": 3e-2}
 
 
 class Evaluation(NamedTuple):
@@ -33,15 +37,27 @@ class Evaluation(NamedTuple):
 
 
 class Objective:
-    """The sum of a function over some terms. It is summed in float64."""
+    """The sum of a function over some terms. It is summed in float64.
 
-    def __init__(self, weights: Weights, function: LossAndGradients, terms: Sequence[Term]) -> None:
+    Each evaluation starts from `state`, which holds whatever else the function may write.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        function: LossAndGradients,
+        terms: Sequence[Term],
+        state: Snapshot | None = None,
+    ) -> None:
         self.weights = weights
         self._function = function
         self._terms = terms
+        self._state = state
 
     def at(self, position: Vector) -> Evaluation:
         """It leaves the variables at that position."""
+        if self._state is not None:
+            self._state.restore()
         self.weights.write(position)
         total_loss = 0.0
         total_gradient = np.zeros_like(position)
@@ -63,7 +79,7 @@ class Objective:
             )
         if start.loss != 0 and not start.gradient.any():
             warnings.warn(
-                "The gradient is zero at the start. Unless this is the minimum, the loss function "
-                "does not compute its result from the variables.",
+                "The gradient is zero at the start, so nothing will move. Unless this is the "
+                "minimum, start from other weights.",
                 stacklevel=2,
             )

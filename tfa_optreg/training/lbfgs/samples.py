@@ -31,6 +31,11 @@ def mapped(function: Callable[[Array], Array], nested: Nested) -> Nested:
     return None if nested is None else function(nested)
 
 
+def with_own_containers(nested: Nested) -> Nested:
+    """The same arrays in other lists and dicts, since a model may take entries out of those."""
+    return mapped(lambda array: array, nested)
+
+
 class Samples(NamedTuple):
     """Each array has one row for each sample."""
 

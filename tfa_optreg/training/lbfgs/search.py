@@ -1,8 +1,10 @@
 """Runs SciPy's L-BFGS-B, keeps the best position, and decides when and why to stop."""
 
+import bisect
 import contextlib
 import dataclasses
 import math
+import warnings
 from importlib import import_module
 from types import ModuleType
 from typing import Literal
@@ -10,15 +12,16 @@ from typing import Literal
 import numpy as np
 
 from tfa_optreg.checks import Count, NonNegative, Period, clean
+from tfa_optreg.steppers import outside_changes
 from tfa_optreg.training.lbfgs import progress
-from tfa_optreg.training.lbfgs.objective import Evaluation, Objective
+from tfa_optreg.training.lbfgs.objective import ROUNDING, Evaluation, Objective
 from tfa_optreg.training.lbfgs.result import LbfgsResult, Reason
 from tfa_optreg.training.lbfgs.weights import Vector
 
 # The tolerance is for the fall over this many iterations, since a single one may gain very little.
 _WINDOW = 10
 
-# The highest limit that SciPy takes.
+# The highest limit that SciPy takes, and the most numbers that it can index in its workspace.
 _NO_LIMIT = 2**31 - 1
 
 
@@ -65,10 +68,12 @@ class Search:
         """However it ends, the variables are left at the best position."""
         self._objective = objective
         original = objective.weights.read()
-        try:
-            self._descend(original)
-        finally:
-            objective.weights.write(self._best.position if self._has_finite_start() else original)
+        with outside_changes.changing(objective.weights.variables):
+            try:
+                self._descend(original)
+            finally:
+                best = self._best.position if self._has_finite_start() else original
+                objective.weights.write(best)
         return self._reason()
 
     def finish(self, reason: Reason) -> LbfgsResult:
@@ -79,19 +84,33 @@ class Search:
         return result
 
     def _descend(self, original: Vector) -> None:
+        history_size = _history_that_fits(self._options, original.size)
         lower = self._objective.weights.lower_bounds()
         start = original if lower is None else np.maximum(original, lower)
         self._first = self._best = self._evaluate(start)
         self._objective.warn_of_a_poor_start(self._first)
         with contextlib.suppress(_Finished):
             self._end_iteration(start)
+            self._check_repeatable()
             # Curvature from a steep direction can stall a flat one, so restart while that gains.
             loss_before = math.inf
             while self._best.loss < loss_before:
                 loss_before = self._best.loss
-                self._run_scipy(lower)
+                self._run_scipy(lower, history_size)
 
-    def _run_scipy(self, lower: Vector | None) -> None:
+    def _check_repeatable(self) -> None:
+        first = self._first
+        again = self._evaluate(first.position)
+        gap = abs(again.loss - first.loss)
+        if again.is_finite and gap > ROUNDING[first.dtype] * abs(first.loss):
+            self._losses.clear()  # So the variables go back to where they were.
+            raise ValueError(
+                f"L-BFGS needs one loss for the same weights, but got {first.loss:.8g} and then "
+                f"{again.loss:.8g}. Draw any random numbers outside the loss, call layers with "
+                "training=False, and reset a stateful RNN at the start of the loss."
+            )
+
+    def _run_scipy(self, lower: Vector | None, history_size: int) -> None:
         self._scipy.minimize(
             self._answer,
             self._best.position,
@@ -101,7 +120,7 @@ class Search:
             callback=self._end_iteration,
             # SciPy's own tests are absolute for a loss below 1, and so end a small one early.
             options={
-                "maxcor": self._options.history_size,
+                "maxcor": history_size,
                 "ftol": 0,
                 "gtol": 0,
                 "maxiter": _NO_LIMIT,
@@ -187,6 +206,29 @@ class Search:
         is_flat = np.abs(gradient * sizes).max() <= small * abs(self._best.loss)
         has_loss_vanished = abs(self._best.loss) <= eps * abs(self._first.loss)
         return bool(has_shrunk and (is_flat or has_loss_vanished))
+
+
+def _history_that_fits(options: SearchOptions, weight_count: int) -> int:
+    """SciPy crashes if its workspace is too large for its 32-bit indices."""
+
+    def workspace(history: int) -> int:
+        return (2 * history + 5) * weight_count + 11 * history**2 + 8 * history
+
+    # It can never remember more steps than it takes.
+    wanted = min(options.history_size, max(options.max_iterations, 1))
+    sizes = range(1, min(wanted, _NO_LIMIT) + 1)
+    fitting = bisect.bisect_right(sizes, _NO_LIMIT, key=workspace)
+    if not fitting:
+        raise ValueError(
+            f"SciPy's L-BFGS cannot move {weight_count:,} weights. Freeze all but 300 million."
+        )
+    if fitting < wanted:
+        warnings.warn(
+            f"For {weight_count:,} weights, SciPy can remember only {fitting} steps, and not the "
+            f"{options.history_size} of history_size. It may need more iterations.",
+            stacklevel=2,
+        )
+    return fitting
 
 
 def _uphill_from(best: Evaluation, position: Vector) -> Evaluation:

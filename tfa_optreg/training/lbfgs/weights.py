@@ -26,10 +26,10 @@ class Weights:
     """
 
     def __init__(self, variables: Variable | Iterable[Variable], run_eagerly: bool) -> None:
-        self._variables = _clean_variables(variables)
-        self.differentiator = differentiator_for(self._variables, run_eagerly)
-        self.dtypes = {ops.dtype(variable) for variable in self._variables}
-        self._sizes = [math.prod(ops.shape(variable)) for variable in self._variables]
+        self.variables = _clean_variables(variables)
+        self.differentiator = differentiator_for(self.variables, run_eagerly)
+        self.dtypes = {ops.dtype(variable) for variable in self.variables}
+        self._sizes = [math.prod(ops.shape(variable)) for variable in self.variables]
 
     @property
     def widest_dtype(self) -> str:
@@ -41,16 +41,16 @@ class Weights:
         return np.concatenate(parts, dtype=np.float64)
 
     def read(self) -> Vector:
-        return self.joined(self._variables)
+        return self.joined(self.variables)
 
     def write(self, vector: Vector) -> None:
         parts = np.split(vector, np.cumsum(self._sizes)[:-1])
-        for variable, part in zip(self._variables, parts, strict=True):
+        for variable, part in zip(self.variables, parts, strict=True):
             variable.assign(part.reshape(ops.shape(variable)).astype(ops.dtype(variable)))
 
     def lower_bounds(self) -> Vector | None:
         """Zero where a variable has the constraint `NonNeg`. None if no variable has it."""
-        bounds = [0.0 if _is_non_negative(variable) else -np.inf for variable in self._variables]
+        bounds = [0.0 if _is_non_negative(variable) else -np.inf for variable in self.variables]
         return np.repeat(bounds, self._sizes) if 0.0 in bounds else None
 
 

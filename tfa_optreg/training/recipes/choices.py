@@ -1,12 +1,45 @@
-"""What a version of the recipe returns."""
+"""What a version of the recipe is given, and what it returns."""
 
+import dataclasses
 from typing import NamedTuple
 
-from tfa_optreg.protocols import Config
-from tfa_optreg.training.recipes.survey import Part
+from tfa_optreg.anatomy import Role
+from tfa_optreg.protocols import Config, Variable
 
 # The share of its peak at which the rate starts and ends. At 0, a step would do nothing.
 _LOWEST_SHARE = 0.01
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """One of a model's variables.
+
+    Attributes:
+        fan_in: A matrix's number of inputs, or a table's number of rows. It is 1 for a vector.
+        fan_out: A matrix's number of outputs, or a table's width.
+        depth: Its level, from 0 for the stem. None if no output needs it.
+        is_excluded: Whether the user's `exclude_layers` keeps it from Muon's step.
+    """
+
+    variable: Variable
+    role: Role
+    size: int
+    fan_in: int
+    fan_out: int
+    depth: int | None
+    is_in_head: bool
+    is_in_batch_norm: bool
+    is_trainable: bool
+    is_excluded: bool
+    is_pretrained: bool = False
+
+    @property
+    def is_table(self) -> bool:
+        return self.role == "embedding"
+
+    @property
+    def is_hidden_matrix(self) -> bool:
+        return self.role == "matrix" and not self.is_in_head
 
 
 class Schedule(NamedTuple):

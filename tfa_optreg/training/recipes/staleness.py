@@ -1,37 +1,334 @@
-"""The warning about a model that has got further variables since its recipe was made."""
+"""Keeps a recipe's choices true to a model that changes after they were made.
 
+Weights may be loaded later, or LoRA enabled. Until its first step, the optimizer then becomes the
+one that the recipe would choose now. A load of this very run's state is a resume, and gets the
+choices that the run had.
+"""
+
+import contextlib
+import dataclasses
+import json
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from tfa_optreg.hosts import holders
-from tfa_optreg.hosts.internals import stepper_of
+import numpy as np
+
+from tfa_optreg import hosts
+from tfa_optreg.hosts import holders, internals, patches
+from tfa_optreg.hosts.internals import loader_of, recipe_of, stepper_of
+from tfa_optreg.hosts.keras_host import ApiOptimizer, FileSection
 from tfa_optreg.paths import path_of
-from tfa_optreg.protocols import Model
+from tfa_optreg.protocols import Config, Model, Value, Variable
+from tfa_optreg.selectors import Selector
+from tfa_optreg.state.fingerprint import fingerprint
+from tfa_optreg.step.varying import SCHEDULE_START
+from tfa_optreg.steppers import measuring, models
 from tfa_optreg.steppers.base import Stepper
-from tfa_optreg.training.recipes.survey import Part
+from tfa_optreg.training.recipes.choices import Part
+from tfa_optreg.training.recipes.survey import survey
+from tfa_optreg.training.recipes.trained import WHAT_TO_PASS, trained_parts
+from tfa_optreg.training.scopes import strategy_scope
 
-_surveyed: weakref.WeakKeyDictionary[Stepper, set[Hashable]] = weakref.WeakKeyDictionary()
-
-
-def note_parts(stepper: Stepper, parts: Sequence[Part]) -> None:
-    _surveyed[stepper] = {stepper.runtime.key(part.variable) for part in parts}
-
-
-def warn_of_new_variables(model: Model) -> None:
-    """Only for the model's own optimizer, because a GAN's are each for a part of it."""
-    for optimizer in holders.ours(holders.optimizers_in(getattr(model, "optimizer", None))):
-        for stepper in stepper_of(optimizer).steppers():
-            _warn_if_stale(stepper, model)
+_KEY_IN_FILES = "recipe"
 
 
-def _warn_if_stale(stepper: Stepper, model: Model) -> None:
-    if stepper not in _surveyed:
-        return
-    key = stepper.runtime.key
-    new = [each for each in model.trainable_variables if key(each) not in _surveyed[stepper]]
-    if new:
-        stepper.warn_once(
-            "stale recipe",
-            f"The recipe has not seen {list(map(path_of, new[:5]))}, so their rates may be far "
-            "off. Call it on this very model, after enable_lora and any other change.",
-        )
+class Run(NamedTuple):
+    steps: int
+    version: int
+    rate_factor: float
+
+
+class Order(NamedTuple):
+    """What `tfa.recipe` was asked for.
+
+    Attributes:
+        excluded_by: The user's `exclude_layers`.
+        make: Gives the optimizer for some parts of a model, with the user's other arguments.
+    """
+
+    run: Run
+    pretrained: Value
+    excluded_by: Sequence[Selector]
+    make: Callable[[Run, Model, Sequence[Part]], ApiOptimizer]
+
+    def survey(self, model: Model) -> list[Part]:
+        return survey(model, self.pretrained, self.excluded_by)
+
+
+# Those of the optimizers that have neither stepped nor been looked at for a step.
+_pending: weakref.WeakSet["Review"] = weakref.WeakSet()
+
+
+class Review:
+    """What one optimizer's choices rest on."""
+
+    def __init__(
+        self, optimizer: ApiOptimizer, order: Order, model: Model, parts: Sequence[Part]
+    ) -> None:
+        self._optimizer = weakref.ref(optimizer)  # Weak, because it holds us.
+        self._model = weakref.ref(model)
+        self._order = order
+        self._host = hosts.of_model(model)
+        self._settings = stepper_of(optimizer).settings
+        self._loaded_record: Config | None = None  # The latest file's, which may be empty.
+        self._note(parts)
+        self._fingerprints = self._present_fingerprints()
+
+    @classmethod
+    def attach(
+        cls, optimizer: ApiOptimizer, order: Order, model: Model, parts: Sequence[Part]
+    ) -> None:
+        review = cls(optimizer, order, model, parts)
+        internals.set_recipe(optimizer, review)
+        _pending.add(review)
+        library = hosts.of_model(model).library
+        patches.surround_model(library, "fit", _around_fit)
+        patches.surround_model(library, "train_on_batch", _around_train_on_batch)
+
+    def _note(self, parts: Sequence[Part]) -> None:
+        self._parts = {self._host.runtime.key(part.variable): part for part in parts}
+
+    @property
+    def _stepper(self) -> Stepper:
+        optimizer: ApiOptimizer = self._optimizer()
+        return stepper_of(optimizer)
+
+    @property
+    def _goes_by_values(self) -> bool:
+        return self._order.pretrained is None
+
+    # What has changed
+
+    def _present_fingerprints(self) -> dict[Hashable, bytes]:
+        runtime = self._host.runtime
+        found = {}
+        with runtime.creating():
+            for key, part in self._parts.items():
+                if self._goes_by_values and (part.is_trainable or part.role != "other"):
+                    sample = fingerprint(runtime.readable(part.variable))
+                    found[key] = runtime.numpy(sample).tobytes()
+        return found
+
+    def _steps_taken(self) -> int:
+        """Those of its schedule. It computes in Python, which also works while JAX traces."""
+        read = self._host.runtime.numpy
+        start = self._stepper.arguments.steering().get(SCHEDULE_START, 0)
+        return int(read(self._stepper.iterations)) - int(read(start))
+
+    def _is_resumed(self) -> bool:
+        """Whether a load has put the optimizer in the middle of its schedule."""
+        if self._host.runtime.in_v1_graph():
+            return False
+        if self._loaded_record:
+            return self._is_of_unfinished_run(self._loaded_record)
+        is_over = self._loaded_record is not None and self._steps_taken() >= self._order.run.steps
+        return self._steps_taken() > 0 and not is_over
+
+    def _is_of_unfinished_run(self, record: Config) -> bool:
+        return record.get("run") == list(self._order.run) and "pretrained" in record
+
+    def _has_other_values(self, with_frozen: bool = False) -> bool:
+        present = self._present_fingerprints()
+        changed = {key for key in present if present[key] != self._fingerprints.get(key)}
+        return bool(changed if with_frozen else changed & self._trained_keys())
+
+    def _unseen(self, variables: Sequence[Variable]) -> list[Variable]:
+        return [each for each in variables if self._host.runtime.key(each) not in self._parts]
+
+    def _thawed(self, model: Model) -> list[Part]:
+        """Those that would get the rates for new weights."""
+        trainable = set(map(self._host.runtime.key, model.trainable_variables))
+        parts = [part for key, part in self._parts.items() if key in trainable]
+        thawed = [part for part in parts if not part.is_trainable and not part.is_pretrained]
+        return thawed if self._goes_by_values else []
+
+    def _trained_keys(self) -> set[Hashable]:
+        return {key for key, part in self._parts.items() if part.is_trainable}
+
+    # Before training
+
+    def before_training(self, fitted: Model | None, with_frozen: bool = False) -> None:
+        """Chooses again if need be, or raises.
+
+        Args:
+            fitted: The model whose `fit` or `train_on_batch` is about to trace a step.
+            with_frozen: Whether to look at the frozen weights too. Outside `fit`, another
+                optimizer may be training those, as in a GAN.
+        """
+        for other in self._leave_pending():
+            other.before_training(None)
+        model = fitted if fitted is not None and self._trains_all_of(fitted) else self._model()
+        if model is None or not model.built:
+            return
+        unseen = self._unseen(model.trainable_variables)
+        thawed = self._thawed(model) if with_frozen else []
+        if self._stepper.has_stepped or self._is_resumed():
+            self._refuse_unseen(unseen)
+            self._refuse_if_trained(model, thawed)
+        elif unseen or thawed or self._has_other_values(with_frozen):
+            self._choose(model, self._order.survey(model))
+        if not self._stepper.has_stepped:
+            self._fingerprints = self._present_fingerprints()
+
+    def before_first_step(self, variables: Sequence[Variable]) -> None:
+        """For a loop of the user's own, and for a `train_step` that trains what it likes."""
+        runtime = self._host.runtime
+        is_stateless = runtime.needs_listed_state and not runtime.is_eager()
+        is_confined = is_stateless or len(runtime.replica_views(variables)) > 1
+        if self in _pending and is_confined:
+            self._refuse_other_values()
+        elif self in _pending:
+            with runtime.creating():
+                self.before_training(None)
+        compiled = self._stepper.surroundings.built_model()
+        if compiled is not None:
+            in_model = set(map(runtime.key, compiled.trainable_variables))
+            self._refuse_unseen([v for v in self._unseen(variables) if runtime.key(v) in in_model])
+
+    def _trains_all_of(self, model: Model) -> bool:
+        """A `train_step` of the user's own may train only a part, such as a student."""
+        unscaled = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        is_compiled_with = internals.is_ours(unscaled) and stepper_of(unscaled) is self._stepper
+        return is_compiled_with and self._host.is_stock(type(model).train_step)
+
+    def _leave_pending(self) -> list["Review"]:
+        """With the other recipes for the same weights, which would take our steps for a load."""
+        if self not in _pending:
+            return []
+        _pending.discard(self)
+        own_keys = self._trained_keys()
+        alive = [other for other in _pending if other._optimizer() is not None]
+        sharers = [other for other in alive if own_keys & other._trained_keys()]
+        _pending.difference_update(sharers)
+        return sharers
+
+    def _refuse_unseen(self, unseen: Sequence[Variable]) -> None:
+        if unseen:
+            raise ValueError(
+                f"The recipe has not seen {list(map(path_of, unseen[:5]))}, and has no rates for "
+                "them. Call tfa.recipe again, on the model that holds them."
+            )
+
+    def _refuse_if_trained(self, model: Model, thawed: Sequence[Part]) -> None:
+        if not thawed:
+            return
+        trained = trained_parts(model, list(self._parts.values()))
+        paths = [path_of(part.variable) for part in thawed if part in trained]
+        if paths:
+            raise ValueError(
+                f"{paths[:5]} were frozen when the recipe chose its rates, which would destroy "
+                "what they have learned. Call tfa.recipe again after thawing them."
+            )
+        for part in thawed:  # They are about to be trained, and must not raise at the next fit.
+            key = self._host.runtime.key(part.variable)
+            self._parts[key] = dataclasses.replace(part, is_trainable=True)
+
+    def _refuse_other_values(self) -> None:
+        """Inside a stateless step on JAX or on a replica, no optimizer can be made."""
+        is_on_jax = self._host.runtime.needs_listed_state
+        # In an empty scope, a variable has its own value, and not the one that is being traced.
+        with self._host.library.StatelessScope() if is_on_jax else contextlib.nullcontext():
+            is_stale = not self._is_resumed() and self._has_other_values()
+        if is_stale:
+            raise _too_late("A step of your own loop has already begun")
+        self._leave_pending()
+
+    # Choosing again
+
+    def _choose(self, model: Model, parts: Sequence[Part]) -> None:
+        if list(map(self._facts_of, parts)) == list(map(self._facts_of, self._parts.values())):
+            self._note(parts)
+            return
+        optimizer: ApiOptimizer = self._optimizer()
+        old = self._stepper
+        if old.is_inner:
+            raise _too_late("Its optimizer is inside another")
+        if self._is_edited():
+            raise _too_late("Its optimizer's arguments have been set since")
+        with strategy_scope(model):
+            new = self._order.make(self._order.run, model, parts)
+            _set_up_like(new, optimizer, model)
+        internals.become(optimizer, new)
+        self._model = weakref.ref(model)
+        self._settings = self._stepper.settings
+        self._note(parts)
+
+    def _facts_of(self, part: Part) -> tuple[Hashable, bool]:
+        return self._host.runtime.key(part.variable), part.is_pretrained
+
+    def _is_edited(self) -> bool:
+        settings = self._stepper.settings
+        then, now = self._settings.values(), settings.values()
+        edited = {name for name in now if now[name] is not then[name] and now[name] != then[name]}
+        return bool(edited - {"jit_compile"}) or settings.undecayed != self._settings.undecayed
+
+    # Files
+
+    def save(self, section: FileSection) -> None:
+        """A resumed run cannot tell from its weights which of them were trained when it began."""
+        record: Config = {"run": self._order.run}
+        is_unfinished = 0 < self._steps_taken() < self._order.run.steps
+        if is_unfinished:
+            record["pretrained"] = [part.is_pretrained for part in self._parts.values()]
+        section[_KEY_IN_FILES] = np.frombuffer(json.dumps(record).encode(), "uint8")
+
+    def before_load(self, section: FileSection) -> None:
+        """Takes up the choices of the file's run, if that is this one and is not over."""
+        model = self._model()
+        if model is None or not self._goes_by_values or self._stepper.has_stepped:
+            return
+        record = {}
+        if _KEY_IN_FILES in set(section.keys()):
+            record = json.loads(np.asarray(section[_KEY_IN_FILES], "uint8").tobytes())
+        self._loaded_record = record
+        flags = record.get("pretrained", [])
+        if self._is_of_unfinished_run(record) and len(flags) == len(self._parts):
+            pairs = zip(self._parts.values(), flags, strict=True)
+            self._choose(model, [dataclasses.replace(part, is_pretrained=f) for part, f in pairs])
+
+
+def _too_late(reason: str) -> ValueError:
+    return ValueError(
+        f"The model's weights have changed since the recipe chose its rates. {reason}, so it "
+        f"cannot choose again. Call tfa.recipe after loading the weights. {WHAT_TO_PASS}"
+    )
+
+
+def _set_up_like(new: ApiOptimizer, old: ApiOptimizer, model: Model) -> None:
+    """Repeats what `compile`, a build and a callback have done."""
+    stepper, old_stepper = stepper_of(new), stepper_of(old)
+    models.attach(stepper, old_stepper.surroundings.model() or model)
+    models.follow_jit_compile(stepper, old_stepper.surroundings.model_refused_xla)
+    loader_of(new).note_model(is_all_it_trains=bool(loader_of(old).model_variables()))
+    if not old_stepper.state.is_empty():
+        loader_of(new).build(model.trainable_variables)
+    if old_stepper.metric_totals:
+        measuring.start(stepper)
+
+
+def _reviews_of(model: Model) -> list[Review]:
+    outermost = holders.ours(holders.optimizers_of(model))
+    inner = [each for optimizer in outermost for each in holders.inner_optimizers(optimizer)]
+    recipes = map(recipe_of, outermost + holders.ours(inner))
+    return [recipe for recipe in recipes if isinstance(recipe, Review)]
+
+
+def review(model: Model) -> None:
+    """Before a `fit`, and again after its callbacks have begun, since one may load weights."""
+    for each in _reviews_of(model):
+        each.before_training(model, with_frozen=True)
+
+
+@contextlib.contextmanager
+def _around_fit(model: Model) -> Iterator[None]:
+    review(model)
+    yield
+
+
+@contextlib.contextmanager
+def _around_train_on_batch(model: Model) -> Iterator[None]:
+    for each in _reviews_of(model):
+        if each in _pending:
+            each.before_training(model)
+    yield

@@ -1,55 +1,26 @@
-"""All that a recipe may know of a model: no names, and no weight's values."""
+"""All that a recipe may know of a model: no names, and of its values only what is trained."""
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from tfa_optreg import hosts, ops
-from tfa_optreg.anatomy import Role
 from tfa_optreg.checks import clean
-from tfa_optreg.protocols import Model, Value, Variable
+from tfa_optreg.protocols import Model, Value
 from tfa_optreg.selectors import Selector, Selectors, VariablePath, matches
 from tfa_optreg.settings import doubts
 from tfa_optreg.steppers.surroundings import Surroundings
 from tfa_optreg.training.anatomies import anatomy_of
+from tfa_optreg.training.recipes.choices import Part
+from tfa_optreg.training.recipes.trained import trained_parts
 
 # A head with this many outputs predicts words, and was most likely trained with its model.
 _OUTPUTS_OF_A_VOCABULARY = 10_000
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Part:
-    """One of a model's variables.
-
-    Attributes:
-        fan_in: A matrix's number of inputs, or a table's number of rows. It is 1 for a vector.
-        fan_out: A matrix's number of outputs, or a table's width.
-        depth: Its level, from 0 for the stem. None if no output needs it.
-        is_excluded: Whether the user's `exclude_layers` keeps it from Muon's step.
-    """
-
-    variable: Variable
-    role: Role
-    size: int
-    fan_in: int
-    fan_out: int
-    depth: int | None
-    is_in_head: bool
-    is_in_batch_norm: bool
-    is_trainable: bool
-    is_excluded: bool
-    is_pretrained: bool = False
-
-    @property
-    def is_table(self) -> bool:
-        return self.role == "embedding"
-
-    @property
-    def is_hidden_matrix(self) -> bool:
-        return self.role == "matrix" and not self.is_in_head
+# Frozen trained matrices with less than this share of all matrices' weights are no backbone.
+_SHARE_OF_A_BACKBONE = 0.1
 
 
 def survey(model: Model, pretrained: Value, excluded_by: Sequence[Selector]) -> list[Part]:
@@ -101,7 +72,7 @@ def _paths(model: Model, chosen_by: Sequence[Selector]) -> list[VariablePath]:
 
 def _pretrained_flags(model: Model, parts: Sequence[Part], given: Value) -> list[bool]:
     if given is None:
-        given = _looks_pretrained(parts)
+        return _told_by_values(model, parts)
     is_flag = isinstance(given, int | np.bool_)
     if not is_flag:
         return _chosen_as_pretrained(model, clean("pretrained", given, Selectors))
@@ -121,21 +92,23 @@ def _chosen_as_pretrained(model: Model, selectors: Sequence[Selector]) -> list[b
     return [matches(selectors, path) for path in paths]
 
 
-def _looks_pretrained(parts: Sequence[Part]) -> bool:
-    """Few would freeze a matrix or a batch norm that has learned nothing yet."""
+def _told_by_values(model: Model, parts: Sequence[Part]) -> list[bool]:
+    trained = trained_parts(model, parts)
+    if _is_fine_tuning(parts, trained):
+        return [part in trained for part in parts]
+    # LoRA on fresh weights is of use only if trained ones are still to be loaded.
     has_lora = any(part.role == "adapter" for part in parts)
-    matrices = [part for part in parts if part.is_hidden_matrix]
-    batch_norms = [part for part in parts if part.role == "norm" and part.is_in_batch_norm]
-    has_frozen_layers = not all(part.is_trainable for part in matrices + batch_norms)
-    looks_pretrained = has_lora or has_frozen_layers
-    if looks_pretrained and any(part.is_trainable for part in matrices):
-        warnings.warn(
-            "The model has LoRA or frozen layers, so the recipe takes all outside its head to be "
-            "pretrained, and trains that slowly. If some of it is new, give the pretrained layers, "
-            "as in pretrained=backbone. Otherwise give pretrained=True, or False.",
-            stacklevel=5,
-        )
-    return looks_pretrained
+    return _pretrained_flags(model, parts, has_lora)
+
+
+def _is_fine_tuning(parts: Sequence[Part], trained: set[Part]) -> bool:
+    """A frozen table or filter, or a norm that was set from data, leaves a new model new."""
+    learners = [part for part in parts if part.role in ("matrix", "embedding")] or parts
+    if any(part in trained and part.is_trainable for part in learners):
+        return True
+    matrices = [part for part in parts if part.role == "matrix"]
+    trained_size = sum(part.size for part in matrices if part in trained)
+    return trained_size > _SHARE_OF_A_BACKBONE * sum(part.size for part in matrices)
 
 
 def _has_new_head(parts: Sequence[Part]) -> bool:

@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tfa_optreg.protocols import Config
-from tfa_optreg.training.recipes.choices import Choices, Schedule, rounded
-from tfa_optreg.training.recipes.survey import Part
+from tfa_optreg.training.recipes.choices import Choices, Part, Schedule, rounded
 
 _REFERENCE_STEPS = 250
 _FEWEST_STEPS = 50  # A shorter run gets the rates of this one.

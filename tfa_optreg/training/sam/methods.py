@@ -19,6 +19,7 @@ class SamMethods:
         """A context in which to compute the gradients again. Apply those after it has ended.
 
         The weights come back exactly, and so do the model's metrics and batch norm's statistics.
+        A stateful RNN starts from the states that the first pass started from.
 
         Args:
             gradients: Those of the first pass, or None, for each variable. They may be scaled.
@@ -33,7 +34,9 @@ class SamMethods:
         else:
             variables = list(cast(Iterable[Variable], model))
             known_model = stepper_of(self).surroundings.model()
-        with passes.second_pass(self, StepRequest(list(gradients), variables), known_model):
+        at_start = None if known_model is None else passes.start_of_first_pass(known_model)
+        request = StepRequest(list(gradients), variables)
+        with passes.second_pass(self, request, known_model, at_start):
             yield
 
 

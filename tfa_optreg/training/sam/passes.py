@@ -1,22 +1,27 @@
 """What `fit` and users' own loops need in order to take the second pass."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
-from tfa_optreg import hosts, ops
+from tfa_optreg import hosts
 from tfa_optreg.hosts.internals import Ours, host_of, loader_of, stepper_of
-from tfa_optreg.hosts.keras_host import KerasHost
 from tfa_optreg.interfaces.host import StepRequest
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Gradient, Model, Variable, is_variable, metric_variables
+from tfa_optreg.protocols import Gradient, Model, Variable, metric_variables
 from tfa_optreg.steppers.sharpness import SharpnessStepper, sharpness_in
+from tfa_optreg.steppers.snapshots import Snapshot
+from tfa_optreg.training import forward
 
 
+@contextlib.contextmanager
 def second_pass(
-    ours: Ours, request: StepRequest, model: Model | None
-) -> contextlib.AbstractContextManager[Array]:
-    """`SharpnessStepper.perturbed`, for a SAM or for a wrapper around one."""
+    ours: Ours, request: StepRequest, model: Model | None, at_start: Snapshot | None = None
+) -> Iterator[Array]:
+    """`SharpnessStepper.perturbed`, for a SAM or for a wrapper around one.
+
+    `at_start` is what the first pass found in the model. The second pass finds the same.
+    """
     if len(request.gradients) != len(request.variables):
         raise ValueError(
             f"Received {len(request.gradients)} gradients for {len(request.variables)} variables."
@@ -24,8 +29,24 @@ def second_pass(
     loader_of(ours).build(request.variables)
     stepper = cast(SharpnessStepper, sharpness_in(stepper_of(ours)))
     host = hosts.keras(host_of(ours).name)
-    kept = [] if model is None else changed_by_a_pass(host, model) + metric_variables(model)
-    return stepper.perturbed(request, kept)
+    kept = []
+    if model is not None:
+        kept = forward.written(host, model) + forward.seeds(host, model) + metric_variables(model)
+    with stepper.perturbed(request, kept, at_start) as norm, forward.unwatched():
+        yield norm
+
+
+def start_of_first_pass(model: Model) -> Snapshot | None:
+    """For a user's own loop. Raises if the second pass needs it, and it is not known."""
+    host = hosts.of_model(model)
+    at_start = forward.recall(host, model)
+    if at_start is None and forward.carried_states(host, model):
+        raise RuntimeError(
+            "SAM's second pass must start from the states that a stateful RNN had before the "
+            "first, and those are not known. Compile the model with this optimizer, and take the "
+            "first pass by model(x, training=True), in the same tf.function as the second if any."
+        )
+    return at_start
 
 
 def perturbed_values(
@@ -40,21 +61,3 @@ def perturbed_values(
     request = StepRequest(list(gradients), variables)
     with library.StatelessScope([*state, *weights]) as scope, second_pass(ours, request, None):
         return [scope.get_current_value(variable) for variable in variables]
-
-
-def changed_by_a_pass(host: KerasHost, model: Model) -> list[Variable]:
-    """The variables that a forward pass may write, such as batch norm's and dropout's."""
-    untrained = list(filter(is_variable, model.non_trainable_variables))
-    has_no_kernels = all(len(ops.shape(variable)) < 2 for variable in untrained)
-    if has_no_kernels:  # This spares reading the model's anatomy.
-        return untrained
-    anatomies = host.anatomy_of(model)
-
-    def is_frozen_kernel(variable: Variable) -> bool:
-        """Such may be most of a model, and Keras's own layers never write them."""
-        anatomy = anatomies.get(host.runtime.key(variable))
-        if anatomy is None or anatomy.role not in ("matrix", "embedding"):
-            return False
-        return host.is_stock(anatomy.layers[-1])
-
-    return [variable for variable in untrained if not is_frozen_kernel(variable)]

@@ -17,6 +17,8 @@ from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient, Model, Value, Variable
 from tfa_optreg.steppers.sharpness import sharpness_in
 from tfa_optreg.steppers.snapshots import Snapshot
+from tfa_optreg.training import forward
+from tfa_optreg.training.lbfgs.samples import with_own_containers
 from tfa_optreg.training.sam import passes
 
 TrainStep: TypeAlias = Callable[..., Any]
@@ -43,19 +45,21 @@ def _two_passes_in_place(original: TrainStep, model: Model, ours: Ours, data: Va
     """On TensorFlow and PyTorch."""
     host = hosts.of_model(model)
     runtime = host.runtime
-    at_start = runtime.call_untraced(
-        lambda: Snapshot(runtime, passes.changed_by_a_pass(host, model))
-    )
+    was_built = runtime.call_untraced(lambda: forward.is_built(host, model))
+    at_start = runtime.call_untraced(lambda: forward.snapshot(host, model))
+    seeds = runtime.call_untraced(lambda: Snapshot(runtime, forward.seeds(host, model)))
     first = _Recorder(model.optimizer)
-    with runtime.rewinding_randomness():
-        logs = original(_ModelView(model, first), data)
+    with runtime.rewinding_randomness(), forward.unwatched():
+        logs = original(_ModelView(model, first), with_own_containers(data))
+    if not was_built:
+        runtime.call_untraced(lambda: forward.after_building(host, model, at_start))
     if not first.pairs:  # All layers are frozen.
         return logs
 
     second = _Recorder(model.optimizer)
-    with passes.second_pass(ours, request_for(first.pairs), model) as first_norm:
-        runtime.call_untraced(at_start.restore)  # So that dropout draws the same masks again.
-        original(_ModelView(model, second, compute_metrics=_no_logs), data)
+    with passes.second_pass(ours, request_for(first.pairs), model, at_start) as first_norm:
+        runtime.call_untraced(seeds.restore)  # So that dropout draws the same masks again.
+        original(_ModelView(model, second, compute_metrics=_no_logs), with_own_containers(data))
 
     pairs = runtime.call_untraced(lambda: _with_overflow_of(first_norm, second.pairs, runtime))
     optimizer: ApiOptimizer = model.optimizer
@@ -80,7 +84,9 @@ def _two_passes_stateless(
     optimizer: ApiOptimizer = model.optimizer
     weights, others, optimizer_state, metrics = state
     first = _Recorder(optimizer)
-    logs, (_, new_others, _, new_metrics) = original(_ModelView(model, first), state, data)
+    logs, (_, new_others, _, new_metrics) = original(
+        _ModelView(model, first), state, with_own_containers(data)
+    )
     if not weights:
         return logs, (weights, new_others, optimizer_state, new_metrics)
 

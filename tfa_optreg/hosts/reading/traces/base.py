@@ -20,8 +20,15 @@ class Tensor(NamedTuple):
 
 
 class Operation(NamedTuple):
+    """One step of a trace.
+
+    Attributes:
+        multiplies: Whether it is, or may hold, a product of matrices or a convolution.
+    """
+
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
+    multiplies: bool
 
 
 class Trace(NamedTuple):

@@ -1,6 +1,7 @@
 """On TensorFlow a call is traced into a graph that never runs."""
 
 import contextlib
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from types import ModuleType
 
@@ -9,6 +10,8 @@ import tensorflow as tf
 from tfa_optreg.hosts.reading.calls import Call, Spec
 from tfa_optreg.hosts.reading.traces.base import Operation, Tensor, Trace
 from tfa_optreg.hosts.reading.tree import Branch
+
+_MAY_MULTIPLY = re.compile(r"MatMul|Einsum|Conv|Dot|Solve|RNN|LSTM|GRU|While|If$|Case|Call|PyFunc")
 
 
 def trace(library: ModuleType, branch: Branch, call: Call, specs: Sequence[Spec]) -> Trace:
@@ -26,12 +29,16 @@ def trace(library: ModuleType, branch: Branch, call: Call, specs: Sequence[Spec]
     with tf.init_scope():
         signature = [tf.TensorSpec(spec.shape, spec.dtype) for spec in specs]
         graph = forward.get_concrete_function(*signature).graph
-    operations = [
-        Operation(list(map(_described, op.inputs)), list(map(_described, op.outputs)))
-        for op in graph.get_operations()
-    ]
+    operations = list(map(_as_operation, graph.get_operations()))
     inputs = list(map(_described, graph.inputs[: len(specs)]))
     return Trace(inputs, variables, operations, list(map(_described, graph.outputs)))
+
+
+def _as_operation(op: tf.Operation) -> Operation:
+    multiplies = bool(_MAY_MULTIPLY.search(op.type))
+    return Operation(
+        list(map(_described, op.inputs)), list(map(_described, op.outputs)), multiplies
+    )
 
 
 def _described(tensor: tf.Tensor) -> Tensor:

@@ -52,6 +52,17 @@ def test_between_the_steps_of_a_custom_loop(kind, change):
     assert_close(model.get_weights(), values)
 
 
+def test_a_weight_that_joins_a_custom_loop_later():
+    model = support.small_model(MAIN, KEEPERS["lookahead"](space(MAIN)))
+    first, *_, last = model.trainable_variables
+    steps(model.optimizer, [first], 1.0, count=3)
+    steps(model.optimizer, [first, last], 1.0, count=3)
+    (value,) = support.values([last])
+    last.assign(value + 1)
+    steps(model.optimizer, [first, last], 0.0, count=6)
+    assert_close(support.values([last]), [value + 1])
+
+
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 @pytest.mark.parametrize("way", ["assign", "load", "one element", "callback", "lbfgs"])
 def test_between_and_inside_calls_of_fit(host, way, tmp_path):

@@ -15,6 +15,7 @@ from tfa_optreg.step.backends.branch_inputs import BranchInputs
 from tfa_optreg.step.engines.choice import Compilers
 
 Returned = TypeVar("Returned")
+Sampler = Callable[[], np.ndarray]
 
 
 class ReplicaView:
@@ -93,6 +94,15 @@ class Runtime(abc.ABC):
     def readable(self, variable: Variable) -> Array:
         """A variable's value, in a form from which a few elements are cheap to take."""
         return self.numpy(variable)
+
+    def sampler(
+        self, variables: Sequence[Variable], sample: Callable[[Array], Array]
+    ) -> Sampler | None:
+        """A function that gives a row for each variable: the `sample` of its present value.
+
+        None where that would be no quicker than reading one variable after another.
+        """
+        return None
 
     def stacked(self, arrays: list[Array]) -> Array:
         """Arrays of the kind that `readable` gives, along a new first axis."""

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfa_optreg import ops
-from tfa_optreg.interfaces.runtime import Runtime
+from tfa_optreg.interfaces.runtime import Runtime, Sampler
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Variable, is_variable
 from tfa_optreg.state.fingerprint import fingerprint
@@ -62,10 +62,19 @@ class _Mark:
     earlier_state: Sequence[tuple[Variable, np.ndarray]] = ()
 
 
+class _Sampled(NamedTuple):
+    """The fingerprints of all weights, and then of their copies, that one call has taken."""
+
+    keys: list[Hashable]
+    sampler: Sampler
+    fingerprints: np.ndarray
+
+
 @dataclasses.dataclass
 class _Marks:
     by_key: dict[Hashable, _Mark] = dataclasses.field(default_factory=dict)
     counts_at_changes: set[int] = dataclasses.field(default_factory=set)  # The latest two.
+    after_step: _Sampled | None = None
 
 
 class _Copied(NamedTuple):
@@ -112,9 +121,11 @@ def notice(root: Stepper, is_between_steps: bool = False) -> None:
 @contextlib.contextmanager
 def stepping(root: Stepper) -> Iterator[None]:
     """A scope for one step of a loop of the user's."""
-    notice(root, is_between_steps=True)
+    if not _is_as_the_step_left_it(root):
+        notice(root, is_between_steps=True)
     yield
-    mark(root)
+    if _can_look(root):
+        _mark_after_step(root)
 
 
 @contextlib.contextmanager
@@ -172,6 +183,33 @@ def _is_written(root: Stepper, key: Hashable, copied: _Copied) -> bool:
     return known is None or writes is None or writes != known.writes
 
 
+# All weights in one call, since a loop of the user's pays for a look at each step
+
+
+def _is_as_the_step_left_it(root: Stepper) -> bool:
+    left = _marks[root].after_step if _can_look(root) else None
+    return left is not None and np.array_equal(left.sampler(), left.fingerprints)
+
+
+def _mark_after_step(root: Stepper) -> None:
+    runtime, marks, copied = root.runtime, _marks[root], _copied(root)
+    weights = [each.weight for each in copied.values()]
+    copies = [each.first_copy for each in copied.values()]
+    keys = [*copied, *map(id, copies)]
+    if marks.after_step is not None and marks.after_step.keys == keys:
+        sampler: Sampler | None = marks.after_step.sampler
+    else:
+        sampler = runtime.sampler([*weights, *copies], fingerprint) if copied else None
+    if sampler is None:
+        mark(root)
+        return
+    marks.after_step = _Sampled(keys, sampler, sampler())
+    of_weights, of_copies = np.split(marks.after_step.fingerprints, 2)
+    count = runtime.numpy(root.iterations)
+    for key, of_weight, of_copy in zip(copied, of_weights, of_copies, strict=True):
+        marks.by_key[key] = _Mark(count, [_Point(of_weight)], of_copy, writes=None)
+
+
 # Comparing
 
 
@@ -182,7 +220,7 @@ def _compare(
     if not copied:
         return
     runtime, marks = root.runtime, _marks[root]
-    count = int(runtime.numpy(root.present_count()))
+    count = int(runtime.numpy(root.iterations))
     follows_every_step = count - 1 in marks.counts_at_changes
     changed = {}
     for key, each in copied.items():

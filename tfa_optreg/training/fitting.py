@@ -23,6 +23,7 @@ from tfa_optreg.steppers.averages import (
     to_evaluation_point,
     to_training_point,
 )
+from tfa_optreg.steppers.rule import rule_steppers
 from tfa_optreg.training import averages, skips
 from tfa_optreg.training.recipes import staleness
 from tfa_optreg.training.schedule_watch import ScheduleWatch, scheduled_counts
@@ -268,8 +269,8 @@ def _around_train_on_batch(model: Model) -> Iterator[None]:
             scopes.enter_context(outside_changes.stepping(root))
             if schedule_free(root) and is_at_evaluation_point(root):
                 to_training_point(root)
-        for stepper in holders.rule_steppers_of(model):
-            stepper.look_at_schedule_if_due()
+            for stepper in rule_steppers(root):
+                stepper.look_at_schedule_if_due()
         yield
     skip_watch = skips.SkipWatch.of(model)
     if skip_watch is not None:

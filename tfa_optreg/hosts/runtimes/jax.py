@@ -1,5 +1,6 @@
 """The runtime on JAX, and on any other backend of Keras 3 whose arrays cannot change."""
 
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 import keras
@@ -7,7 +8,7 @@ import numpy as np
 
 from tfa_optreg.arrays.libraries import is_traced_by_jax
 from tfa_optreg.hosts import callers, private
-from tfa_optreg.interfaces.runtime import Runtime
+from tfa_optreg.interfaces.runtime import Runtime, Sampler
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient
 from tfa_optreg.step.backends.jax import JaxBackend
@@ -34,6 +35,15 @@ class JaxRuntime(Runtime):
         # Other processes hold parts of it. They run the same program, and so make this call too.
         multihost = import_module("jax.experimental.multihost_utils")
         return np.array(multihost.process_allgather(array, tiled=True))
+
+    def sampler(
+        self, variables: Sequence[keras.Variable], sample: Callable[[Array], Array]
+    ) -> Sampler | None:
+        jax = import_module("jax")
+        if jax.device_count() > 1:  # One program might gather all sharded weights at once.
+            return None
+        rows = jax.jit(lambda values: jax.numpy.stack([sample(value) for value in values]))
+        return lambda: np.array(rows([variable.value for variable in variables]))
 
     def is_sparse(self, gradient: Gradient) -> bool:
         return hasattr(gradient, "todense")

@@ -18,7 +18,7 @@ from tfa_optreg.hosts.runtimes.tensorflow_variables import (
     filled,
     is_shard,
 )
-from tfa_optreg.interfaces.runtime import ReplicaView, Runtime
+from tfa_optreg.interfaces.runtime import ReplicaView, Runtime, Sampler
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient, Op, Variable
 from tfa_optreg.step.backends.base import Scope
@@ -100,6 +100,16 @@ class TensorFlowRuntime(Runtime):
         if self.in_v1_graph():
             return self.numpy(variable)
         return tf.convert_to_tensor(copies_of(variable)[0])
+
+    def sampler(self, variables: Sequence[Variable], sample: Callable[[Array], Array]) -> Sampler:
+        plain = [copies_of(variable)[0] for variable in variables]
+
+        def rows() -> tf.Tensor:
+            # A plain read would copy all of a table whose rows a layer has gathered.
+            return tf.stack([sample(variable.read_value_no_copy()) for variable in plain])
+
+        traced = tf.function(rows, autograph=False).get_concrete_function()
+        return lambda: traced().numpy()
 
     def stacked(self, arrays: list[Array]) -> Array:
         return np.stack(arrays) if self.in_v1_graph() else tf.stack(arrays)

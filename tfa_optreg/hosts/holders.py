@@ -31,6 +31,11 @@ def optimizers_in(value: object, depth: int = 2) -> list[ApiOptimizer]:
     return in_loss_scale + in_groups or [value]
 
 
+def without_loss_scale(optimizer: ApiOptimizer) -> ApiOptimizer:
+    """The optimizer inside a LossScaleOptimizer, or any other itself."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def optimizers_of(model: object) -> list[ApiOptimizer]:
     """All that a model holds, each once. A GAN has several, in attributes of its own."""
     if not hasattr(model, "__dict__"):
@@ -78,7 +83,7 @@ def attach(model: Model) -> None:
 def attach_as_compiled(host: KerasHost, model: Model, refuses_xla: bool) -> None:
     """Tells `model.optimizer` of the frozen layers, and of an explicit `jit_compile=False`."""
     has_own_train_step = not host.is_stock(type(model).train_step)
-    outermost = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    outermost = without_loss_scale(model.optimizer)
     taken_names: set[str] = set()
     optimizers: list[ApiOptimizer] = ours(optimizers_in(model.optimizer))
     for optimizer in optimizers:

@@ -227,7 +227,7 @@ def _patch_h5(host: NewStyleHost) -> None:
 
 def _save_h5(host: NewStyleHost, original: Original, file: Any, optimizer: ApiOptimizer) -> None:
     """The original writes `variables`, which do not say whose state they are."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = holders.without_loss_scale(optimizer)
     if not is_ours(inner):
         original(file, optimizer)
         return

@@ -15,7 +15,7 @@ from tfa_optreg.protocols import Value, is_step_function, is_variable
 from tfa_optreg.saving.saved import ArgumentKey, ArrayKey, SavedArray, SavedState
 from tfa_optreg.settings.live import as_typed
 from tfa_optreg.settings.settings import RATE
-from tfa_optreg.step.varying import RATE_SCALE, SCHEDULE_START
+from tfa_optreg.step.varying import RATE_SCALE, SCHEDULE_START, STEERING
 from tfa_optreg.steppers import schedules
 from tfa_optreg.steppers.base import Stepper
 from tfa_optreg.steppers.node import Node
@@ -125,7 +125,7 @@ class Configuration:
 def _argument_of(key: ArrayKey) -> ArgumentKey | None:
     if key.family not in ("argument", "change"):
         return None
-    return key.place, RATE if key.name in (RATE_SCALE, SCHEDULE_START) else key.name
+    return key.place, RATE if key.name in STEERING else key.name
 
 
 def _signature(node: Node, name: str, value: Value) -> str:

@@ -141,7 +141,7 @@ def choices_in(settings: Settings) -> list[Choice]:
     for transform in settings.options.transforms:
         if transform.only is not None:
             name = f"{type(transform).__name__}'s only"
-            needs_matrix = transform.acts_on.startswith("matrices")
+            needs_matrix = applied.needs_matrix(transform)
             found.append(Choice(name, AnyOf(transform.only), needs_matrix=needs_matrix))
     return found
 
@@ -170,7 +170,7 @@ def empty_choices(
 
 
 def unmatched(
-    name: str, selectors: Sequence[Selector], paths: Sequence[VariablePath], has_all_weights: bool
+    name: str, selectors: Sequence[Selector], paths: Sequence[VariablePath]
 ) -> Iterator[str]:
     """A message for each entry that chooses none of a model's variables, even if it is a role."""
     for position, selector in enumerate(selectors):

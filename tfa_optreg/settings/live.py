@@ -15,9 +15,7 @@ from tfa_optreg.interfaces.host import Host
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Op, Value, Variable, Varying, is_function, is_variable
 from tfa_optreg.settings.settings import RATE, Settings
-from tfa_optreg.step.varying import CHANGED_TO_ZERO, RATE_SCALE, SCHEDULE_START, Adjustable
-
-_STEERING = (RATE_SCALE, SCHEDULE_START)
+from tfa_optreg.step.varying import CHANGED_TO_ZERO, RATE_SCALE, STEERING, Adjustable
 
 
 def as_typed(number: Array) -> float:
@@ -92,7 +90,7 @@ class LiveArguments:
 
     def steering(self) -> dict[str, Variable]:
         """Those among the changes that steer a schedule."""
-        return {name: self._changes[name] for name in _STEERING if name in self._changes}
+        return {name: self._changes[name] for name in STEERING if name in self._changes}
 
     def is_held(self, name: str) -> bool:
         may_be_held = name in self._host.held_arguments(self.settings.varying())
@@ -103,7 +101,7 @@ class LiveArguments:
         not_held = [name for name in self.settings.varying() if not self.is_held(name)]
         adjustable = [name for name in not_held if not is_variable(values[name])]
         is_steered = self.settings.has_schedule() and not self._runtime.in_v1_graph()
-        return [*adjustable, *_STEERING] if is_steered else adjustable
+        return [*adjustable, *STEERING] if is_steered else adjustable
 
     # Reading
 

@@ -14,6 +14,7 @@ CHANGED_TO_ZERO = -1.0
 # which the schedule last began.
 RATE_SCALE = "rate_scale"
 SCHEDULE_START = "schedule_start"
+STEERING = (RATE_SCALE, SCHEDULE_START)
 
 
 class Adjustable(NamedTuple):

@@ -131,8 +131,7 @@ def _around_train_begin(callbacks: CallbackList) -> Iterator[None]:
     if has_ours or _judges_averages(callbacks):
         holders.attach(model)
         callbacks.callbacks.sort(key=_turn_of)
-    for root in holders.steppers_of(model):
-        outside_changes.notice(root)
+    _notice_changed_weights(model, is_between_steps=False)
     _note_fit(model, is_in_fit=True)
     counts_before = scheduled_counts(model)
 
@@ -161,6 +160,11 @@ def _prepare(host: KerasHost, model: Model) -> None:
         requests.check_tree(stepper)  # On JAX, an error in a step loses the model's weights.
 
 
+def _notice_changed_weights(model: Model, is_between_steps: bool) -> None:
+    for root in holders.steppers_of(model):
+        outside_changes.notice(root, is_between_steps)
+
+
 def _note_fit(model: Model, is_in_fit: bool) -> None:
     for stepper in holders.rule_steppers_of(model):
         stepper.is_in_fit = is_in_fit
@@ -180,8 +184,7 @@ def _around_epoch_begin(callbacks: CallbackList, epoch: int) -> Iterator[None]:
     if callbacks in _watched_fits:
         _watched_fits[callbacks].schedule_watch.before_epoch(_batches_to_come(callbacks, epoch))
     yield
-    for root in holders.steppers_of(callbacks.model):
-        outside_changes.notice(root, is_between_steps=True)
+    _notice_changed_weights(callbacks.model, is_between_steps=True)
 
 
 @contextlib.contextmanager
@@ -205,8 +208,7 @@ def _around_batch_end(callbacks: CallbackList) -> Iterator[None]:
 @contextlib.contextmanager
 def _around_epoch_end(callbacks: CallbackList) -> Iterator[None]:
     """Where validation has judged the averages, those are the best weights to keep."""
-    for root in holders.steppers_of(callbacks.model):
-        outside_changes.notice(root, is_between_steps=True)
+    _notice_changed_weights(callbacks.model, is_between_steps=True)
     _show_evaluation_weights(callbacks)
     stoppers = _restoring_stoppers(callbacks) if _judges_averages(callbacks) else []
     earlier_best = [stopper.best_weights for stopper in stoppers]
@@ -243,8 +245,7 @@ def _around_train_end(callbacks: CallbackList) -> Iterator[None]:
     model = callbacks.model
     _note_fit(model, is_in_fit=False)
     _switch_to_evaluation(model)
-    for root in holders.steppers_of(model):
-        outside_changes.notice(root, is_between_steps=True)
+    _notice_changed_weights(model, is_between_steps=True)
     # Keras 2 restores the best weights before the end, and averages have been put over them since.
     for stopper in _restoring_stoppers(callbacks) if _judges_averages(callbacks) else ():
         if stopper.best_weights is not None:

@@ -15,6 +15,7 @@ from tfa_optreg import hosts, ops
 from tfa_optreg.hosts import patches, tracing
 from tfa_optreg.hosts.autograph import unconverted
 from tfa_optreg.hosts.keras_host import KerasHost
+from tfa_optreg.hosts.reading.calls import leaves
 from tfa_optreg.paths import path_of
 from tfa_optreg.protocols import Model, Value, Variable, is_variable
 from tfa_optreg.steppers.snapshots import Snapshot
@@ -57,15 +58,8 @@ def carried_states(host: KerasHost, model: Model) -> list[Variable]:
     """Those of stateful RNNs, which Keras 2 does not list among any weights."""
     layers: list[Any] = host.layers(model)
     stateful = [layer for layer in layers if isinstance(layer, host.library.layers.RNN)]
-    pending = [layer.states for layer in stateful if layer.stateful and layer.built]
-    states = []
-    while pending:
-        state = pending.pop()
-        if isinstance(state, list | tuple):
-            pending += state
-        elif is_variable(state):
-            states.append(state)
-    return states
+    states = [layer.states for layer in stateful if layer.stateful and layer.built]
+    return list(filter(is_variable, leaves(states)))
 
 
 def seeds(host: KerasHost, model: Model) -> list[Variable]:
@@ -165,7 +159,6 @@ def is_built(host: KerasHost, model: Model) -> bool:
 
 def after_building(host: KerasHost, model: Model, earlier: Snapshot) -> None:
     """For a pass that may have made variables, which no earlier snapshot can hold."""
-    variables = written(host, model)
     if len(snapshot(host, model)) == len(earlier):
         return
     if tracing.present_graph() is not None:
@@ -174,7 +167,7 @@ def after_building(host: KerasHost, model: Model, earlier: Snapshot) -> None:
         return
     if model not in _watches or not _watches[model].rejects_nonfinite:
         return
-    floats = [variable for variable in variables if "float" in ops.dtype(variable)]
+    floats = [variable for variable in written(host, model) if "float" in ops.dtype(variable)]
     spoiled = [path_of(each) for each in floats if np.isnan(host.runtime.numpy(each)).any()]
     if spoiled:
         raise RuntimeError(

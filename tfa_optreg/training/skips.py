@@ -40,8 +40,9 @@ def guard(model: Model) -> None:
     """Has a skipped batch leave the model as it was. It also watches the passes for a SAM."""
     skips = bool(_skipping(model))
     has_sam = any(map(sharpness_in, holders.steppers_of(model)))
-    if not (skips or has_sam):
+    if not skips:
         _models.discard(model)
+    if not (skips or has_sam):
         forward.forget(model)
         return
     host = hosts.of_model(model)
@@ -49,7 +50,6 @@ def guard(model: Model) -> None:
     if not is_stateless:
         forward.watch(host, model, rejects_nonfinite=skips)
     if not skips:
-        _models.discard(model)
         return
 
     _models.add(model)

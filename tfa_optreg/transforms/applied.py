@@ -104,14 +104,17 @@ def as_applied_to(
     return fields.unchecked_copy(own, **attributes)
 
 
+def needs_matrix(transform: Transform) -> bool:
+    return transform.acts_on.startswith("matrices")
+
+
 def _chooses(transform: Transform, path: VariablePath) -> bool:
-    needs_matrix = transform.acts_on.startswith("matrices")
     # A selector for a layer's kernel usually chooses its bias too.
-    if needs_matrix and path.anatomy.axes is None:
+    if needs_matrix(transform) and path.anatomy.axes is None:
         return False
     if transform.only is not None:
         return matches(transform.only, path)
-    if needs_matrix and path.anatomy.role != "matrix":
+    if needs_matrix(transform) and path.anatomy.role != "matrix":
         return False
     return not _spares_as_head(transform, path)
 

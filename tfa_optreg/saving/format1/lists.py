@@ -16,7 +16,7 @@ from tfa_optreg.settings.settings import RATE
 from tfa_optreg.state.fingerprint import FINGERPRINT_SIZE
 from tfa_optreg.state.listing import Purpose
 from tfa_optreg.step.storage import packing
-from tfa_optreg.step.varying import RATE_SCALE, SCHEDULE_START
+from tfa_optreg.step.varying import STEERING
 from tfa_optreg.steppers.base import Stepper
 
 Shapes: TypeAlias = list[tuple[int, ...]]
@@ -70,8 +70,7 @@ class _ByPosition(Source):
 
 def _in_any_format(order: list[Position]) -> list[list[Position]]:
     """As it is, and as before format 4, when nothing steered a schedule."""
-    steering = (RATE_SCALE, SCHEDULE_START)
-    return [order, [position for position in order if position.key.name not in steering]]
+    return [order, [position for position in order if position.key.name not in STEERING]]
 
 
 def _refuse_near_miss(

@@ -188,7 +188,7 @@ class Review:
 
     def _trains_all_of(self, model: Model) -> bool:
         """A `train_step` of the user's own may train only a part, such as a student."""
-        unscaled = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        unscaled = holders.without_loss_scale(model.optimizer)
         is_compiled_with = internals.is_ours(unscaled) and stepper_of(unscaled) is self._stepper
         return is_compiled_with and self._host.is_stock(type(model).train_step)
 

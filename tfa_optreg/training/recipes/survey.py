@@ -84,7 +84,7 @@ def _pretrained_flags(model: Model, parts: Sequence[Part], given: Value) -> list
 def _chosen_as_pretrained(model: Model, selectors: Sequence[Selector]) -> list[bool]:
     """A useless selector raises, or pretrained weights would get rates that destroy them."""
     paths = _paths(model, selectors)
-    problems = list(doubts.unmatched("pretrained", selectors, paths, has_all_weights=True))
+    problems = list(doubts.unmatched("pretrained", selectors, paths))
     if not selectors:
         problems.append("pretrained is empty.")
     if problems:

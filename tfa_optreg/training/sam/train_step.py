@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import patches
+from tfa_optreg.hosts import holders, patches
 from tfa_optreg.hosts.autograph import unconverted
 from tfa_optreg.hosts.facade import request_for
 from tfa_optreg.hosts.internals import Ours, is_ours, stepper_of
@@ -33,7 +33,7 @@ def install(host: KerasHost) -> None:
 
 @unconverted
 def _train_step(original: TrainStep, model: Model, *args: Value, **kwargs: Value) -> Value:
-    ours = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    ours = holders.without_loss_scale(model.optimizer)
     if not is_ours(ours) or sharpness_in(stepper_of(ours)) is None:
         return original(model, *args, **kwargs)
     is_stateless = stepper_of(ours).runtime.needs_listed_state

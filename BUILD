@@ -37,6 +37,7 @@ py_library(
         "architecture": ["tests/test_architecture.py"],
         "contract": ["tests/test_contract.py"],
         "hosts": ["tests/hosts"],
+        "manual": ["tests/test_manual.py"],
         "project": ["tests/test_project.py"],
         "registry": ["tests/registry"],
         "rules": ["tests/rules"],

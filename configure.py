@@ -85,11 +85,11 @@ def xla_reports() -> dict[str, str]:
     try:
         import tensorflow as tf
 
-        from tfa_optreg.hosts import devices
+        from tfa_optreg.backends.tensorflow import xla
     except Exception as error:
         return {"CPU": f"unknown. {error}"}
     problems = {
-        device.device_type: devices.problem(device.device_type)
+        device.device_type: xla.problem(device.device_type)
         for device in tf.config.list_physical_devices()
     }
     return {
@@ -101,10 +101,10 @@ def xla_reports() -> dict[str, str]:
 def loops_report() -> str:
     """What a step on the CPU will find when it tries native loops."""
     try:
-        from tfa_optreg.hosts import loops
+        from tfa_optreg.backends.tensorflow.native import availability
     except Exception as error:
         return f"unknown. {error}"
-    problem = loops.problem()
+    problem = availability.problem()
     return f"not used, because {problem}" if problem else "native loops work"
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from benchmarks import steps
 from benchmarks.workloads import LARGE, medians, report
 from tfa_optreg import rules
-from tfa_optreg.hosts.internals import stepper_of
-from tfa_optreg.settings.treatments import rule_for
+from tfa_optreg.hosts.facade import stepper_of
+from tfa_optreg.step.param import rule_for
 
 # A pass reads or writes one number for each weight. These rules first need a sum over the variable.
 EXTRA_PASSES = {

@@ -8,7 +8,6 @@ import tfa_optreg as tfa
 from benchmarks import steps
 from benchmarks.steps import ours
 from benchmarks.workloads import LARGE, MANY, medians, report
-from tfa_optreg import hosts
 
 on_large = functools.partial(steps.dense, shapes=LARGE)
 on_many = functools.partial(steps.dense, shapes=MANY)
@@ -16,7 +15,7 @@ on_many = functools.partial(steps.dense, shapes=MANY)
 
 def fused(name, **arguments):
     """tf-keras's legacy class, which calls a C++ kernel."""
-    return getattr(hosts.keras2_library().optimizers.legacy, name)(**arguments)
+    return getattr(tfa.backends.keras2_library().optimizers.legacy, name)(**arguments)
 
 
 def compare(title, make_step, references, rows, **timing):

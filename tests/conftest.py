@@ -1,8 +1,11 @@
+import gc
 import importlib.util
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests import sampling
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -24,22 +27,26 @@ if importlib.util.find_spec("tensorflow"):
     )
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A test that fits or distributes takes the first host in the quick run.
+def pytest_addoption(parser):
+    group = parser.getgroup("grids", "sampling the tests that are marked `grid`")
+    group.addoption("--whole", action="store_true", help="run every case of each grid")
+    group.addoption("--seed", default="0", help="draw another sample")
+    group.addoption("--at-most", type=int, metavar="N", help="run at most N cases of each grid")
 
-    It takes the others in the slow one.
-    """
-    from tests.support import HOSTS
 
-    for item in items:
-        host = getattr(item, "callspec", None) and item.callspec.params.get("host")
-        is_heavy = {"fit", "mirrored", "trained", "reloaded"} & {
-            *item.function.__code__.co_names,
-            *item.fixturenames,
-        }
-        if is_heavy and host in HOSTS[1:]:
-            item.add_marker(pytest.mark.slow)
+@pytest.hookimpl(tryfirst=True)  # Before `-m` and `-k`, so that they do not change the sample.
+def pytest_collection_modifyitems(config, items):
+    if config.option.whole:
+        return
+    left_out = sampling.left_out(items, config.option.seed, config.option.at_most)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    """Spares each later collection of garbage a walk through all that the frameworks imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -50,19 +57,22 @@ def undo_registrations():
         yield
 
 
-@pytest.fixture(autouse=True)
-def compile_only_where_asked(request, monkeypatch):
-    """XLA would take most of a small test's time, so it is on only where a mark asks for it.
+@pytest.fixture
+def without_loops():
+    """As on a machine that has no native loops, where XLA takes their place."""
+    from tests import support
 
-    Under the mark `xla`, native loops are off, or they would take its place.
-    """
-    is_as_shipped = "cluster" in request.keywords or "as_shipped" in request.keywords
-    if is_as_shipped or not importlib.util.find_spec("tensorflow"):
-        return
-    if "xla" in request.keywords:
-        monkeypatch.setattr("tfa_optreg.hosts.loops.op", lambda: None)
-    else:
-        monkeypatch.setattr("tfa_optreg.hosts.devices.xla_works", lambda _: False)
+    with support.without("loops"):
+        yield
+
+
+@pytest.fixture
+def by_xla():
+    """Has XLA take the steps on TensorFlow, and fails the test unless it took one."""
+    from tests import support
+
+    with support.by_xla():
+        yield
 
 
 @pytest.fixture(scope="session")

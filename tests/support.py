@@ -1,11 +1,15 @@
 """Lets one test run on every host."""
 
+import contextlib
 import os
+import pkgutil
 import subprocess
 import sys
 import textwrap
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import keras
 import numpy as np
@@ -15,7 +19,6 @@ import tfa_optreg as tfa
 from tests.fixtures import models
 from tfa_optreg import hosts
 from tfa_optreg.registry import names
-from tfa_optreg.registry.rule_entry import RuleEntry
 
 ROOT = Path(__file__).parents[1]
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -28,16 +31,23 @@ else:
     HOSTS = ["keras3"]
 KERAS_HOSTS = [host for host in HOSTS if host != "v1"]
 NEW_HOSTS = [host for host in HOSTS if host.startswith("keras")]
-RULES = {entry.name: entry.registered for entry in names.entries() if isinstance(entry, RuleEntry)}
+RULES = {entry.name: entry.registered for entry in names.entries() if entry.is_rule}
 
 HAS_LOOPS = ON_TENSORFLOW and sys.platform == "linux" and bool(find_spec("llvmlite"))
 needs_loops = pytest.mark.skipif(not HAS_LOOPS, reason="needs TensorFlow on Linux, and llvmlite")
 needs_tensorflow = pytest.mark.skipif(not ON_TENSORFLOW, reason="needs the TensorFlow backend")
 needs_keras3 = pytest.mark.skipif("keras3" not in HOSTS, reason="needs Keras 3")
+SLOW_ONCE = [pytest.mark.slow, pytest.mark.once]
+
+
+def slow_after_the_first(hosts):
+    """Runs a test on each host. All but the first are slow, and CI runs those only once."""
+    others = [pytest.param(host, marks=SLOW_ONCE) for host in hosts[1:]]
+    return pytest.mark.parametrize("host", [hosts[0], *others])
 
 
 def as_numpy(value):
-    return hosts.load(HOSTS[0]).runtime.numpy(value)
+    return hosts.load(HOSTS[0]).backend.numpy(value)
 
 
 def space(host):
@@ -146,3 +156,69 @@ def run_python(*arguments, check=True, cwd=ROOT, timeout=600, **environment):
     )
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done
+
+
+# Engines. Tests that ask for one, or ask which one ran, know the package's inside only from here.
+
+_ENGINES = {"plain": "tfa_optreg.step.step.PlainEngine"}
+if ON_TENSORFLOW:
+    _ENGINES["loops"] = "tfa_optreg.backends.tensorflow.native.engine.LoopsEngine"
+    _ENGINES["rows"] = "tfa_optreg.backends.tensorflow.sparse.RowsEngine"
+    _ENGINES["xla"] = "tfa_optreg.backends.tensorflow.xla.XlaEngine"
+if keras.backend.backend() == "torch":
+    _ENGINES["fused"] = "tfa_optreg.backends.torch.engines.TorchFusedEngine"
+    _ENGINES["stacked"] = "tfa_optreg.backends.torch.engines.TorchStackedEngine"
+
+
+class EnginesUsed(NamedTuple):
+    """The names of the engines that ran any task, and of those that ran a rule's update."""
+
+    at_all: set
+    for_updates: set
+
+
+def _is_update(job):
+    name = getattr(job.task, "__name__", type(job.task).__name__)
+    return "update" in name.lower()  # Also where metrics or an average are taken along.
+
+
+@contextlib.contextmanager
+def engines_used():
+    """Gives an `EnginesUsed`, which fills up while the block runs."""
+    used = EnginesUsed(set(), set())
+
+    def watched(name, original):
+        def run(self, job, *more):
+            used.at_all.add(name)
+            if _is_update(job):
+                used.for_updates.add(name)
+            return original(self, job, *more)
+
+        return run
+
+    with contextlib.ExitStack() as patches:
+        for name, path in _ENGINES.items():
+            engine = pkgutil.resolve_name(path)
+            patches.enter_context(mock.patch.object(engine, "run", watched(name, engine.run)))
+        yield used
+
+
+@contextlib.contextmanager
+def without(*names):
+    """These engines, as far as this backend has them, accept nothing while the block runs."""
+    with contextlib.ExitStack() as patches:
+        for name in _ENGINES.keys() & names:
+            engine = pkgutil.resolve_name(_ENGINES[name])
+            patches.enter_context(mock.patch.object(engine, "accepts", lambda *_: False))
+        yield
+
+
+@contextlib.contextmanager
+def by_xla(is_asked=True):
+    """On TensorFlow, XLA takes the place of native loops, and must take some update."""
+    if not (is_asked and ON_TENSORFLOW):
+        yield
+        return
+    with without("loops"), engines_used() as used:
+        yield
+    assert "xla" in used.for_updates, used

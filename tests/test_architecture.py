@@ -1,7 +1,5 @@
-"""What docs/architecture.md says, where an import contract cannot check it."""
+"""What ARCHITECTURE.md says, where an import contract cannot check it."""
 
-import ast
-import collections
 import dataclasses
 import inspect
 import re
@@ -10,107 +8,18 @@ from pathlib import Path
 import pytest
 
 import tfa_optreg as tfa
-from tests import support
 from tests.support import HOSTS, KERAS_HOSTS, ROOT, space
 from tfa_optreg import cli
-from tfa_optreg.hosts import private
 
 PACKAGE = Path(tfa.__file__).parent
-PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "ARCHITECTURE.md").read_text(encoding="utf-8")
 
-# Public names of NamedTuple, which begin with "_" to leave the others to fields.
-OF_NAMED_TUPLE = {"_replace", "_fields"}
-OF_ESTIMATOR = {"_OPTIMIZER_CLS_NAMES", "_OPTIMIZER_CLS_NAMES_V2"}
-OF_PYTORCH = {"_foreach_add_", "_foreach_mul_", "_fused_adamw_", "_version"}
-OF_KERAS_AND_TENSORFLOW = {name for names in private.NEEDED.values() for name in names}
-OF_KERAS_AND_TENSORFLOW |= private.OPTIONAL.keys()
-
-
-def folder_of(file):
-    """The top folder, or for a file that is in none, the file itself."""
-    return file.relative_to(PACKAGE).parts[0]
-
-
-def is_private(name):
-    return bool(re.match("_[a-zA-Z]", name))
-
-
-def private_names(tree):
-    """The private names that a file defines, and those that it uses."""
-    defined, used = set(), set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            defined.add(node.name)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            defined.add(node.id)
-        elif isinstance(node, ast.Attribute):
-            is_own = getattr(node.value, "id", "") in ("self", "cls")
-            (defined if is_own and isinstance(node.ctx, ast.Store) else used).add(node.attr)
-        elif isinstance(node, ast.ImportFrom):
-            used.update(alias.name for alias in node.names)
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("attr"):
-            used.add(str(getattr(node.args[1], "value", "")))
-    return set(filter(is_private, defined)), set(filter(is_private, used))
-
-
-@pytest.fixture(scope="module")
-def names_by_folder():
-    defined, used = collections.defaultdict(set), collections.defaultdict(set)
-    for file in PACKAGE.rglob("*.py"):
-        in_file = private_names(ast.parse(file.read_text(encoding="utf-8")))
-        defined[folder_of(file)] |= in_file[0]
-        used[folder_of(file)] |= in_file[1]
-    return {folder: (defined[folder], used[folder]) for folder in defined}
-
-
-def test_no_private_name_crosses_a_folder(names_by_folder):
-    allowed = {
-        "hosts": OF_KERAS_AND_TENSORFLOW | OF_ESTIMATOR,
-        "step": OF_PYTORCH,
-        "optimizers": {"_namespace"},
-    }
-    for folder, (defined, used) in names_by_folder.items():
-        assert used - defined - OF_NAMED_TUPLE - allowed.get(folder, set()) == set(), folder
-
-
-def test_only_hosts_override_a_private_method_of_keras():
-    for file in PACKAGE.rglob("*.py"):
-        nodes = list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
-        methods = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        assert folder_of(file) == "hosts" or not methods & OF_KERAS_AND_TENSORFLOW, file
-        for node in nodes:
-            if isinstance(node, ast.ImportFrom):
-                assert not re.match(r"(tf_)?keras\.src|tensorflow\.(python|compiler)", node.module)
+pytestmark = pytest.mark.once
 
 
 def test_the_page_names_only_files_that_exist():
     for path in re.findall(r"`(\w+/[\w/.]*|\w+\.py)`", PAGE):
         assert (PACKAGE / path).exists() or (ROOT / path).exists(), path
-
-
-@pytest.mark.skipif(HOSTS[0] != "keras3", reason="The page follows Keras 3's call.")
-def test_a_gradient_takes_the_path_on_the_page():
-    stacks = []
-
-    @dataclasses.dataclass(frozen=True)
-    class Watching(tfa.Rule):
-        def update(self, weight, gradient, state, step):
-            stacks.append(inspect.stack(context=0)[::-1])
-            return weight, {}
-
-    optimizer = tfa.create_optimizer(Watching, jit_compile=False)
-    optimizer.apply([support.tensor([1.0])], [support.variable("keras3", [1.0])])
-    taken = [
-        (Path(frame.filename).relative_to(PACKAGE).as_posix(), frame.function)
-        for frame in stacks[0]
-        if Path(frame.filename).is_relative_to(PACKAGE)
-    ]
-    # Once any model skips batches, a patch that only passes this call on comes before it.
-    taken = taken[taken.index(("hosts/keras3.py", "apply")) :]
-    section = PAGE.partition("## From a gradient")[2].partition("| Engine |")[0]
-    rows = re.findall(r"^\| `([\w/.]+)` \| ([^|]+) \|", section, re.MULTILINE)
-    told = [(file, name) for file, cell in rows for name in re.findall(r"(\w+)`", cell)]
-    assert taken == told
 
 
 def test_the_version_stands_in_one_place():

@@ -19,7 +19,7 @@ from tests.support import (
     step,
     values,
 )
-from tfa_optreg import fields
+from tfa_optreg.rules import fields
 
 WRAPPERS = {
     "Lookahead": {"sync_period": 2},
@@ -52,13 +52,16 @@ RATES = {
 # wrapper.
 QUICK = ("Adam", "NovoGrad", "Prodigy", "RowwiseAdagrad", "Lookahead")
 
+pytestmark = pytest.mark.filterwarnings("ignore:This AdamW takes")
+
 
 def grid(hosts=HOSTS, names=NAMES, compiles=False):
     """Every name on every host, or a few on the other hosts if the test compiles.
 
-    The quick run has a few names on the main host, and one on the others.
+    The quick run has a few names on the main host, and one on the others. The tests that compile
+    cost the most, so they share one sample, in which each name comes once.
     """
-    return pytest.mark.parametrize(
+    cases = pytest.mark.parametrize(
         ("name", "host"),
         [
             pytest.param(
@@ -72,13 +75,15 @@ def grid(hosts=HOSTS, names=NAMES, compiles=False):
             if not compiles or host == MAIN or name in QUICK
         ],
     )
+    sampled = pytest.mark.grid(shared="compiling" if compiles else None)
+    return lambda test: sampled(cases(test))
 
 
 def make(name, host, **arguments):
     if name in WRAPPERS:
         inner = make("Adam", host, **arguments)
         if name == "MultiOptimizer":
-            specs = [{"optimizer": inner, "weights": [*PATHS, "layer/a", "a"]}]
+            specs = [{"optimizer": inner, "weights": PATHS}]
             return support.space(host).MultiOptimizer(optimizer_specs=specs)
         return getattr(support.space(host), name)(inner, **WRAPPERS[name])
     if "learning_rate" in fields.annotations(RULES[name]):
@@ -230,11 +235,20 @@ def test_bad_arguments_are_refused(name, host):
             make(name, host, lazy_update=True)
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(
-    "form", ["plain", pytest.param("compiled", marks=[pytest.mark.slow, pytest.mark.xla])]
-)
-def test_zero_tiny_and_huge_gradients_give_no_nan(name, form):
+@grid([MAIN])
+def test_zero_tiny_and_huge_gradients_give_no_nan(name, host):
+    assert_no_nan_comes(name)
+
+
+@needs_tensorflow
+@grid([MAIN], compiles=True)
+@pytest.mark.slow
+@pytest.mark.usefixtures("by_xla")
+def test_nor_do_they_in_xla(name, host):
+    assert_no_nan_comes(name)
+
+
+def assert_no_nan_comes(name):
     for sizes in ([0, 0, 1, 0], [1e-30, 1e-42, 1e-20], [1e30, 1, 1e25, 0]):
         optimizer, weights = make(name, MAIN), start(MAIN)
         for index, size in enumerate(sizes * 3):
@@ -246,12 +260,13 @@ def test_zero_tiny_and_huge_gradients_give_no_nan(name, form):
 @pytest.mark.parametrize(
     "dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow), "float64"]
 )
+@pytest.mark.filterwarnings("ignore:The pattern .*table/bias.* in group 0 matches no")
 def test_other_precisions(name, host, dtype):
     if dtype == "float64" and support.keras.backend.backend() == "jax":
         pytest.skip("JAX has no float64 unless the whole process is switched to it")
     optimizer, reference = make(name, host), make(name, host)
     (weight,), (wide,) = (
-        support.variables(host, [gradients(9)[0].astype(dtype).astype(d)])
+        support.variables(host, [gradients(9)[0].astype(dtype).astype(d)], PATHS)
         for d in (dtype, "float32")
     )
     for index in range(2):
@@ -267,6 +282,7 @@ def test_other_precisions(name, host, dtype):
 
 
 @grid(NEW_HOSTS)
+@pytest.mark.filterwarnings("ignore:learning_rate has no get_config")
 def test_accumulation_is_one_step_on_the_mean(name, host):
     rate = (
         {"learning_rate": lambda step: RATES.get(name, 0.05) * 0.9**step} if name != "COCOB" else {}
@@ -295,8 +311,9 @@ def test_a_nonfinite_step_is_skipped_whole(name, host):
     assert values([optimizer.skipped_steps, optimizer.iterations]) == [3, 3]
 
 
-@pytest.mark.parametrize("name", RULES)
-def test_scalars_empty_variables_and_late_gradients(name):
+@grid([MAIN], RULES)
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_scalars_empty_variables_and_late_gradients(name, host):
     optimizer = make(name, MAIN, weight_decay=0.01)
     scalar, empty, late = support.variables(
         MAIN, [1.0, np.zeros((0, 3), "float32"), gradients(0)[1]]
@@ -313,8 +330,8 @@ def test_scalars_empty_variables_and_late_gradients(name):
     assert np.isfinite(values([late])[0]).all() and (values([late])[0] != gradients(0)[1]).all()
 
 
-@pytest.mark.parametrize("name", RULES)
-def test_a_multiplier_of_zero_freezes_and_exclusion_spares(name):
+@grid([MAIN], RULES)
+def test_a_multiplier_of_zero_freezes_and_exclusion_spares(name, host):
     frozen = values(start(MAIN))[1:]
     arguments = {"weight_decay": 0.1, "exclude_from_weight_decay": "bias"}
     assert_close(
@@ -330,6 +347,7 @@ def test_a_multiplier_of_zero_freezes_and_exclusion_spares(name):
 @needs_tensorflow
 @grid(compiles=True)
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(SOAP|Shampoo) is very slow")
 def test_inside_xla_with_sparse_gradients(name, host):
     tf = support.tf
     optimizer, weights = make(name, host), start(host)
@@ -351,8 +369,8 @@ def test_inside_xla_with_sparse_gradients(name, host):
 
 @needs_tensorflow
 @grid(compiles=True)
-@pytest.mark.xla
-@pytest.mark.long
+@pytest.mark.usefixtures("by_xla")
+@pytest.mark.slow
 def test_two_replicas_equal_one(name, host, mirrored):
     tf, arguments = support.tf, {"global_clipnorm": 2.0, "weight_decay": 0.01}
     with mirrored.scope():

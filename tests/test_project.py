@@ -1,6 +1,5 @@
-"""The docs, examples, packaging and tools."""
+"""The examples, packaging and tools."""
 
-import re
 import runpy
 import shutil
 import subprocess
@@ -11,39 +10,9 @@ import pytest
 
 from tests import support
 from tests.support import ROOT, run_python
+from tests.test_manual import python_blocks
 
 pytestmark = [support.needs_tensorflow, support.needs_keras3]
-
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def python_blocks(page):
-    return re.findall(
-        r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
-    )
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.stem != "README"))
-        for p in PAGES
-        if python_blocks(p)
-    ],
-)
-def test_a_pages_code_runs(page, tmp_path):
-    if page.stem == "finetuning":
-        pytest.importorskip(
-            "keras_hub", reason='needs the extra "finetune", which CI installs last'
-        )
-    (tmp_path / "page.py").write_text("\n".join(python_blocks(page)), encoding="utf-8")
-    run_python("-B", "page.py", cwd=tmp_path)
-
-
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
 def test_generated_files_are_current():
@@ -168,10 +137,8 @@ def test_a_wheel_built_from_the_sdist_trains_by_name(tmp_path):
     assert (tmp_path / "site/tfa_optreg/optimizers/keras3.pyi").exists() and (
         tmp_path / "site/tfa_optreg/py.typed"
     ).exists()
-    program = (
-        "import tfa_optreg; assert '/site/' in tfa_optreg.__file__\n"
-        f"{python_blocks(ROOT / 'README.md')[0]}"
-    )
+    first_block, *_ = python_blocks((ROOT / "README.md").read_text(encoding="utf-8"))
+    program = f"import tfa_optreg; assert '/site/' in tfa_optreg.__file__\n{first_block}"
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path / "site", check=True)
 
 

@@ -4,12 +4,16 @@ After this import, `model.compile(optimizer="Novograd")` works.
 `recipe(model, steps)` chooses an optimizer for a model.
 """
 
+import importlib as _importlib
+import sys as _sys
+
 from tfa_optreg import callbacks, ops, optimizers, registry, rules, schedules, transforms
-from tfa_optreg.addons import modules as _modules
-from tfa_optreg.addons.modules import stand_in_for_addons
-from tfa_optreg.anatomy import Anatomy
 from tfa_optreg.checks import Fraction, Rate, Seed
+from tfa_optreg.hosts import patches as _patches
+from tfa_optreg.hosts.addons import modules as _modules
+from tfa_optreg.hosts.addons.modules import stand_in_for_addons
 from tfa_optreg.ops import Array
+from tfa_optreg.parts.anatomy import Anatomy
 from tfa_optreg.registry import (
     create_optimizer,
     get_optimizer_instance,
@@ -19,15 +23,13 @@ from tfa_optreg.registry import (
     register_optimizer,
     temporary_registrations,
 )
-from tfa_optreg.registry import plugins as _plugins
 from tfa_optreg.registry import publish as _publish
+from tfa_optreg.registry import register as _register
 from tfa_optreg.registry.recipes import recipe
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
-from tfa_optreg.training.anatomies import anatomy_of
-from tfa_optreg.training.lbfgs.functions import fit_lbfgs, minimize
-from tfa_optreg.training.lbfgs.result import LbfgsResult
-from tfa_optreg.training.multipliers import layerwise_decay
+from tfa_optreg.training.lbfgs import LbfgsResult, fit_lbfgs, minimize
+from tfa_optreg.training.parts import anatomy_of, layerwise_decay
 from tfa_optreg.training.rate_finder import find_learning_rate
 from tfa_optreg.transforms import Transform
 
@@ -77,7 +79,19 @@ def __getattr__(name: str) -> object:
     return module
 
 
+# Pickles name a class by the module that it was in when they were stored.
+_FORMER_MODULES = {
+    "addons": "hosts.addons",
+    "addons.decoupled_decay": "registry.decoupled_decay",
+    "anatomy": "parts.anatomy",
+    "selectors": "parts.selectors",
+    "training.lbfgs.result": "training.lbfgs",
+}
+for _former, _present in _FORMER_MODULES.items():
+    _sys.modules[f"{__name__}.{_former}"] = _importlib.import_module(f"{__name__}.{_present}")
+
 _modules.serve()
+_patches.start()
 # Last, because plug-ins import this module.
 _publish.start()
-_plugins.load_entry_points()
+_register.load_entry_points()

@@ -7,7 +7,7 @@ import types as _types
 from typing import Any as _Any
 
 from tfa_optreg import hosts as _hosts
-from tfa_optreg.addons import modules as _modules
+from tfa_optreg.hosts.addons import modules as _modules
 from tfa_optreg.training.callbacks import classes as _classes
 
 __all__ = ["AverageModelCheckpoint", "AveragedEvaluation", "FinishAccumulation", "OptimizerMetrics"]  # noqa: F822

@@ -1,10 +1,11 @@
 """What the package uses of the frameworks' objects, so that mypy checks that use."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from tfa_optreg.arrays.libraries import Array
+from tfa_optreg.ops.libraries import Array
 
 # The value of an argument. Its type is that argument's own, and `checks` has checked it.
 Value: TypeAlias = Any
@@ -145,3 +146,6 @@ def is_step_function(value: object) -> bool:
 def metric_variables(model: Model) -> list[Variable]:
     """Computing the model's loss may update some of these."""
     return [variable for metric in model.metrics for variable in metric.variables]
+
+
+Scope = contextlib.AbstractContextManager[object]

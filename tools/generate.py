@@ -12,18 +12,19 @@ from pathlib import Path
 import numpy as np
 
 import tfa_optreg as tfa
-from tfa_optreg import fields, guesses, hosts
-from tfa_optreg.hosts.internals import Ours, blueprint_of
-from tfa_optreg.registry import docstrings, names
+from tfa_optreg import hosts
+from tfa_optreg.hosts.facade import Ours, blueprint_of
+from tfa_optreg.parts import anatomy
+from tfa_optreg.parts.selectors import VariablePath
+from tfa_optreg.registry import names
+from tfa_optreg.registry.classes import descriptions_of, prose_of
 from tfa_optreg.registry.schedules import SCHEDULES
-from tfa_optreg.rules import AROUND_OTHERS, BUILT_IN
+from tfa_optreg.rules import AROUND_OTHERS, BUILT_IN, fields
 from tfa_optreg.rules.cyclical import Cyclical
 from tfa_optreg.rules.traits import traits_of
-from tfa_optreg.selectors import VariablePath
-from tfa_optreg.settings.settings import Settings
-from tfa_optreg.settings.treatments import rule_for, treatment_of
-from tfa_optreg.state.layout import layout_of
 from tfa_optreg.step.options import Options
+from tfa_optreg.step.param import param_for, rule_for
+from tfa_optreg.step.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "Written by tools/generate.py."
@@ -176,12 +177,12 @@ def section(maths, explained_above=("cautious",)):
         for name, parameter in inspect.signature(cls).parameters.items()
         if name in fields.annotations(maths) or name.startswith(("optimizer", "default"))
     ]
-    described = docstrings.arguments_of(maths)
+    described = descriptions_of(maths)
     particular = [name for name in inspect.signature(cls).parameters if name in described]
     return [
         f"### {maths.__name__}",
         f"`{maths.__name__}{inspect.Signature(shown)}`",
-        docstrings.prose_of(maths),
+        prose_of(maths),
         bullets({name: described[name] for name in particular if name not in explained_above}),
     ]
 
@@ -207,8 +208,8 @@ def transform_sections():
         cls = getattr(tfa.transforms, name)
         declared = inspect.signature(cls).parameters.values()
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in declared])
-        described = docstrings.arguments_of(cls)
-        parts += [f"### {name}", f"`{name}{signature}`", docstrings.prose_of(cls)]
+        described = descriptions_of(cls)
+        parts += [f"### {name}", f"`{name}{signature}`", prose_of(cls)]
         parts.append(bullets({each: described[each] for each in signature.parameters}))
     return parts
 
@@ -216,9 +217,8 @@ def transform_sections():
 def bytes_for_each_weight(rule, state_dtype, weight):
     settings = Settings(rule(), Options(state_dtype=state_dtype))
     path = VariablePath("dense/kernel")
-    path.anatomy = guesses.from_path(path, weight.shape)
-    layout = layout_of(weight, treatment_of(weight, path, settings))
-    arrays = layout.rule_arrays.values()
+    path.anatomy = anatomy.from_path(path, weight.shape)
+    arrays = param_for(weight, path, settings).rule_arrays.values()
     total = sum(math.prod(array.shape) * np.dtype(array.dtype).itemsize for array in arrays)
     return f"{round(total / weight.size, 2):g}"
 
@@ -255,7 +255,7 @@ def array_functions():
 
 
 def manual():
-    of_cyclical = docstrings.arguments_of(Cyclical)
+    of_cyclical = descriptions_of(Cyclical)
     presets = [entry for entry in names.entries() if not entry.is_rule]
     parts = [
         f"<!-- {NOTICE} -->",
@@ -263,11 +263,11 @@ def manual():
         NOTATION,
         CAUTIOUS,
         "## Options",
-        docstrings.prose_of(Options),
-        bullets(docstrings.arguments_of(Options)),
+        prose_of(Options),
+        bullets(descriptions_of(Options)),
         "## Bytes of state for each weight",
         "For a matrix of 1024 by 1024, with the default arguments and each "
-        "[`state_dtype`](memory.md).",
+        "[`state_dtype`](memory.md#smaller-state).",
         state_sizes(),
         "## Rules",
         *rule_sections(),
@@ -275,15 +275,15 @@ def manual():
         "These exist on keras3, keras2 and legacy. See [wrappers](wrappers.md).",
         *(part for rule in AROUND_OTHERS for part in section(rule)),
         "## Transforms",
-        "These are in `tfa.transforms`. See [transforms](transforms.md).",
+        "These are in `tfa.transforms`. See [transforms](parts.md#transforms).",
         *transform_sections(),
         "## Schedules",
         "These are also in `tfa.schedules`. The four cyclical ones share this:",
-        docstrings.prose_of(Cyclical),
+        prose_of(Cyclical),
         bullets(of_cyclical),
         *(part for maths in SCHEDULES for part in section(maths, explained_above=of_cyclical)),
         "## Other names",
-        bullets({entry.name: entry.description() + other_names(entry) for entry in presets}),
+        bullets({entry.name: entry.description + other_names(entry) for entry in presets}),
         "## Array functions",
         array_functions(),
     ]

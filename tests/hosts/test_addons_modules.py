@@ -5,7 +5,7 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tfa_optreg.addons import modules
+from tfa_optreg.hosts.addons import modules
 
 HAS_ADDONS = importlib.util.find_spec("tensorflow_addons") is not None
 
@@ -43,6 +43,7 @@ def test_the_table_has_every_module_and_a_real_addons_is_left_alone():
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.skipif(HAS_ADDONS, reason="needs an environment without Addons")
 def test_standing_in():
     support.run_python("""

@@ -6,7 +6,7 @@ import pytest
 import tfa_optreg as tfa
 from tests import support
 from tests.support import NEW_HOSTS, library
-from tfa_optreg.paths import path_of
+from tfa_optreg.parts.paths import path_of
 
 every_keras = pytest.mark.parametrize("host", NEW_HOSTS)
 
@@ -234,6 +234,7 @@ def test_without_a_model_muon_gives_tokens_adams_step(host):
 
 
 @every_keras
+@pytest.mark.filterwarnings("ignore:`build\\(\\)` was called")
 def test_a_subclass_is_read_in_the_order_of_its_call_and_not_of_its_making(host):
     keras = library(host)
     Block = block_class(keras)
@@ -380,6 +381,7 @@ RESNET50 = [1, 4, 3, 3, 4, 3, 3, 3, 4, 3, 3, 3, 3, 3, 4, 3, 3, 1]
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @every_keras
 @pytest.mark.parametrize(
     ("name", "expected"),
@@ -389,6 +391,7 @@ RESNET50 = [1, 4, 3, 3, 4, 3, 3, 3, 4, 3, 3, 3, 3, 3, 4, 3, 3, 1]
         ("EfficientNetB0", [5] * 16 + [1, 1]),
     ],
 )
+@pytest.mark.grid
 def test_keras_applications(host, name, expected):
     model = getattr(library(host).applications, name)(weights=None)
     assert matrices_by_level(model) == expected
@@ -402,6 +405,7 @@ SIZES = {"vocabulary_size": 50, "num_layers": 3, "hidden_dim": 16, "intermediate
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @support.needs_keras3
 def test_keras_hubs_models():
     """keras-hub follows Keras's releases late, so this needs the `finetune` extra."""

@@ -23,7 +23,7 @@ from tests.support import (
     variable,
 )
 from tfa_optreg import hosts
-from tfa_optreg.hosts.internals import stepper_of
+from tfa_optreg.hosts.facade import stepper_of
 
 every_host = pytest.mark.parametrize("host", HOSTS)
 
@@ -192,6 +192,7 @@ def test_schedules_reload(host):
 
 @needs_tensorflow
 @pytest.mark.slow
+@pytest.mark.once
 def test_without_tf_keras_the_error_names_the_command():
     if "keras3" not in HOSTS:
         pytest.skip("TensorFlow 2.15 has its own Keras 2")
@@ -210,6 +211,7 @@ def test_the_default_namespace_is_tf_keras():
 
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
+@pytest.mark.filterwarnings("ignore:learning_rate has no get_config")
 def test_what_programs_written_for_addons_read(host):
     optimizer, weight = (
         space(host).Lookahead(space(host).SGDW(0, lambda step: 1 + step, 0.5, decay=3)),

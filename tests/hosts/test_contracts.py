@@ -106,7 +106,7 @@ def test_float8_scales_take_the_cycle_s_maximum_and_nothing_else():
 @pytest.mark.skipif(
     not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs Keras's own MultiOptimizer"
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_keras_s_multi_optimizer_and_state_trees_hold_two_of_one_class(tmp_path):
     def build():
         groups = keras.optimizers.OptimizerMap(
@@ -132,8 +132,8 @@ def test_a_class_of_the_other_keras_says_which_to_use(model, optimizer):
         small_model(model, space(optimizer).LAMB())
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.long
+@support.slow_after_the_first(NEW_HOSTS)
+@pytest.mark.slow
 def test_custom_objects_reach_a_schedule_and_a_model_needs_no_input_layer(host, tmp_path):
     class Own(library(host).optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):
@@ -228,12 +228,13 @@ def back_to_earlier_weights(lib, model, folder):
         pytest.param(
             build,
             program,
-            marks=[pytest.mark.slow] * ((build, program) != (functional, with_callbacks)),
+            marks=support.SLOW_ONCE * ((build, program) != (functional, with_callbacks)),
         )
         for build in (sequential, functional, subclassed)
         for program in (with_callbacks, through_a_file, back_to_earlier_weights)
     ],
 )
+@pytest.mark.grid
 def test_a_program_ends_as_with_keras_s_adam(host, build, program, tmp_path):
     """The known differences are listed in docs/migrating.md. None of them is in these programs."""
     results = []
@@ -256,10 +257,11 @@ def test_a_program_ends_as_with_keras_s_adam(host, build, program, tmp_path):
 # Averaged weights
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.parametrize(
-    ("kind", "order"), [("wrapper", 1), pytest.param("free", -1, marks=pytest.mark.slow)]
+    ("kind", "order"), [("wrapper", 1), pytest.param("free", -1, marks=support.SLOW_ONCE)]
 )
+@pytest.mark.grid
 def test_early_stopping_ends_on_the_weights_that_it_judged(host, kind, order):
     ours, held = space(host), (X, 0.3 * Y)
     optimizer = (
@@ -280,7 +282,7 @@ def test_early_stopping_ends_on_the_weights_that_it_judged(host, kind, order):
     assert len(losses) < 20 and model.evaluate(*held, verbose=0) == pytest.approx(min(losses), 1e-5)
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 def test_a_schedule_free_fit_respects_constraints_and_frozen_layers(host):
     lib = library(host)
     layer = lib.layers.Dense(1, use_bias=False, kernel_constraint=lib.constraints.MaxNorm(1.0))
@@ -302,6 +304,7 @@ def test_a_schedule_free_fit_respects_constraints_and_frozen_layers(host):
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.filterwarnings("ignore:This SWA has trained none")
 def test_every_optimizer_of_a_model_counts_and_two_calls_may_take_turns(host):
     model = small_model(host)
     model.pair = [

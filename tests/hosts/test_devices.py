@@ -15,7 +15,6 @@ from tests.support import (
     small_model,
     space,
 )
-from tfa_optreg.hosts.internals import stepper_of
 
 keras, MAIN = support.keras, HOSTS[0]
 on_jax = pytest.mark.skipif(keras.backend.backend() != "jax", reason="needs the JAX backend")
@@ -25,7 +24,7 @@ on_torch = pytest.mark.skipif(
 
 
 @needs_tensorflow
-@pytest.mark.xla
+@pytest.mark.usefixtures("by_xla")
 def test_no_state_is_left_on_the_host_of_a_gpu():
     tf = support.tf
 
@@ -86,9 +85,13 @@ def host_side_ops(graph):
 @pytest.mark.parametrize("form", ["bfloat16", "int8"])
 def test_uncompiled_small_state_stays_on_a_gpu_with_the_same_results(form, monkeypatch):
     def trained(is_on_cpu):
-        monkeypatch.setattr("tfa_optreg.step.backends.tensorflow._is_on_cpu", lambda _: is_on_cpu)
+        monkeypatch.setattr(
+            "tfa_optreg.backends.tensorflow.backend._is_on_cpu", lambda _: is_on_cpu
+        )
         start, gradient = np.random.RandomState(0).normal(size=(2, 16, 64)).astype("float32")
-        optimizer = make("Adam", MAIN, state_dtype=form, stochastic_rounding=True)
+        optimizer = make(
+            "Adam", MAIN, state_dtype=form, stochastic_rounding=True, jit_compile=False
+        )
         weight = support.variable(MAIN, start.astype("bfloat16"))
         step = support.tf.function(
             lambda: support.step(optimizer, [gradient**9], [weight]), autograph=False
@@ -104,16 +107,19 @@ def test_uncompiled_small_state_stays_on_a_gpu_with_the_same_results(form, monke
 
 
 @needs_tensorflow
-@pytest.mark.xla
+@pytest.mark.usefixtures("without_loops")
 def test_the_test_for_finite_gradients_asks_the_variable_s_device(monkeypatch):
-    monkeypatch.setattr("tfa_optreg.hosts.devices.xla_works", lambda device: "CPU:1" not in device)
+    monkeypatch.setattr(
+        "tfa_optreg.backends.tensorflow.xla.xla_works", lambda device: "CPU:1" not in device
+    )
     with support.tf.device("CPU:1"):
         optimizer, weight = (
             make("Signum", MAIN, lr=1, skip_nonfinite=True),
             support.variable(MAIN, [0.0]),
         )
-    support.tf.function(lambda: support.step(optimizer, [[1.0]], [weight]))()
-    assert compiled_kernels(optimizer) == 0 and support.values([weight])[0] == -1
+    with support.engines_used() as used:
+        support.tf.function(lambda: support.step(optimizer, [[1.0]], [weight]))()
+    assert used.at_all == {"plain"} and support.values([weight])[0] == -1
 
 
 @needs_tensorflow
@@ -144,7 +150,7 @@ def test_beside_a_gpu_no_decomposition_is_put_into_xla_unasked(
 
 @needs_tensorflow
 def test_soap_s_split_has_no_pair_of_casts_that_xla_may_remove(monkeypatch):
-    monkeypatch.setattr(tfa.arrays.products, "rounds_operands", lambda *_: True)
+    monkeypatch.setattr(tfa.ops.products, "rounds_operands", lambda *_: True)
     product = support.tf.function(lambda x: tfa.ops.tensordot(x, x, [1], [0]), jit_compile=True)
     program = product.experimental_get_compiler_ir(support.tf.ones((4, 4)))("hlo")
     assert "bf16" not in program and program.count(" dot(") == 3
@@ -167,55 +173,54 @@ def test_a_backend_s_own_sparse_gradient_is_taken_and_a_lazy_step_is_refused():
     support.assert_close(support.values([weight]), [-dense])
 
 
-def compiled_kernels(optimizer):
-    return len(stepper_of(optimizer).compiled_code)
-
-
 @needs_tensorflow
-@pytest.mark.xla
+@pytest.mark.usefixtures("without_loops")
 @pytest.mark.parametrize("reason", ["trial", "pluggable", "determinism"])
 def test_xla_is_left_alone_where_it_would_fail(reason, monkeypatch, recwarn):
-    from tfa_optreg.hosts import devices
+    from tfa_optreg.backends.tensorflow import xla
 
     def fail(_):
         raise support.tf.errors.InternalError(None, None, "libdevice not found")
 
     if reason == "determinism":
-        monkeypatch.setattr(devices, "may_need_determinism", lambda: True)
+        monkeypatch.setattr(xla, "may_need_determinism", lambda: True)
     elif reason == "trial":
-        monkeypatch.setattr(devices, "_trial", fail)
+        monkeypatch.setattr(xla, "_trial", fail)
     else:
-        monkeypatch.setattr(devices, "_pluggable_devices", support.tf.config.list_physical_devices)
-    devices.problem.cache_clear()
+        monkeypatch.setattr(xla, "_pluggable_devices", support.tf.config.list_physical_devices)
+    xla.problem.cache_clear()
     try:
         optimizer, weights = (
             make("Signum", MAIN, lr=1),
             support.variables(MAIN, [[0.0], [0.0, 0.0]]),
         )
-        support.step(optimizer, [[1.0], [1.0, 1.0]], weights)
+        with support.engines_used() as used:
+            support.step(optimizer, [[1.0], [1.0, 1.0]], weights)
     finally:
-        devices.problem.cache_clear()
-    assert compiled_kernels(optimizer) == 0 and support.values(weights)[0] == -1
+        xla.problem.cache_clear()
+    assert used.at_all == {"plain"} and support.values(weights)[0] == -1
     assert sum("libdevice" in str(warning.message) for warning in recwarn) == (reason == "trial")
 
 
 @needs_tensorflow
-@pytest.mark.xla
+@pytest.mark.usefixtures("without_loops")
 @pytest.mark.parametrize("host", KERAS_HOSTS[:2])
 def test_only_an_explicit_jit_compile_false_turns_xla_off_and_a_reload_keeps_that(host, tmp_path):
-    for arguments, compiles in (({}, True), ({"jit_compile": False}, False)):
+    for arguments, engine in (({}, "xla"), ({"jit_compile": False}, "plain")):
         model, path = (
             small_model(host, "Signum", **arguments),
             str(tmp_path / ("m.h5" if host == "legacy" else "m.keras")),
         )
         model.save(path)
         for each in (model, library(host).models.load_model(path)):
-            support.step(each.optimizer, [[1.0]], each.weights[-1:])
-            assert bool(compiled_kernels(each.optimizer)) == compiles
+            with support.engines_used() as used:
+                support.step(each.optimizer, [[1.0]], each.weights[-1:])
+            assert used.at_all == {engine}
 
 
 @needs_tensorflow
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.parametrize("cores", [1, 2])
 def test_a_lazy_step_traces_to_rows_on_a_tpu(cores):
     support.run_python(f"""
@@ -271,7 +276,7 @@ def test_soap_s_products_survive_a_device_that_rounds_their_operands(monkeypatch
             jax.make_jaxpr(lambda x, y: tfa.ops.tensordot(x, y, [1], [0]))(x, y)
         )
         return
-    backend = tfa.arrays.libraries.library_of(support.tensor(x))
+    backend = tfa.ops.libraries.library_of(support.tensor(x))
     exact = backend.tensordot
 
     def rounding(x, y, axes):
@@ -282,7 +287,7 @@ def test_soap_s_products_survive_a_device_that_rounds_their_operands(monkeypatch
     monkeypatch.setattr(backend, "tensordot", rounding)
     errors = []
     for known in (False, True):
-        monkeypatch.setattr(tfa.arrays.products, "rounds_operands", lambda *_, known=known: known)
+        monkeypatch.setattr(tfa.ops.products, "rounds_operands", lambda *_, known=known: known)
         product = tfa.ops.tensordot(support.tensor(x), support.tensor(y), [1], [0])
         errors.append(np.abs(support.as_numpy(product) - x @ y).max())
     assert errors[1] < errors[0] / 100

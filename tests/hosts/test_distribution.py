@@ -33,18 +33,19 @@ def wrapped(host, **arguments):
     )
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.parametrize(
     "arguments",
     [
         {"clipnorm": 0.2},
-        pytest.param({"clipvalue": 0.1, "skip_nonfinite": True}, marks=pytest.mark.slow),
+        pytest.param({"clipvalue": 0.1, "skip_nonfinite": True}, marks=support.SLOW_ONCE),
         pytest.param(
-            {"global_clipnorm": 0.3, "gradient_accumulation_steps": 3}, marks=pytest.mark.slow
+            {"global_clipnorm": 0.3, "gradient_accumulation_steps": 3}, marks=support.SLOW_ONCE
         ),
     ],
 )
-@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.grid
 def test_mirrored_fit_equals_one_device(host, arguments, mirrored):
     if host == "legacy":
         arguments = {
@@ -65,9 +66,10 @@ def test_mirrored_fit_equals_one_device(host, arguments, mirrored):
             assert_close(values(copies), single.get_weights())
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.slow
-@pytest.mark.xla
+@pytest.mark.once
+@pytest.mark.usefixtures("by_xla")
 def test_wrapped_stock_optimizers_and_loss_scaling_on_two_replicas(host, mirrored):
     def build():
         model = support.models.small(library(host), with_table=False)
@@ -86,9 +88,10 @@ def test_wrapped_stock_optimizers_and_loss_scaling_on_two_replicas(host, mirrore
     assert_close(model.get_weights(), single.get_weights())
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.slow
-@pytest.mark.xla
+@pytest.mark.once
+@pytest.mark.usefixtures("by_xla")
 def test_checkpoints_move_between_one_replica_and_two(host, mirrored, tmp_path):
     unbroken, path = small_model(host, wrapped(host)), None
     for strategy in (mirrored, tf.distribute.get_strategy(), mirrored):
@@ -178,7 +181,7 @@ def test_a_cluster_equals_one_device(jobs, tmp_path):
     assert_same(results[-1], results[0])
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_fit_bn_counts_the_data_of_every_replica(host, mirrored):
     keras, data = library(host), np.random.RandomState(0).normal(3, 2, (64, 2)).astype("float32")
     with mirrored.scope():

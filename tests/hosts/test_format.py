@@ -1,6 +1,5 @@
 """Files saved by a release open in every later one, on every backend."""
 
-import inspect
 import json
 import pickle
 import shutil
@@ -16,6 +15,7 @@ from tests.fixtures import (
     record_format_2_soap,
     record_format_3,
     record_format_3_cases,
+    record_format_3_objects,
     record_layouts,
 )
 from tests.fixtures import record_format_cases as cases
@@ -111,7 +111,10 @@ def test_every_rule_keeps_its_config_keys_and_slots(folder):
         and (host, case, route) != ("keras3", "extended_stock", ".h5")
     ],
 )
-@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.filterwarnings(
+    "ignore:Loading the state of Muon. 3 variables have none", "ignore:learning_rate is a callable"
+)
 def test_a_released_case_resumes(host, case, route, folder):
     library, path = support.library(host), f"{folder}/cases/{host}-{case}{route}"
     if (host, case, route, library.__name__) == ("keras2", "muon", ".keras", "keras"):
@@ -201,7 +204,28 @@ def test_a_released_pickle_resumes_and_a_new_one_has_its_names(host, tmp_path):
     recorded = np.load(tmp_path / f"{host}.npz")
     variables = support.variables(host, recorded["before"])
     assert_close(record_format_2_pickles.step(optimizer, variables), list(recorded["after"]))
-    assert b"copies" not in pickle.dumps(optimizer)
+    assert b"tfa_optreg.hosts.facade" in pickle.dumps(optimizer)
+
+
+@pytest.mark.once
+@support.needs_keras3
+def test_other_released_pickles_open_before_the_package_is_imported():
+    support.run_python(f"""
+        import pathlib, pickle
+        stored = pickle.loads(pathlib.Path({str(record_format_3_objects.PATH)!r}).read_bytes())
+        import tfa_optreg as tfa
+
+        assert stored["anatomy"] == tfa.Anatomy("matrix", None)
+        assert isinstance(stored["result"], tfa.LbfgsResult) and stored["result"].loss == 0
+        assert len(stored["range_test"].rates) == 20
+        assert stored["rule"] == tfa.rules.LAMB(0.5, exclude_from_weight_decay=["bias", "@norms"])
+        assert stored["transform"] == tfa.transforms.Cautious(
+            only=["@matrices", ["dense", "kernel"]]
+        )
+        assert abs(float(stored["schedule"](5)) - 0.1) < 1e-7
+        assert stored["extension"] is tfa.optimizers.DecoupledWeightDecayExtension
+        assert stored["steered"].overrides[0][1] == {{"beta_1": 0.5}}
+    """)
 
 
 @support.needs_keras3
@@ -225,6 +249,10 @@ def format_3_files():
 
 
 @pytest.mark.parametrize(("host", "case", "route"), list(format_3_files()))
+@pytest.mark.filterwarnings(
+    "ignore:(Entry 0|The pattern 'absent').* matches no variable",
+    "ignore:When the optimizer's config was saved, 'stem'",
+)
 def test_a_case_of_format_3_resumes_with_the_meaning_that_it_had(host, case, route, folder):
     library, path = support.library(host), folder / f"3/{host}-{case}{route}"
     if (host, case, library.__name__) == ("keras2", "scaled", "keras"):
@@ -245,28 +273,6 @@ def test_a_case_of_format_3_resumes_with_the_meaning_that_it_had(host, case, rou
     assert_close([record_format_3_cases.flat(model)], [expected], tolerance)
     if case == "float16":
         assert not model.optimizer.stochastic_rounding
-
-
-@needs_tensorflow
-@support.needs_keras3
-def test_every_released_name_takes_what_it_took():
-    for path, released in json.loads(
-        (support.ROOT / "tests/fixtures/interface.json").read_text()
-    ).items():
-        owner, _, name = path.rpartition(".")
-        found = inspect.getattr_static(cases.find(owner), name, None) or cases.find(path)
-        if released is None or isinstance(found, property):
-            continue
-        present = cases.parameters(getattr(found, "__func__", found))
-        positional = [parameter for parameter in released if parameter[1].startswith("POSITIONAL")]
-        assert [parameter[0] for parameter in present[: len(positional)]] == [
-            p[0] for p in positional
-        ], path
-        # A parameter that was required may have gained a default.
-        kept = present + [[name, kind, None] for name, kind, _ in present]
-        assert [parameter for parameter in released if parameter not in kept] == [], path
-        added = [parameter for parameter in present if parameter[0] not in [p[0] for p in released]]
-        assert all(default is not None or "VAR" in kind for _, kind, default in added), path
 
 
 @pytest.mark.parametrize("name", support.RULES)

@@ -13,8 +13,6 @@ if "keras3" not in support.HOSTS:
 
 from tests.fixtures import record_former_defaults as recorded
 
-pytestmark = pytest.mark.filterwarnings("error:Loading the state")
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

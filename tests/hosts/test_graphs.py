@@ -7,6 +7,7 @@ from sklearn.datasets import load_digits
 import tfa_optreg as tfa
 from tests import support
 from tests.support import NEW_HOSTS, assert_close, assert_same, make, space, step, values
+from tfa_optreg.hosts.facade import stepper_of
 
 tf = pytest.importorskip("tensorflow")
 v1 = tf.compat.v1
@@ -89,7 +90,8 @@ def eager_run(optimizer):
     [("v1", name, resource) for name in ("NovoGrad", "MADGRAD") for resource in (True, False)]
     + [("v1", "Prodigy", True), ("legacy", "NovoGrad", True), ("legacy", "Ranger", True)],
 )
-@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:learning_rate has no get_config")
 def test_a_graph_equals_eager_and_resumes_from_a_saver(host, name, resource, tmp_path):
     def optimizer():
         more = {"sync_period": 3} if name == "Ranger" else {}
@@ -239,3 +241,16 @@ def test_a_skip_limit_that_a_built_graph_could_not_count_towards_is_refused():
         optimizer._create_all_weights([v1.get_variable("w", initializer=0.0, use_resource=True)])
         with pytest.raises(AttributeError, match="needs other state"):
             optimizer.max_consecutive_skips = 3
+
+
+def test_keras_s_fit_in_a_graph_has_our_callbacks_around_the_user_s():
+    keras, seen = support.library("legacy"), []
+    with tf.Graph().as_default():
+        optimizer = tfa.optimizers.legacy.NovoGrad()
+        model = support.small_model("legacy", optimizer)
+        watch = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: seen.append(stepper_of(optimizer).is_in_fit)
+        )
+        model.fit(support.X, support.Y, verbose=0, callbacks=[watch])
+    assert type(model).fit is not keras.Model.fit  # Keras has another class for graphs.
+    assert seen == [True] and not stepper_of(optimizer).is_in_fit

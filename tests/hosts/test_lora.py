@@ -118,6 +118,7 @@ def test_a_quantized_kernel_has_it_drawn_anew(tmp_path):
     assert_same(outputs(target), outputs(stock))
 
 
+@pytest.mark.filterwarnings("ignore:Both LoRA factors")
 def test_a_damaged_file_gives_no_factor_back(tmp_path):
     _, path = saved(tmp_path)
     with h5py.File(path, "a") as file:

@@ -14,7 +14,8 @@ import pytest
 import tfa_optreg as tfa
 from tests import support
 from tests.support import HOSTS, ON_TENSORFLOW, keras, library, make, small_model, space, step
-from tfa_optreg.hosts import estimators, patches, private
+from tfa_optreg import private
+from tfa_optreg.hosts import estimators, patches
 
 MAIN = HOSTS[0]
 ON_KERAS3 = MAIN == "keras3"
@@ -80,14 +81,14 @@ def with_strategy(name, action):
         with pytest.MonkeyPatch.context() as patch:
             strategy = object.__new__(getattr(support.tf.distribute, name))
             patch.setattr(support.tf.distribute, "get_strategy", lambda: strategy)
-            action(tfa.hosts.load(MAIN).runtime)
+            action(tfa.hosts.load(MAIN).backend)
 
     return use
 
 
-def copies_on_a_server(runtime):
+def copies_on_a_server(backend):
     wrapper = private.find(support.tf, "python.distribute.ps_values.CachingVariable")
-    runtime.copies(wrapper(support.tf.Variable(1.0)))
+    backend.copies(wrapper(support.tf.Variable(1.0)))
 
 
 def uses():
@@ -132,7 +133,7 @@ def uses():
     )
     servers = with_strategy("ParameterServerStrategy", copies_on_a_server)
     workers = with_strategy(
-        "MultiWorkerMirroredStrategy", lambda runtime: runtime.filling(0, (), "int8")
+        "MultiWorkerMirroredStrategy", lambda backend: backend.filling(0, (), "int8")
     )
     return found | {
         **dict.fromkeys(private.NEEDED["Training with parameter servers"], servers),
@@ -209,7 +210,7 @@ def test_every_needed_name_has_a_test():
 
 
 @support.needs_tensorflow
-@pytest.mark.xla
+@pytest.mark.usefixtures("without_loops")
 def test_steps_go_on_without_the_names_that_only_compiling_needs(rename):
     def moved():
         weight = support.variable(MAIN, np.ones((16, 64), "float32"))
@@ -245,7 +246,8 @@ def patched():
         member for owner in owners for member in vars(owner).values()
         if isinstance(member, types.FunctionType)
     ]
-    return [member for member in found if "tfa_optreg" in member.__code__.co_filename]
+    names = {member.__name__ for member in found if "tfa_optreg" in member.__code__.co_filename}
+    return names - {"compile", "compile_from_config"}  # These are patched at import.
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
 model.compile("adam", "mse")
 assert tfa.optimizers.Adam and tfa.list_optimizers() and not patched()
@@ -253,6 +255,7 @@ assert tfa.optimizers.Adam and tfa.list_optimizers() and not patched()
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.parametrize("first", ['"Novograd"', "tfa.optimizers.NovoGrad()"])
 def test_keras_is_patched_only_by_the_first_optimizer_which_still_learns_its_model(first):
     support.run_python(f"""import sys, types{PATCHED}
@@ -264,6 +267,7 @@ model.optimizer.summary()
 
 @support.needs_keras3
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_keras_that_has_renamed_its_private_names_still_imports_and_trains(tmp_path):
     names = """
         ALL_OBJECTS_DICT _load_state _h5_entry_group save_optimizer_weights_to_hdf5_group

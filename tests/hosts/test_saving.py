@@ -118,13 +118,12 @@ def outcome(model):
         pytest.param([(KERAS_HOSTS[0], "novograd")], id="main"),
         pytest.param(
             [(host, kind) for host in KERAS_HOSTS for kind in OPTIMIZERS],
-            marks=pytest.mark.slow,
+            marks=pytest.mark.once,
             id="all",
         ),
     ],
 )
-@pytest.mark.as_shipped
-@pytest.mark.long
+@pytest.mark.slow
 def test_every_route_resumes_exactly_in_a_fresh_process(cases, tmp_path):
     expected = {}
     for host, kind in cases:
@@ -149,8 +148,8 @@ def test_every_route_resumes_exactly_in_a_fresh_process(cases, tmp_path):
     assert [name for name in expected if resumed[name] != expected[name]] == []
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.long
+@support.slow_after_the_first(NEW_HOSTS)
+@pytest.mark.slow
 def test_a_model_saved_before_its_first_step_or_straight_after_loading(host, tmp_path):
     model = small_model(host, "MADGRAD")
     model.save(tmp_path / "fresh.keras")
@@ -163,7 +162,7 @@ def test_a_model_saved_before_its_first_step_or_straight_after_loading(host, tmp
     assert_same(loaded.get_weights(), model.get_weights())
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_a_rate_set_after_loading_holds(host, tmp_path):
     model = small_model(host, make("NovoGrad", host))
     fit(model)
@@ -180,6 +179,7 @@ def test_a_rate_set_after_loading_holds(host, tmp_path):
 @needs_tensorflow
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_saved_model_with_a_legacy_optimizer_loads(kind, tmp_path):
     model = new_model("legacy", kind)
     fit(model)
@@ -240,7 +240,7 @@ def train_with_backup(host, folder, kill):
 
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 @pytest.mark.slow
-@pytest.mark.as_shipped
+@pytest.mark.once
 def test_a_killed_job_ends_as_an_unbroken_one(host, tmp_path):
     program = (
         "from tests.hosts.test_saving import train_with_backup as t; "

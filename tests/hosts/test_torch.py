@@ -1,5 +1,7 @@
 """What differs on PyTorch: memory layouts, meshes, CUDA's settings, and waiting for the device."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -74,6 +76,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_a_step_reads_at_most_one_value_from_the_device(name):
     optimizer, weights = OPTIMIZERS[name](), variables("keras3", VALUES)
     optimizer.build(weights)
@@ -99,7 +102,9 @@ def test_reading_ahead_changes_no_result(monkeypatch):
         return values(weights) + support.state(optimizer)
 
     expected = trained()
-    monkeypatch.setattr(tfa.hosts.load("keras3").runtime, "wants_branch_inputs", lambda: False)
+    monkeypatch.setattr(
+        tfa.hosts.load("keras3").backend, "stepping", lambda *_: contextlib.nullcontext()
+    )
     assert_close(trained(), expected, 1e-6)
 
 
@@ -153,7 +158,7 @@ def test_tf32_is_seen_by_its_newer_setting(monkeypatch):
     try:
         for precision in ("ieee", "tf32"):
             matmul.fp32_precision = precision
-            assert tfa.arrays.products.rounds_operands(torch.ones(1)) == (precision == "tf32")
+            assert tfa.ops.products.rounds_operands(torch.ones(1)) == (precision == "tf32")
     finally:
         matmul.fp32_precision = earlier
 

@@ -11,7 +11,7 @@ import pytest
 import tfa_optreg as tfa
 from tests import support
 from tests.support import HOSTS, KERAS_HOSTS, X, Y, fit, make, small_model, step, values, variable
-from tfa_optreg.hosts import private
+from tfa_optreg import private
 
 tf = pytest.importorskip("tensorflow")
 pytestmark = support.needs_loops
@@ -22,9 +22,9 @@ OP_NAME = "TfaOptregLoops"
 @pytest.fixture
 def calls():
     """Has one item for each op of ours that is run eagerly or put into a graph."""
-    from tfa_optreg.hosts import loops
+    from tfa_optreg.backends.tensorflow.native import availability
 
-    op = loops.op()
+    op = availability.op()
     with mock.patch.object(op, "with_key", side_effect=op.with_key) as watched:
         yield watched.mock_calls
 
@@ -35,7 +35,7 @@ def summary_of(optimizer):
     return lines[0]
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_fit_has_loops_and_the_plain_result(host, steps_per_execution, calls):
     results = []
@@ -55,7 +55,7 @@ def test_train_on_batch_has_loops(host, calls):
     assert calls
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_replicas_have_loops(host, mirrored, calls):
     with mirrored.scope():
         model = small_model(host, make("Adam", host))
@@ -180,12 +180,12 @@ def test_a_v1_graph_has_no_loops():
     "device", ["/job:ps/replica:0/task:0/device:CPU:0", "/job:localhost/replica:0/device:GPU:0"]
 )
 def test_other_devices_have_no_loops(device, calls, monkeypatch):
-    monkeypatch.setattr("tfa_optreg.step.engines.loops.device_of", lambda _: device)
+    monkeypatch.setattr("tfa_optreg.backends.tensorflow.native.engine.device_of", lambda _: device)
     step(make("Adam", MAIN), [[1.0]], [variable(MAIN, [1.0])])
     assert not calls
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("wish", [True, "native"])
 def test_a_saved_model_trains_on_in_a_process_without_the_package(wish, tmp_path, calls):
     module = tf.Module()
@@ -210,7 +210,7 @@ def test_a_saved_model_trains_on_in_a_process_without_the_package(wish, tmp_path
     """)
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_a_model_that_fit_has_trained_exports_only_stock_ops(host, tmp_path, calls):
     model = small_model(host, make("Adam", host))
     fit(model)
@@ -219,7 +219,7 @@ def test_a_model_that_fit_has_trained_exports_only_stock_ops(host, tmp_path, cal
     assert OP_NAME.encode() not in (tmp_path / "saved_model.pb").read_bytes()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_tflite_trains_with_a_function_that_has_had_loops(tmp_path, calls):
     module = tf.Module()
     module.weight = tf.Variable([1.0, 2.0])
@@ -243,36 +243,35 @@ def test_tflite_trains_with_a_function_that_has_had_loops(tmp_path, calls):
 
 @contextlib.contextmanager
 def as_new_process():
-    from tfa_optreg.hosts import loops
+    from tfa_optreg.backends.tensorflow.native import availability
 
-    loops.op()
+    availability.op()
     with mock.patch.multiple(
-        loops,
-        _op_or_problem=functools.cache(loops._op_or_problem.__wrapped__),
-        _tested_op=functools.cache(loops._tested_op.__wrapped__),
+        availability,
+        _op_or_problem=functools.cache(availability._op_or_problem.__wrapped__),
+        _tested_op=functools.cache(availability._tested_op.__wrapped__),
     ):
         yield
 
 
 def assert_xla_steps_because(reason):
-    from tfa_optreg.step.engines.xla import XlaEngine
-
     optimizer, weight = make("SGD", MAIN, lr=0.5), variable(MAIN, [1.0])
-    with mock.patch.object(XlaEngine, "run", autospec=True, side_effect=XlaEngine.run) as run:
+    with support.engines_used() as used:
         step(optimizer, [[1.0]], [weight])
-    assert run.called and values([weight])[0] == 0.5
+    assert used.for_updates == {"xla"} and values([weight])[0] == 0.5
     line = next(line for line in summary_of(optimizer).splitlines() if "Compiling" in line)
     assert line.startswith("Compiling: XLA.") and reason in line
 
 
-@pytest.mark.as_shipped
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         (mock.patch.dict(sys.modules, llvmlite=None), "llvmlite is missing"),
         (mock.patch("llvmlite.__version__", "0.41.1"), "0.41.1 is older"),
-        (mock.patch("tfa_optreg.hosts.loops.sys", platform="darwin"), "Linux"),
+        (
+            mock.patch("tfa_optreg.backends.tensorflow.native.availability.sys", platform="darwin"),
+            "Linux",
+        ),
     ],
 )
 def test_without_loops_xla_steps_in_silence(change, reason):
@@ -280,13 +279,11 @@ def test_without_loops_xla_steps_in_silence(change, reason):
         assert_xla_steps_because(reason)
 
 
-@pytest.mark.as_shipped
 def test_a_second_copy_of_the_package_does_not_register_the_op_again():
     with as_new_process(), pytest.warns(UserWarning, match="another copy"):
         assert_xla_steps_because("another copy")
 
 
-@pytest.mark.as_shipped
 @pytest.mark.parametrize("name", private.NEEDED["Running a step as a native loop"])
 def test_without_a_private_name_xla_steps(name, monkeypatch):
     find = private.optional
@@ -295,35 +292,35 @@ def test_without_a_private_name_xla_steps(name, monkeypatch):
         assert_xla_steps_because("self-test failed")
 
 
-@pytest.mark.as_shipped
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_ctrl_c_while_the_op_is_registered_does_not_lose_it():
-    from tfa_optreg.hosts import devices, loops
+    from tfa_optreg.backends.tensorflow import xla
+    from tfa_optreg.backends.tensorflow.native import availability
 
     def interrupted(work):
         eagerly(work)  # Its thread goes on, and only the one that waits is stopped.
         raise KeyboardInterrupt
 
-    eagerly, op = devices.eagerly, loops.op()
-    only_once = mock.patch("tfa_optreg.hosts.loop_op.RegisteredOp", side_effect=[op])
+    eagerly, op = xla.eagerly, availability.op()
+    only_once = mock.patch(
+        "tfa_optreg.backends.tensorflow.native.op.RegisteredOp", side_effect=[op]
+    )
     with as_new_process(), only_once:
-        with mock.patch.object(devices, "eagerly", interrupted), pytest.raises(KeyboardInterrupt):
-            loops.op()
-        assert loops.op() is op
+        with mock.patch.object(xla, "eagerly", interrupted), pytest.raises(KeyboardInterrupt):
+            availability.op()
+        assert availability.op() is op
 
 
 def test_the_self_test_notices_wrong_numbers():
-    from tfa_optreg.hosts import loops
-    from tfa_optreg.step.engines import loops_trial
+    from tfa_optreg.backends.tensorflow.native import availability
 
     def with_another_gradient(batch, handles, tensors):
-        return loops.op()(batch, handles, [tensors[0], tensors[1] * 1.001])
+        return availability.op()(batch, handles, [tensors[0], tensors[1] * 1.001])
 
     with pytest.raises(RuntimeError, match="wrong numbers"):
-        loops_trial.check(with_another_gradient)
+        availability._self_test(with_another_gradient)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_llvmlite_is_imported_at_the_first_step():
     support.run_python("""
         import sys, tensorflow as tf, tfa_optreg as tfa
@@ -335,6 +332,6 @@ def test_llvmlite_is_imported_at_the_first_step():
 
 
 def test_loops_are_deterministic_so_that_setting_keeps_them(calls, monkeypatch):
-    monkeypatch.setattr("tfa_optreg.hosts.devices.may_need_determinism", lambda: True)
+    monkeypatch.setattr("tfa_optreg.backends.tensorflow.xla.may_need_determinism", lambda: True)
     step(tfa.create_optimizer("Novograd", host=MAIN), [np.ones(1, "f")], [variable(MAIN, [1.0])])
     assert calls

@@ -21,7 +21,7 @@ from tests.support import (
     values,
     variable,
 )
-from tfa_optreg.hosts.internals import loader_of
+from tfa_optreg.hosts.facade import stepper_of
 
 every_host = pytest.mark.parametrize("host", KERAS_HOSTS)
 
@@ -65,11 +65,14 @@ def test_a_wrapper_passes_arguments_to_its_inner_optimizer(host):
 
 
 @needs_tensorflow
+@pytest.mark.filterwarnings(
+    "ignore:An entry, <.*>, in group 0 matches no", "ignore:This AdamW takes"
+)
 def test_keras2_wrappers_take_the_legacy_optimizers_that_addons_required(tmp_path):
     def groups(model):
         return [
             (stock("legacy").Adam(0.05), model.layers[:3]),
-            (space("keras2").AdamW(0.01), model.layers[3]),
+            (space("keras2").AdamW(weight_decay=0.01), model.layers[3]),
         ]
 
     model = small_model(
@@ -86,13 +89,14 @@ def test_keras2_wrappers_take_the_legacy_optimizers_that_addons_required(tmp_pat
 @every_host
 def test_lookahead_starts_from_weights_loaded_after_the_build(host):
     optimizer, weight = space(host).Lookahead(stock(host).SGD(1.0), 1), variable(host, [0.0])
-    loader_of(optimizer).build([weight])
+    stepper_of(optimizer).build([weight])
     weight.assign([10.0])
     step(optimizer, [[2.0]], [weight])
     assert values([weight]) == [9]
 
 
-@every_host
+@support.slow_after_the_first(KERAS_HOSTS)
+@pytest.mark.filterwarnings("ignore:An entry, <.*flatten.*>, in group 1 matches no")
 def test_callbacks_see_and_set_the_rate(host):
     keras = library(host)
 
@@ -116,7 +120,7 @@ def test_callbacks_see_and_set_the_rate(host):
 
 
 @needs_tensorflow
-@every_host
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_tensorboard_logs_a_wrapped_schedule(host, tmp_path):
     pytest.importorskip("tensorboard")
     schedule = library(host).optimizers.schedules.ExponentialDecay(0.5, 4, 0.5)
@@ -135,7 +139,7 @@ def test_tensorboard_logs_a_wrapped_schedule(host, tmp_path):
     ] == [0.25]
 
 
-@every_host
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_multi_optimizer_reports_variables_in_no_group_or_two(host):
     for groups, message in (
         ([slice(3)], "head/kernel is in no group"),
@@ -209,9 +213,10 @@ AVERAGING = {
 }
 
 
-@every_host
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.parametrize("kind", AVERAGING)
-@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.grid
 def test_validation_with_averages_leaves_training_alone(host, kind):
     model, plain = (
         small_model(host, AVERAGING[kind](host)),
@@ -230,8 +235,8 @@ def test_validation_with_averages_leaves_training_alone(host, kind):
     assert_same(model.get_weights(), plain.get_weights())
 
 
-@every_host
-@pytest.mark.long
+@support.slow_after_the_first(KERAS_HOSTS)
+@pytest.mark.slow
 def test_an_exception_in_validation_or_prediction_restores_the_weights(host):
     class Failing(library(host).callbacks.Callback):
         def on_test_batch_end(self, batch, logs=None):
@@ -250,7 +255,7 @@ def test_an_exception_in_validation_or_prediction_restores_the_weights(host):
     assert_same(model.get_weights(), plain.get_weights())
 
 
-@every_host
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_a_schedule_free_fit_ends_on_the_evaluation_weights_and_continues(host, tmp_path):
     model, unbroken = (small_model(host, AVERAGING["schedule-free"](host)) for _ in range(2))
     seen = []
@@ -274,9 +279,10 @@ def test_a_schedule_free_fit_ends_on_the_evaluation_weights_and_continues(host, 
     assert_same(model.get_weights(), unbroken.get_weights())
 
 
-@every_host
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.parametrize("update", [False, True])
-@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.grid
 def test_average_model_checkpoint(host, update, tmp_path):
     model, saved = small_model(host, AVERAGING["wrapper"](host)), small_model(host)
     path = str(tmp_path / "m.weights.h5")
@@ -294,8 +300,8 @@ def test_average_model_checkpoint(host, update, tmp_path):
         assert_same(saved.get_weights(), model.get_weights())
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.long
+@support.slow_after_the_first(NEW_HOSTS)
+@pytest.mark.slow
 def test_a_failed_checkpoint_leaves_the_trained_weights(host, tmp_path):
     model, plain = (small_model(host, AVERAGING["wrapper"](host)) for _ in range(2))
     (tmp_path / "file").touch()
@@ -325,9 +331,9 @@ def test_fit_bn_reaches_nested_layers(host):
     assert norm.momentum == 0.99
 
 
-@every_host
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.parametrize("ours", [False, True])
-@pytest.mark.long
+@pytest.mark.slow
 def test_decoupled_weight_decay_equals_adamw(host, ours, tmp_path):
     extended = space(host).extend_with_decoupled_weight_decay(
         (space(host) if ours else stock(host)).Adam

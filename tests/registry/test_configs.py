@@ -11,7 +11,7 @@ import tfa_optreg as tfa
 from tests import support
 from tests.support import HOSTS, KERAS_HOSTS, library, space
 from tfa_optreg import cli
-from tfa_optreg.hosts.keras_host import classes_in
+from tfa_optreg.hosts.base import classes_in
 from tfa_optreg.registry.schedules import SCHEDULES
 
 MAIN = HOSTS[0]
@@ -200,6 +200,7 @@ def test_yaml(tmp_path):
     assert create(path).get_config() == expected.get_config()
 
 
+@pytest.mark.once
 def test_the_command_line_says_what_a_file_means(tmp_path):
     path = tmp_path / "config.json"
     excluded = [["@norms", "@biases"]]
@@ -249,6 +250,7 @@ def read(tmp_path):
     return read
 
 
+@pytest.mark.once
 def test_yaml_is_read_as_people_mean_it(read):
     assert read("name: lookahead\nsync_period: 010").sync_period == 10
     assert read("name: novograd\namsgrad: yes\njit_compile: off").get_config()["amsgrad"] is True
@@ -288,12 +290,14 @@ BAD_FILES = {
 
 
 @pytest.mark.parametrize(("content", "suffix", "message"), BAD_FILES.values(), ids=BAD_FILES)
+@pytest.mark.once
 def test_a_bad_file_gets_a_short_refusal(read, content, suffix, message):
     with pytest.raises((TypeError, ValueError), match=message) as caught:
         read(content, suffix)
     assert len(str(caught.value)) < 2000
 
 
+@pytest.mark.once
 def test_a_dict_has_the_same_limits():
     cyclic = {"name": "lookahead"}
     cyclic["optimizer"] = cyclic
@@ -325,6 +329,7 @@ def in_omegaconf(value):
 
 
 @pytest.mark.parametrize("convert", [in_user_containers, in_omegaconf])
+@pytest.mark.once
 def test_any_mapping_and_sequence_will_do(convert):
     def saved(optimizer):
         return json.dumps(optimizer.get_config())
@@ -357,6 +362,7 @@ def test_any_mapping_and_sequence_will_do(convert):
         ({"name": "yogi", "lr": {"name": "cosine_decay", "T_max": 9}}, "'decay_steps'?"),
     ],
 )
+@pytest.mark.once
 def test_another_librarys_word_gets_ours_as_a_hint(config, hint):
     with pytest.raises((TypeError, ValueError), match=re.escape(hint)):
         create(config)

@@ -20,7 +20,7 @@ from tests.support import (
     values,
     variable,
 )
-from tfa_optreg.hosts.internals import blueprint_of
+from tfa_optreg.hosts.facade import blueprint_of
 
 MAIN = HOSTS[0]
 
@@ -69,7 +69,7 @@ def test_a_rule_works_on_every_host(host):
     assert values([weight]) == [-5] and type(optimizer) is space(host).HeavyBall
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.parametrize("kind", ["rule", "class", "factory"])
 def test_anything_registered_compiles_saves_and_is_undone(host, kind, tmp_path):
     class Mine(stock(host).SGD):
@@ -209,6 +209,7 @@ def test_a_failed_usr_dir_leaves_no_trace(package):
 
 
 @pytest.mark.parametrize("first", ["tfa_optreg", "good"])
+@pytest.mark.slow
 def test_entry_points(tmp_path, first):
     (tmp_path / "good.py").write_text(PLUGIN)
     (tmp_path / "bare.py").write_text("def factory(learning_rate, hparams): pass")
@@ -226,6 +227,7 @@ def test_entry_points(tmp_path, first):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_the_command_line(package):
     listed = support.run_python(
         "-m", "tfa_optreg", "list", "*l*a*", "--usr_dir", package, TF_CPP_MIN_LOG_LEVEL="0"
@@ -248,6 +250,7 @@ def test_the_command_line(package):
     ) and "'NovoGrad'" in wrong.stderr
 
 
+@pytest.mark.once
 def test_every_page_of_the_command_line():
     from tfa_optreg import cli
 

@@ -222,13 +222,14 @@ def test_listing():
     [
         ("tfa_optreg, keras, tf_keras", ""),
         ("tf_keras, keras, tfa_optreg", "1"),
-        pytest.param("keras, tfa_optreg, tf_keras", "", marks=pytest.mark.slow),
-        pytest.param("tfa_optreg, tf_keras, keras", "1", marks=pytest.mark.slow),
-        pytest.param("tfa_optreg.optimizers.keras2, keras, tf_keras", "", marks=pytest.mark.slow),
+        ("keras, tfa_optreg, tf_keras", ""),
+        ("tfa_optreg, tf_keras, keras", "1"),
+        ("tfa_optreg.optimizers.keras2, keras, tf_keras", ""),
     ],
 )
 @support.needs_keras3
 @pytest.mark.slow
+@pytest.mark.once
 def test_import_order(imports, legacy):
     program = f"""
         import {imports}
@@ -242,7 +243,7 @@ def test_import_order(imports, legacy):
     support.run_python(program, TF_USE_LEGACY_KERAS=legacy)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_importing_loads_no_framework_and_tf_keras_is_left_alone():
     support.run_python("""
         import sys, tfa_optreg

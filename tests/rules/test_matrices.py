@@ -32,7 +32,8 @@ def moved(rule, layer, input_shape, gradient, host=MAIN, **arguments):
 
 def as_dense(rule, matrix):
     inputs, outputs = matrix.shape
-    return moved(rule, library(MAIN).layers.Dense(outputs), (inputs,), np.array(matrix))
+    layer = library(MAIN).layers.Dense(outputs)
+    return moved(rule, layer, (inputs,), np.array(matrix), jit_compile=False)
 
 
 def by_parts(rule, matrix, bounds):
@@ -64,12 +65,12 @@ def test_a_transposed_convolution(rule):
 
 
 @every_rule
-@pytest.mark.xla
 @pytest.mark.parametrize(("split", "bounds"), [(3, 3), ([8, 2, 2], [8, 10])])
 def test_a_fused_kernel_is_split(rule, split, bounds):
     gradient = normal(5, 12)
     layer = library(MAIN).layers.Dense(12, name="qkv")
-    result = moved(rule, layer, (5,), gradient, output_splits={"qkv": split})
+    with support.by_xla(rule == "Muon"):  # The nuclear norm refuses XLA.
+        result = moved(rule, layer, (5,), gradient, output_splits={"qkv": split})
     assert_close([result], [by_parts(rule, gradient, bounds)], 1e-4)
 
 

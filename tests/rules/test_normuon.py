@@ -32,12 +32,13 @@ def trained(layer, input_shape, history, rule="NorMuon", **arguments):
 
 
 def as_dense(history, rms, bounds=1, rule="NorMuon"):
-    """Each part of the outputs, trained in a dense layer of its own."""
+    """Each part of the outputs, trained by the plain rule in a dense layer of its own."""
+    arguments = {"consistent_rms": rms, "jit_compile": False}
     kernels = []
     for part in np.split(history, bounds, axis=-1):
         _, inputs, outputs = part.shape
         layer = library(MAIN).layers.Dense(outputs)
-        kernels.append(trained(layer, (inputs,), part, rule, consistent_rms=rms)[0])
+        kernels.append(trained(layer, (inputs,), part, rule, **arguments)[0])
     return np.hstack(kernels)
 
 

@@ -57,36 +57,40 @@ def assert_follows(actual, expected, share):
 
 
 def recorded(file, share):
+    """Every case on the first host.
+
+    Each class's last case is quick. It is also the one that XLA and the other hosts get, since the
+    zoo and the contract compare those with the first.
+    """
     last = {case["class"]: index for index, (case, _) in enumerate(problem.load(file))}
+    slow = support.SLOW_ONCE if ON_TENSORFLOW else [pytest.mark.slow]
     for index, (case, expected) in enumerate(problem.load(file)):
-        for host in KERAS_HOSTS if "optimizer" in case["arguments"] else HOSTS:
-            if ON_TENSORFLOW or not case.get("sparse"):
-                # The quick run has each class's last case, uncompiled. Other hosts are compared
-                # with the first in the contract suite, so the slow run gives them only that case
-                # too.
-                name, is_last = (
-                    f"{file}{index}-{case['class']}-{host}",
-                    last[case["class"]] == index,
-                )
-                marks = [pytest.mark.slow, *[pytest.mark.xla] * (host == HOSTS[0])]
-                if host == HOSTS[0] or is_last:
-                    yield pytest.param(host, case, expected, share, id=name, marks=marks)
-                if host == HOSTS[0] and is_last:
-                    yield pytest.param(host, case, expected, share, id=f"{name}-plain")
+        if case.get("sparse") and not ON_TENSORFLOW:
+            continue
+        is_last = last[case["class"]] == index
+        runs = [(HOSTS[0], False, [] if is_last else slow)]
+        refuses_xla = case["class"] == "Shampoo" or case["arguments"].get("ord") == "nuclear"
+        if is_last and ON_TENSORFLOW and not refuses_xla:
+            runs.append((HOSTS[0], True, slow))
+        if is_last:
+            hosts = KERAS_HOSTS if "optimizer" in case["arguments"] else HOSTS
+            runs += [(host, False, slow) for host in hosts[1:]]
+        for host, is_by_xla, marks in runs:
+            name = f"{file}{index}-{case['class']}-{'xla' if is_by_xla else host}"
+            yield pytest.param(host, is_by_xla, case, expected, share, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(
-    ("host", "case", "expected", "share"),
+    ("host", "is_by_xla", "case", "expected", "share"),
     [*recorded("addons", 5e-4), *recorded("modern", 1e-3), *recorded("everyday", 5e-4)],
 )
-def test_recorded_trajectory(host, case, expected, share):
+@pytest.mark.filterwarnings("ignore:This AdamW takes")
+def test_recorded_trajectory(host, is_by_xla, case, expected, share):
     optimizer = make(host, case["class"], case["arguments"])
     evaluates = case.get("evaluates") or case["class"] in ("MovingAverage", "SWA")
-    assert_follows(
-        trajectory(host, optimizer, case.get("sparse"), case.get("frozen", ()), evaluates),
-        expected,
-        share,
-    )
+    with support.by_xla(is_by_xla):
+        path = trajectory(host, optimizer, case.get("sparse"), case.get("frozen", ()), evaluates)
+    assert_follows(path, expected, share)
 
 
 @pytest.mark.parametrize("host", support.NEW_HOSTS)

@@ -140,7 +140,7 @@ def test_shapes_that_cannot_be_handled_are_refused():
         tfa.create_optimizer(Shared)
 
 
-@pytest.mark.xla
+@pytest.mark.usefixtures("by_xla")
 def test_what_a_rule_knows_of_a_variable_stays_out_of_its_config():
     @dataclass(frozen=True)
     class Knowing(tfa.Rule):
@@ -183,8 +183,9 @@ def moved(optimizer, weight, gradient):
     return np.ravel(values([weight])[0] - before)
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.parametrize("name", ["Muon", "ConditionalGradient"])
+@pytest.mark.filterwarnings("ignore:This .* has trained none")
 def test_real_layers_are_seen_as_their_matrices_and_vectors(host, name):
     layers, x = library(host).layers, library(host).Input((5, 5, 6))
     attention = layers.MultiHeadAttention(2, 4)
@@ -214,9 +215,10 @@ def test_real_layers_are_seen_as_their_matrices_and_vectors(host, name):
         shape = real.get(tuple(weight.shape), (int(np.prod(weight.shape)),))
         gradient = np.random.RandomState(0).normal(size=shape).astype("float32")
         plain = support.variable(host, values([weight])[0].reshape(shape))
+        alone = support.make(name, host, lr=0.5, jit_compile=False, **arguments)
         assert_close(
             [moved(model.optimizer, weight, gradient)],
-            [moved(support.make(name, host, lr=0.5, **arguments), plain, gradient)],
+            [moved(alone, plain, gradient)],
             1e-4,
         )
 

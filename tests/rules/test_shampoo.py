@@ -46,6 +46,7 @@ SINGULAR = {
 
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
 @pytest.mark.parametrize("name", SINGULAR)
+@pytest.mark.grid
 def test_singular_covariances_give_descending_steps_of_adams_length(name, size):
     history = size * np.array(SINGULAR[name])
     ours = moves(history, beta_1=0.0, **EARLY)

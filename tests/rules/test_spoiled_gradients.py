@@ -21,16 +21,25 @@ CASES = {name: (name, {}) for name in RULES} | {
     "Cautious": ("Adam", {"transforms": [Cautious(), Centralize()]}),
     "cautious": ("Adam", {"cautious": True}),
 }
-IN_XLA = [pytest.param(case, marks=pytest.mark.xla) for case in ("Cautious", "cautious")]
 QUICK = ("SOAP", "Adafactor", "Ftrl", "NorMuon", "Lion", "LowRank", "ADOPT", "nuclear")
 
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=[] if case in QUICK else pytest.mark.slow) for case in CASES]
-    + IN_XLA,
+    [pytest.param(case, marks=[] if case in QUICK else pytest.mark.slow) for case in CASES],
 )
+@pytest.mark.grid
 def test_no_state_is_spoiled_in_silence(case):
+    assert_nothing_is_spoiled_in_silence(case)
+
+
+@pytest.mark.parametrize("case", ["Cautious", "cautious"])
+@pytest.mark.usefixtures("by_xla")
+def test_nor_is_any_by_a_mask_in_xla(case):
+    assert_nothing_is_spoiled_in_silence(case)
+
+
+def assert_nothing_is_spoiled_in_silence(case):
     name, arguments = CASES[case]
     for bad, spoiled_step in itertools.product([np.nan, np.inf], [0, 1]):
         random = np.random.RandomState(0)

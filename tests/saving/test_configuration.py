@@ -91,7 +91,7 @@ def test_the_same_schedule_goes_on_and_another_begins(host, peak, expected):
     assert move_of(resumed, weight) == peak
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_a_file_does_not_overrule_compile(host, tmp_path):
     path = str(tmp_path / ("checkpoint" if host == "legacy" else "model.weights.h5"))
     trained = small_model(host, space(host).Adam(0.01))
@@ -132,8 +132,8 @@ def test_groups_that_were_saved_at_a_rate_of_zero_keep_their_proportions(host, h
     support.assert_same(support.values(weights), [before[0] - 1, before[1] - 0.25])
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@pytest.mark.slow
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_an_h5_resumes_under_a_loss_scale(host, tmp_path):
     library, ours = support.library(host), space(host)
     scaler = library.mixed_precision.LossScaleOptimizer
@@ -193,7 +193,7 @@ def test_every_kind_of_schedule_begins_anew_where_it_differs(kind):
     assert move_of(optimizer, weight) == pytest.approx(1.0)
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 def test_a_rate_that_is_set_just_before_load_weights_is_kept(host, tmp_path):
     path = str(tmp_path / "best.weights.h5")
     model = small_model(host, space(host).Adam(0.5))

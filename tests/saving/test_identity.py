@@ -9,8 +9,8 @@ from tests import support
 from tests.saving.test_loading import net, train
 from tests.support import KERAS_HOSTS, NEW_HOSTS, assert_close, library, space
 from tfa_optreg.saving import identity
-from tfa_optreg.settings.saved_selectors import Resolver, SavedPaths, SavedSelection
-from tfa_optreg.state.fingerprint import FINGERPRINT_SIZE
+from tfa_optreg.step.saved_selectors import Resolver, SavedPaths, SavedSelection
+from tfa_optreg.step.state import FINGERPRINT_SIZE
 
 LAYERS = {"dense", "block"}
 
@@ -42,7 +42,6 @@ def test_a_choice_in_doubt_warns():
         Resolver(listing, variables, LAYERS).resolve(SavedSelection((), (0,)))
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 def test_a_config_written_without_a_model_is_not_read_by_place(host):
     keras, ours = library(host), space(host)

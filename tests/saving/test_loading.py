@@ -281,6 +281,7 @@ def test_a_list_waits_for_its_variables_and_may_come_before_the_weights(host):
 
 @support.needs_tensorflow
 @pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.filterwarnings("ignore:This Adam has trained none")
 def test_a_checkpoint_of_the_optimizer_alone_or_of_two_calls_that_take_turns(host, tmp_path):
     def turns(optimizer, weights):
         for weight in weights * 2:

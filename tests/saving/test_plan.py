@@ -10,11 +10,20 @@ import numpy as np
 import pytest
 
 from tfa_optreg.saving import identity, manifest
-from tfa_optreg.saving.plan import Fit, Match, linked_matches, plan_load
-from tfa_optreg.saving.present import PresentArray, PresentState, PresentVariable
-from tfa_optreg.saving.report import warning_for
-from tfa_optreg.saving.saved import ArrayKey, SavedArray, SavedState
-from tfa_optreg.state.fingerprint import FINGERPRINT_SIZE
+from tfa_optreg.saving.manifest import ArrayKey, SavedArray, SavedState
+from tfa_optreg.saving.plan import (
+    Fit,
+    Match,
+    PresentArray,
+    PresentState,
+    PresentVariable,
+    linked_matches,
+    plan_load,
+    warning_for,
+)
+from tfa_optreg.step.state import FINGERPRINT_SIZE
+
+pytestmark = pytest.mark.once
 
 SHAPE = (32, 64)
 ADAM = {"m": SHAPE, "v": SHAPE}

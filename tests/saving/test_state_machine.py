@@ -175,6 +175,7 @@ class Machine(RuleBasedStateMachine):
         for kind in KINDS
     ],
 )
+@pytest.mark.grid
 def test_any_sequence_follows_the_model(host, kind):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")

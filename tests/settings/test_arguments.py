@@ -29,6 +29,7 @@ every_host = pytest.mark.parametrize("host", HOSTS)
 @support.needs_tensorflow
 @every_host
 @pytest.mark.parametrize("by", ["attribute", "set_value"])
+@pytest.mark.filterwarnings("ignore:learning_rate has no get_config")
 def test_a_traced_step_follows_new_numbers(host, by):
     optimizer, weight = (
         space(host).SGD(lambda _: 1.0, 0.5, weight_decay=0.0),
@@ -48,8 +49,8 @@ def test_a_traced_step_follows_new_numbers(host, by):
     assert host == "legacy" or isinstance(optimizer.momentum, float)
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
-@pytest.mark.long
+@support.slow_after_the_first(KERAS_HOSTS)
+@pytest.mark.slow
 def test_a_decay_that_starts_as_none_or_is_a_variable_is_followed_in_fit(host):
     decay = support.variable(host, 0.0)
     models = [

@@ -23,8 +23,9 @@ from tests.support import (
     step,
     values,
 )
-from tfa_optreg import fields, rules
-from tfa_optreg.settings.overrides import overridable
+from tfa_optreg import rules
+from tfa_optreg.rules import fields
+from tfa_optreg.step.settings import overridable
 
 MAIN = HOSTS[0]
 PATHS = ["one/kernel", "two/kernel"]
@@ -71,6 +72,8 @@ SHARE_STATE = (rules.Prodigy, rules.ScheduleFreeAdamW, rules.ScheduleFreeSGD)
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("rule", [rule for rule in rules.BUILT_IN if rule not in SHARE_STATE])
+@pytest.mark.grid
+@pytest.mark.slow
 def test_every_argument_of_every_rule_in_both_directions(rule):
     names = [name for name in fields.annotations(rule) if name in overridable(rule)]
     usual = {name: getattr(rule(), name) for name in names}
@@ -96,7 +99,7 @@ def test_options_and_slots_on_every_host(host, own):
     assert_like_two_optimizers("SGD", usual | own, {name: off[name] for name in own}, host)
 
 
-@pytest.mark.xla
+@pytest.mark.usefixtures("by_xla")
 @pytest.mark.parametrize(
     "own", [{"amsgrad": True}, {"epsilon": 0.5}, {"state_dtype": "int8"}], ids=str
 )
@@ -138,6 +141,7 @@ def test_schedules_and_the_option_decay(base_is_schedule):
     assert_like_two_optimizers("Adam", usual, own)
 
 
+@pytest.mark.filterwarnings("ignore:The pattern 'one/' .* has no effect")
 def test_for_each_argument_the_first_match_counts_and_shorthands_come_last():
     overrides = [("two/", {"beta_1": 0.5}), ("kernel", {"beta_1": 0.7, "weight_decay": 0.4})]
     overrides.append(("two/", {"lr_multiplier": 2}))
@@ -193,7 +197,8 @@ def test_an_overridden_rate_stays_where_the_optimizer_s_began_at_zero():
     assert_close(trained(optimizer), trained(expected))
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@pytest.mark.slow
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_a_run_resumes_exactly_after_a_callback_has_set_the_rate(host, tmp_path):
     keras = library(host)
     overrides = [

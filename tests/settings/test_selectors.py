@@ -108,6 +108,7 @@ def test_without_a_model_roles_follow_names_and_shapes_and_the_head_raises(host)
             step(only(host, selector), start, weights)
 
 
+@pytest.mark.filterwarnings("ignore:The pattern '..' .* has no effect")
 def test_an_optimizer_that_was_built_first_learns_the_roles_when_it_is_compiled():
     keras = library(MAIN)
 
@@ -187,6 +188,7 @@ def test_addons_extension_of_a_stock_class_takes_what_needs_no_model(host):
     support.assert_same(values(weights), [[0.5], [1], [1]])
 
 
+@pytest.mark.filterwarnings("ignore:The pattern '..' .* has no effect")
 def test_an_optimizer_knows_all_models_that_were_compiled_with_it():
     keras = library(MAIN)
     parts = [keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)]) for _ in range(2)]
@@ -200,6 +202,7 @@ def test_an_optimizer_knows_all_models_that_were_compiled_with_it():
 
 @pytest.mark.parametrize("host", support.NEW_HOSTS)
 @pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.filterwarnings("ignore:The pattern '..' .* has no effect")
 def test_the_head_moves_on_when_a_layer_is_added(host, in_place):
     keras = library(host)
     old, new = keras.layers.Dense(2), keras.layers.Dense(2)
@@ -359,7 +362,7 @@ def test_a_pattern_that_chooses_nothing_raises_without_a_model(host):
     support.assert_same(values(weights), [[0], [0.5]])
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_fit_is_refused_until_the_selector_is_mended(host):
     model = support.small_model(host, space(host).SGD(lr_multipliers={"haed": 2}))
     before = model.get_weights()

@@ -9,7 +9,7 @@ import tfa_optreg as tfa
 from tests import support
 from tests.support import HOSTS, make, space, step, values
 from tfa_optreg import ops, rules, transforms
-from tfa_optreg.addons import files
+from tfa_optreg.hosts.addons import files
 from tfa_optreg.rules.traits import was_in_addons
 
 pytestmark = [support.needs_tensorflow, pytest.mark.filterwarnings("ignore::UserWarning")]

@@ -21,7 +21,6 @@ from tests.support import (
 
 tf = pytest.importorskip("tensorflow")
 MAIN = HOSTS[0]
-pytestmark = pytest.mark.xla
 
 
 @pytest.fixture
@@ -64,11 +63,11 @@ def test_dense_updates_are_compiled_unless_turned_off(host):
 
 
 def test_nothing_is_compiled_where_xla_cannot_run(monkeypatch):
-    monkeypatch.setattr("tfa_optreg.hosts.devices.xla_works", lambda _: False)
+    monkeypatch.setattr("tfa_optreg.backends.tensorflow.xla.xla_works", lambda _: False)
     assert compiled_calls(make("Yogi", MAIN), [variable(MAIN, [1, 2, 3])]) == 0
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_run_eagerly_runs_the_rule_eagerly(host, spy):
     fit(small_model(host, tfa.create_optimizer(spy, host=host), run_eagerly=True))
     assert len(spy.calls) == 4 * 5 and all(spy.calls)
@@ -83,7 +82,9 @@ def test_run_functions_eagerly_runs_the_rule_eagerly(spy):
     assert spy.calls == [True]
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
+@pytest.mark.slow
+@pytest.mark.usefixtures("by_xla")
 def test_fit_gives_the_same_with_and_without_xla(host):
     results = []
     for inner, outer in ((False, False), (True, False), (True, True)):
@@ -98,6 +99,7 @@ def test_fit_gives_the_same_with_and_without_xla(host):
 
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.usefixtures("by_xla")
 def test_the_number_of_rows_causes_no_new_trace(spy, lazy, traced):
     optimizer = tfa.create_optimizer(spy, host=MAIN, lazy_update=lazy)
     weights = support.variables(MAIN, [np.ones((9, 2), "float32"), 1.0])
@@ -118,6 +120,7 @@ def test_the_number_of_rows_causes_no_new_trace(spy, lazy, traced):
 
 
 @pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.usefixtures("by_xla")
 def test_a_deleted_optimizer_is_freed(host):
     optimizer, weight = make("Adam", host), variable(host, np.ones(17, "float32"))
     step(optimizer, [np.ones(17, "float32")], [weight])
@@ -128,7 +131,8 @@ def test_a_deleted_optimizer_is_freed(host):
     assert [reference() for reference in references] == [None] * 3
 
 
-@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.usefixtures("by_xla")
 def test_more_variables_of_one_shape_than_a_kernel_takes():
     results = []
     for jit_compile in (True, False):
@@ -141,10 +145,11 @@ def test_more_variables_of_one_shape_than_a_kernel_takes():
 
 
 @pytest.mark.parametrize(
-    "name", ["Yogi", "RectifiedAdam", pytest.param("Muon", marks=pytest.mark.slow)]
+    "name", ["Yogi", "RectifiedAdam", pytest.param("Muon", marks=support.SLOW_ONCE)]
 )
+@pytest.mark.usefixtures("by_xla")
 def test_a_sweep_over_numbers_compiles_nothing_new_and_a_live_optimizer_keeps_its_kernels(name):
-    from tfa_optreg.step.engines import xla
+    from tfa_optreg.backends.tensorflow import xla
 
     def stepped(x):
         more = {"total_steps": round(100 * x), "min_lr": x / 9} if name == "RectifiedAdam" else {}
@@ -174,7 +179,9 @@ def test_a_rule_that_is_slow_inside_xla_says_so():
 def test_bfloat16_products_are_compiled_only_where_the_cpu_has_no_instructions_for_them(
     has_instructions, monkeypatch
 ):
-    monkeypatch.setattr("tfa_optreg.step.engines.xla._cpu_has_bfloat16", lambda: has_instructions)
+    monkeypatch.setattr(
+        "tfa_optreg.backends.tensorflow.xla._cpu_has_bfloat16", lambda: has_instructions
+    )
     weights = [variable(MAIN, np.ones((3, 2), "float32"))]
     assert compiled_calls(make("Muon", MAIN, ns_dtype="bfloat16"), weights) == (
         not has_instructions
@@ -182,14 +189,14 @@ def test_bfloat16_products_are_compiled_only_where_the_cpu_has_no_instructions_f
 
 
 def test_bfloat16_products_warn_where_neither_xla_nor_the_cpu_helps(monkeypatch):
-    monkeypatch.setattr("tfa_optreg.step.engines.xla._cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr("tfa_optreg.backends.tensorflow.xla._cpu_has_bfloat16", lambda: False)
     weights = [variable(MAIN, np.ones((3, 2), "float32"))]
     with pytest.warns(UserWarning, match="Leave out ns_dtype"):
         compiled_calls(make("Muon", MAIN, ns_dtype="bfloat16", jit_compile=False), weights)
 
 
-@pytest.mark.parametrize("is_native", [False, pytest.param(True, marks=pytest.mark.as_shipped)])
-def test_a_new_optimizer_runs_a_user_s_code_as_it_is_by_then(is_native):
+@pytest.mark.parametrize("engine", ["xla", pytest.param("loops", marks=support.needs_loops)])
+def test_a_new_optimizer_runs_a_user_s_code_as_it_is_by_then(engine):
     @dataclass(frozen=True)
     class Scaled(tfa.Rule):
         def update(self, weight, gradient, state, step):
@@ -203,5 +210,7 @@ def test_a_new_optimizer_runs_a_user_s_code_as_it_is_by_then(is_native):
         by_rule = tfa.create_optimizer(Scaled, host=MAIN)
         for optimizer in (by_rule, make("SGD", MAIN, lr=1.0, transforms=Scaling)):
             weight = variable(MAIN, [0.0])
-            step(optimizer, [[1.0]], [weight])
+            with support.by_xla(engine == "xla"), support.engines_used() as used:
+                step(optimizer, [[1.0]], [weight])
+            assert used.for_updates == {engine}
             assert values([weight])[0] == -gain

@@ -13,7 +13,12 @@ from tests.support import (
     step,
     values,
 )
-from tfa_optreg.step.engines import torch_table
+from tests.zoo import test_ways
+
+if support.keras.backend.backend() != "torch":
+    pytest.skip("needs PyTorch", allow_module_level=True)
+
+from tfa_optreg.backends.torch import engines
 
 MAIN = HOSTS[0]
 CHANGED = {
@@ -27,14 +32,14 @@ OPTIONS = {
 }
 
 
-@pytest.mark.skipif(support.keras.backend.backend() != "torch", reason="needs PyTorch")
 @pytest.mark.parametrize("option", OPTIONS)
-@pytest.mark.parametrize("name", [rule.__name__ for rule in torch_table.TABLE])
+@pytest.mark.parametrize("name", [rule.__name__ for rule in engines.TABLE])
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_a_kernel_is_its_rule(name, option, monkeypatch):
-    used, find = [], torch_table.kernel_for
+    used, find = [], engines.kernel_for
 
     def trained_by(entry):
-        monkeypatch.setattr(torch_table, "kernel_for", entry)
+        monkeypatch.setattr(engines, "kernel_for", entry)
         rate = library(MAIN).optimizers.schedules.PolynomialDecay(0.1, 5, 0.0)
         changed = CHANGED.get(name, {}) if option != "plain" else {}
         optimizer, random = (
@@ -60,3 +65,7 @@ def test_a_kernel_is_its_rule(name, option, monkeypatch):
         option != "extreme"
     ):  # There, one side holds an infinity where the other holds the largest float.
         assert_close(slots, their_slots)
+
+
+def test_the_zoo_knows_every_fused_rule():
+    assert [rule.__name__ for rule in engines.TABLE] == test_ways.FUSED_RULES

@@ -18,9 +18,9 @@ class Recorded:
     """The arguments of the op in one step of SGD with momentum, to call it again with others."""
 
     def __init__(self, gradient, **arguments):
-        from tfa_optreg.hosts import loops
+        from tfa_optreg.backends.tensorflow.native import availability
 
-        self.op = loops.op()
+        self.op = availability.op()
         self.weight = variable(MAIN, np.zeros((4, 3), "float32"))
         self.optimizer = make("SGD", MAIN, lr=1.0, momentum=0.5, **arguments)
         with mock.patch.object(self.op, "with_key", side_effect=self.op.with_key) as called:

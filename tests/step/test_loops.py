@@ -1,6 +1,5 @@
 """Native loops against the plain engine: on random rules, odd sizes and odd numbers."""
 
-import contextlib
 import dataclasses
 from unittest import mock
 
@@ -12,8 +11,6 @@ from tests import support
 from tests.step.random_rules import RandomRule
 from tests.support import HOSTS, assert_close, assert_same, make, state, step, values, variable
 from tfa_optreg import ops
-from tfa_optreg.step import tasks
-from tfa_optreg.step.engines.plain import PlainEngine
 
 tf = pytest.importorskip("tensorflow")
 pytestmark = support.needs_loops
@@ -27,23 +24,6 @@ TINY, HUGE = np.finfo("float32").tiny, np.finfo("float32").max
 # Twice: for a loop's full lanes, and for the elements that are left.
 EXTREMES = [np.nan, np.inf, -np.inf, HUGE, -HUGE, TINY, TINY / 4, -TINY / 4]
 SPECIAL = np.float32([*EXTREMES, 0, -0.0, 1e-20, 1, -2.5, 0.5, 3.5, *EXTREMES])
-
-
-@contextlib.contextmanager
-def plain_tasks():
-    """Lists the tasks that loops have left to other engines."""
-    from tfa_optreg.step.engines.rows import RowsEngine
-
-    found = []
-    with contextlib.ExitStack() as patches:
-        for engine in (PlainEngine, RowsEngine):
-
-            def run(self, job, operands, original=engine.run):
-                found.append(job.task)
-                return original(self, job, operands)
-
-            patches.enter_context(mock.patch.object(engine, "run", run))
-        yield found
 
 
 def trained(optimizer, starts, steps):
@@ -60,9 +40,10 @@ def both_ways(rule, starts, steps, is_expressible=True, **arguments):
         name = f"tfa_optreg>{rule}" if isinstance(rule, str) else rule
         return tfa.create_optimizer(name, host=MAIN, **arguments, **more)
 
-    with plain_tasks() as left:
+    # Without XLA, what loops cannot express has the plain engine's very bits.
+    with support.without("xla"), support.engines_used() as used:
         by_loops = trained(created(), starts, steps)
-    assert (tasks.update not in left) == is_expressible
+    assert used.for_updates == ({"loops"} if is_expressible else {"plain"})
     return by_loops, trained(created(jit_compile=False), starts, steps)
 
 
@@ -81,7 +62,7 @@ def rule_of(function):
 
 
 def seeds(quick, in_all):
-    later = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, in_all)]
+    later = [pytest.param(seed, marks=support.SLOW_ONCE) for seed in range(quick, in_all)]
     return pytest.mark.parametrize("seed", [*range(quick), *later])
 
 
@@ -160,9 +141,9 @@ def test_nan_infinity_and_subnormals_behave_as_in_the_plain_rule(name):
         moved = variable(MAIN, weight)
         optimizer.build([moved])
         optimizer.get_slot(moved, "other").assign(other)
-        with plain_tasks() as left:
+        with support.engines_used() as used:
             step(optimizer, [np.zeros_like(weight)], [moved])
-        assert bool(left) != jit_compile
+        assert used.at_all == {"loops" if jit_compile else "plain"}
         results.append(values([moved])[0])
     # Choosing between subnormals may give either or 0, as it does between TensorFlow's own ops.
     chooses = name in ("maximum", "minimum", "highest", "lowest")
@@ -217,7 +198,9 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
     starts[1][:] = steps[0][1][:] = steps[1][1][:] = TINY / 4
     results = []
     for count in (1, 2, 7):
-        monkeypatch.setattr("tfa_optreg.hosts.loop_op.RegisteredOp.threads", lambda _, n=count: n)
+        monkeypatch.setattr(
+            "tfa_optreg.backends.tensorflow.native.op.RegisteredOp.threads", lambda _, n=count: n
+        )
         optimizer = make("LAMB", MAIN, transforms=[tfa.transforms.Centralize()])
         results.append(trained(optimizer, starts, steps))
     assert_same(results[1], results[0])
@@ -295,7 +278,7 @@ def test_a_rule_that_reads_its_shape_gets_a_loop_for_each():
 
 
 def test_one_loop_serves_all_shapes_and_all_numbers():
-    from tfa_optreg.step.native import loop_code
+    from tfa_optreg.backends.tensorflow.native import loop_code
 
     def stepped(shapes, x):
         optimizer = make("LAMB", MAIN, lr=x, epsilon=x, weight_decay=x, clipnorm=x, cautious=True)
@@ -323,7 +306,7 @@ def test_metrics_inside_the_loop_are_those_from_outside(clipping):
     assert results[0] == pytest.approx(results[1], rel=1e-5)
 
 
-@pytest.mark.parametrize("host", support.NEW_HOSTS)
+@support.slow_after_the_first(support.NEW_HOSTS)
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -362,11 +345,11 @@ def test_an_average_inside_the_loop_is_the_one_from_outside(host, arguments):
 
 
 def test_the_update_the_metrics_and_the_average_are_one_op():
-    from tfa_optreg.hosts import loops
+    from tfa_optreg.backends.tensorflow.native import availability
 
     optimizer = make("Adam", MAIN, use_ema=True)
     optimizer.track_metrics()
-    op = loops.op()
+    op = availability.op()
     with mock.patch.object(op, "with_key", side_effect=op.with_key) as called:
         step(optimizer, [[1.0]], [variable(MAIN, [1.0])])
     assert called.call_count == 1

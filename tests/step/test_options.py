@@ -62,6 +62,7 @@ def test_one_step(host, arguments, expected):
 
 
 @every_host
+@pytest.mark.filterwarnings("ignore:learning_rate (has no get_config|is a callable)")
 def test_rates_of_every_form(host):
     schedule = library(host).optimizers.schedules.InverseTimeDecay(1.0, 1, 1.0)
     for arguments in (
@@ -77,6 +78,7 @@ def test_rates_of_every_form(host):
 
 
 @support.needs_tensorflow
+@pytest.mark.filterwarnings("ignore:learning_rate has no get_config")
 def test_schedules_may_want_a_float_or_an_integer_step():
     tf = support.tf
     for schedule in (
@@ -87,6 +89,7 @@ def test_schedules_may_want_a_float_or_an_integer_step():
 
 
 @every_host
+@pytest.mark.filterwarnings("ignore:(momentum|weight_decay) has no get_config")
 def test_decay_and_momentum_take_schedules(host):
     moved = descend(
         host, 2, lr=1, momentum=lambda step: 0.5 * step, weight_decay=lambda step: 0.25 * (1 - step)
@@ -115,8 +118,8 @@ def test_patterns_that_match_nothing_or_are_invalid(host):
             descend(host, **arguments)
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.long
+@support.slow_after_the_first(NEW_HOSTS)
+@pytest.mark.slow
 def test_the_exclusion_method_survives_a_reload(host, tmp_path):
     model = small_model(host, make("Adam", host, learning_rate=0.1, weight_decay=0.5))
     model.optimizer.exclude_from_weight_decay(
@@ -183,12 +186,12 @@ def test_float64_keeps_its_digits_and_float16_its_decay():
     assert values([optimizer.get_slot(narrow, "v")])[0] == pytest.approx(1e-4, rel=1e-3)
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.parametrize(
-    "policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.slow)]
+    "policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=support.SLOW_ONCE)]
 )
 @pytest.mark.parametrize("name", ["Novograd", "Lookahead"])
-@pytest.mark.long
+@pytest.mark.slow
 def test_mixed_precision_follows_float32(host, policy, name):
     keras = library(host)
 
@@ -222,8 +225,8 @@ def test_mixed_precision_follows_float32(host, policy, name):
     assert np.abs(results[0][-1] - small_model(host).get_weights()[-1]).max() > 0.02
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
-@pytest.mark.long
+@support.slow_after_the_first(KERAS_HOSTS)
+@pytest.mark.slow
 def test_a_frozen_layer_can_join_later(host, tmp_path):
     model = small_model(host)
     before, model.layers[0].trainable = model.get_weights()[0], False
@@ -243,7 +246,7 @@ def test_a_frozen_layer_can_join_later(host, tmp_path):
     assert_same(loaded.get_weights(), model.get_weights())
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 def test_ema_is_what_fit_leaves(host):
     models = [
         small_model(host, source.Adam(0.05, use_ema=True, ema_momentum=0.7))

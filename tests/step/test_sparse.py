@@ -140,6 +140,7 @@ def test_no_rows_change_no_weight(name):
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
 @pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_accumulation_moves_the_rows_seen_in_its_cycle(host, lazy):
     arguments = {
         "learning_rate": 0.1,
@@ -171,6 +172,7 @@ def test_loss_scale_factor_with_a_sparse_gradient():
 
 @support.needs_keras3
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_lazy_step_in_keras_3_never_copies_the_table():
     program = """
         import keras, numpy as np, tensorflow as tf, tfa_optreg

@@ -19,7 +19,7 @@ from tests.support import (
     values,
     variable,
 )
-from tfa_optreg.step.storage import codec, packing
+from tfa_optreg.step import packing
 
 MAIN = HOSTS[0]
 SHAPE = (16, 128)
@@ -43,11 +43,12 @@ def train(optimizer, weight, seeds):
 
 def round_trip(form, kind, value, key):
     plan = packing.for_slots([tfa.Slot("x", kind=kind)], value.shape, form)
-    return codec.unpack(plan, codec.pack(plan, {"x": value}, np.int32(key)))["x"]
+    return packing.unpack(plan, packing.pack(plan, {"x": value}, np.int32(key)))["x"]
 
 
 @every_form
 @pytest.mark.parametrize("kind", [None, "square", "momentum"])
+@pytest.mark.once
 def test_rounding_is_near_and_right_on_average(form, kind):
     value = normal(0) ** (2 if kind == "square" else 1)
     draws = np.array([round_trip(form, kind, value, key) for key in range(200)])
@@ -60,6 +61,8 @@ def test_rounding_is_near_and_right_on_average(form, kind):
 @every_form
 @pytest.mark.parametrize("kind", [None, "square"])
 @pytest.mark.parametrize("outlier", [1e30, np.inf, np.nan, 1e-30, 0.0])
+@pytest.mark.filterwarnings("ignore:invalid value encountered in divide")
+@pytest.mark.once
 def test_an_outlier_leaves_the_rest_of_its_block_and_nothing_becomes_zero(form, kind, outlier):
     value = 1e-6 * np.exp(normal(0))
     value[:, 0] = outlier
@@ -69,6 +72,7 @@ def test_an_outlier_leaves_the_rest_of_its_block_and_nothing_becomes_zero(form, 
 
 @pytest.mark.parametrize(("form", "most"), [("bfloat16", 4.02), ("int8", 2.2)])
 @pytest.mark.parametrize("shape", [(32, 64), (40, 67), (3, 3, 16, 20), (9, 1000)])
+@pytest.mark.once
 def test_adam_s_bytes_for_each_weight(form, most, shape):
     optimizer, weight = make("Adam", MAIN, state_dtype=form), variable(MAIN, normal(0, shape))
     train(optimizer, weight, [1])
@@ -79,11 +83,12 @@ def test_adam_s_bytes_for_each_weight(form, most, shape):
 @pytest.mark.parametrize(
     ("name", "host"),
     [
-        pytest.param(name, host, marks=[pytest.mark.slow, pytest.mark.xla] * (name != "Adam"))
+        pytest.param(name, host, marks=[pytest.mark.slow] * (name != "Adam"))
         for name in RULES
         for host in (HOSTS if name == "Adam" else [MAIN])
     ],
 )
+@pytest.mark.grid
 def test_a_rule_follows_its_float32_self_and_resumes_exactly(name, host, form):
     arguments = {"max_precondition_dim": 16} if name in ("SOAP", "Shampoo") else {}
     if name == "Shampoo":
@@ -145,8 +150,8 @@ def test_a_lazy_step_leaves_the_other_rows_bit_for_bit(form, jit_compile):
 
 
 @needs_tensorflow
-@pytest.mark.xla
-@pytest.mark.long
+@pytest.mark.usefixtures("by_xla")
+@pytest.mark.slow
 def test_replicas_stay_identical(mirrored):
     with mirrored.scope():
         optimizer = make("Adam", MAIN, state_dtype="int8", stochastic_rounding=True)
@@ -229,6 +234,7 @@ def test_a_preconditioner_keeps_its_precision_where_it_has_the_weight_s_shape():
 
 
 @pytest.mark.parametrize("ratio", [1e5, 1e10, 1e18])
+@pytest.mark.once
 def test_a_momentum_keeps_its_small_values_beside_a_large_one_which_stays_fine(ratio):
     value = normal(0) / np.float32(ratio)
     value[:, :2] = [1.3, -0.07]
@@ -242,6 +248,7 @@ def test_a_momentum_keeps_its_small_values_beside_a_large_one_which_stays_fine(r
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "Adam")) for name in RULES]
 )
+@pytest.mark.grid
 def test_small_gradients_beside_large_ones_move_their_weights_as_with_float32_state(name):
     gradient = 1e-3 * (1 + np.abs(normal(1, (16, 64))))
     gradient[:, 0] = 100
@@ -319,7 +326,8 @@ def test_a_half_filled_accumulator_loads_into_another_dtype(saved, loaded):
 @needs_tensorflow
 @every_form
 @pytest.mark.parametrize("host", ["legacy", "v1"])
-@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.grid
 def test_small_state_trains_and_is_saved_in_a_v1_graph(form, host, tmp_path):
     tf = support.tf
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
@@ -346,6 +354,7 @@ def test_small_state_trains_and_is_saved_in_a_v1_graph(form, host, tmp_path):
         for host in HOSTS
     ],
 )
+@pytest.mark.grid
 def test_a_step_with_packed_or_scalar_slots_exports(name, form, host, tmp_path):
     tf = support.tf
     module = tf.Module()

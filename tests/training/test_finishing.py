@@ -1,7 +1,5 @@
 """Finishing a cycle of `gradient_accumulation_steps` early."""
 
-import warnings
-
 import numpy as np
 import pytest
 
@@ -85,7 +83,7 @@ def accumulating(host, steps=3):
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.parametrize("scales", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("scales", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_callback_finishes_each_epoch_before_its_validation(host, scales):
     optimizer = accumulating(host)
     if scales:
@@ -93,16 +91,16 @@ def test_the_callback_finishes_each_epoch_before_its_validation(host, scales):
     trains_as_whole_batches(host, small_model(host, optimizer))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @support.needs_tensorflow
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 def test_replicas_finish_together(host, mirrored):
     with mirrored.scope():
         model = small_model(host, space(host).MovingAverage(accumulating(host)))
     trains_as_whole_batches(host, model)
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 def test_a_fit_without_a_step_warns_and_its_cycle_survives_saving(host, tmp_path):
     model = small_model(host, accumulating(host, 5))
     start = model.get_weights()
@@ -114,10 +112,8 @@ def test_a_fit_without_a_step_warns_and_its_cycle_survives_saving(host, tmp_path
         each.optimizer.finish_accumulation()
     assert_same(loaded.get_weights(), model.get_weights())
     assert (model.get_weights()[-1] != start[-1]).all()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "This fit took no step")
-        fit(model, callbacks=[finishing(host)])
-        fit(model, 2)
+    fit(model, callbacks=[finishing(host)])
+    fit(model, 2)
 
 
 def test_a_fit_that_skips_every_batch_warns():

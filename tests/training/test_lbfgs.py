@@ -25,10 +25,8 @@ TOKENS = RANDOM.integers(1, 6, (23, 4)) * (np.arange(4) <= np.arange(23)[:, None
 STEP_TARGETS = RANDOM.normal(size=(23, 4, 1))
 START = np.array([-1.2, 1.0, 0.5])
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:tfa_optreg", "error::RuntimeWarning")
-on_each_host = pytest.mark.parametrize(
-    "host", [MAIN, *(pytest.param(host, marks=pytest.mark.long) for host in NEW_HOSTS[1:])]
-)
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+on_each_host = support.slow_after_the_first(NEW_HOSTS)
 
 
 @contextlib.contextmanager
@@ -379,6 +377,7 @@ def test_a_missing_scipy_is_named(monkeypatch):
         train(linear(MAIN))
 
 
+@pytest.mark.once
 def test_importing_the_package_does_not_import_scipy():
     support.run_python(
         "import sys, tfa_optreg; tfa_optreg.minimize\n"
@@ -469,7 +468,7 @@ CASES = {
 }
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("host", NEW_HOSTS)
 @pytest.mark.parametrize("case", CASES)
 def test_the_loss_is_that_of_evaluate_whatever_the_batch_size(host, case, float64):
@@ -520,8 +519,8 @@ def test_a_loss_that_batches_would_change_is_refused(case):
     support.assert_same(model.get_weights(), before)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.slow
+@support.slow_after_the_first(NEW_HOSTS)
 def test_nothing_changes_but_the_trainable_weights(host, tmp_path):
     model, x, y, _ = two_heads(host)
     frozen = model.layers[-1]
@@ -660,7 +659,7 @@ def test_a_float32_loss_object_on_float64_weights_is_announced(float64):
 
 
 @support.needs_tensorflow
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 def test_several_replicas_are_refused(host, mirrored):
     with mirrored.scope():
         model = linear(host)

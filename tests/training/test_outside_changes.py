@@ -63,8 +63,9 @@ def test_a_weight_that_joins_a_custom_loop_later():
     assert_close(support.values([last]), [value + 1])
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.parametrize("way", ["assign", "load", "one element", "callback", "lbfgs"])
+@pytest.mark.grid
 def test_between_and_inside_calls_of_fit(host, way, tmp_path):
     keras, ours = support.library(host), space(host)
     model = support.small_model(host, ours.MovingAverage(ours.Lookahead(ours.SGD(0.05), 3)))
@@ -171,7 +172,7 @@ def test_swapping_twice_keeps_every_bit_of_a_16_bit_weight_s_average():
         assert_same(support.values([weight, optimizer.get_slot(weight, "average")]), before)
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 def test_all_of_fit_sees_a_schedule_free_optimizer_s_evaluation_weights(host, tmp_path):
     keras = support.library(host)
     model, resumed = (support.small_model(host, space(host).ScheduleFreeSGD(0.3)) for _ in range(2))

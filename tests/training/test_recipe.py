@@ -1,7 +1,6 @@
 """`tfa.recipe`: what it chooses, what overrides that, and that its optimizer is an ordinary one."""
 
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -46,14 +45,6 @@ def dense_layers(model):
     return [layer for layer in model.layers if isinstance(layer, keras.layers.Dense)]
 
 
-@pytest.fixture(autouse=True)
-def refuse_our_warnings():
-    """A selector of the recipe's that matches nothing, or is shadowed, would warn its user."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", category=UserWarning, module="tfa_optreg|tests")
-        yield
-
-
 # What it chooses
 
 
@@ -65,8 +56,8 @@ def test_a_version_keeps_its_choices(case, version):
     assert record_recipe.choices_for(keras, case, version) == recorded[case]
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.long
+@support.slow_after_the_first(NEW_HOSTS)
+@pytest.mark.slow
 def test_it_trains_as_the_config_that_the_manual_describes(host):
     schedule = {"peak": 0.045, "warmup_steps": 10, "stable_steps": 96, "decay_steps": 144}
     config = {
@@ -85,7 +76,7 @@ def test_it_trains_as_the_config_that_the_manual_describes(host):
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
-@pytest.mark.long
+@pytest.mark.slow
 def test_no_name_changes_a_step(pretrained):
     model, misnamed = seeded(transformer), seeded(transformer, misleading_names=True)
     expected = fit(model, tfa.recipe(model, 8, pretrained=pretrained))
@@ -97,6 +88,8 @@ def test_a_layer_norm_does_not_make_a_recommender_a_transformer():
     assert type(tfa.recipe(normed, 100)).__name__ == "Adam"
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_steps_shrink_with_the_fan_in():
     moves = []
     for width in (32, 128):
@@ -110,7 +103,7 @@ def test_steps_shrink_with_the_fan_in():
 
 @pytest.mark.parametrize(("build", "rule"), [(recommender, "Adam"), (transformer, "Muon")])
 @support.needs_tensorflow
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_large_table_costs_only_its_batch(build, rule):
     model = build(keras, 100_000) if build is recommender else build(keras, 8, 100_000)
     optimizer = tfa.recipe(model, 100)
@@ -172,7 +165,7 @@ def test_lora_alone_says_that_a_model_is_pretrained():
 
 
 @support.needs_keras3
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_lora_run_resumes(tmp_path):
     def compiled():
         model = seeded(transformer)
@@ -193,9 +186,10 @@ def test_a_lora_run_resumes(tmp_path):
 # An ordinary optimizer
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.parametrize("pretrained", [False, True])
-@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.grid
 def test_its_config_reproduces_it_on_another_copy_of_the_model(host, pretrained):
     model, twin = seeded(transformer, library(host)), seeded(transformer, library(host))
     optimizer = tfa.recipe(model, 8, pretrained=pretrained)
@@ -204,9 +198,10 @@ def test_its_config_reproduces_it_on_another_copy_of_the_model(host, pretrained)
     assert_same(fit(twin, remade), fit(model, optimizer))
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.parametrize("build", [transformer, recommender])
-@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.grid
 def test_a_saved_model_resumes_exactly(host, build, tmp_path):
     model = seeded(build, library(host))
     fit(model, tfa.recipe(model, 16, state_dtype="bfloat16"))

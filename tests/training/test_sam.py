@@ -24,7 +24,7 @@ from tests.support import (
     stock,
     values,
 )
-from tfa_optreg.hosts.internals import stepper_of
+from tfa_optreg.hosts.facade import stepper_of
 
 MAIN = HOSTS[0]
 BACKEND = keras.backend.backend()
@@ -99,11 +99,12 @@ def test_a_loop_follows_the_recorded_trajectory(host, case, expected):
     ("inner", "compile_arguments"),
     [
         ("ours", {}),
-        pytest.param("stock", {"run_eagerly": True}, marks=pytest.mark.long),
-        pytest.param("ours", {"steps_per_execution": 2}, marks=pytest.mark.long),
-        pytest.param("ours", {"jit_compile": True}, marks=[pytest.mark.xla, pytest.mark.slow]),
+        pytest.param("stock", {"run_eagerly": True}, marks=pytest.mark.slow),
+        pytest.param("ours", {"steps_per_execution": 2}, marks=pytest.mark.slow),
+        pytest.param("ours", {"jit_compile": True}, marks=support.SLOW_ONCE),
     ],
 )
+@pytest.mark.grid
 def test_fit_takes_two_passes_for_one_step(host, inner, compile_arguments):
     optimizer = sam(host, stock(host).SGD(0.1) if inner == "stock" else None)
     model = busy_model(host, optimizer, **compile_arguments)
@@ -112,7 +113,7 @@ def test_fit_takes_two_passes_for_one_step(host, inner, compile_arguments):
     assert_close(values(model.trainable_weights), by_hand(host, rho=0.5, rate=0.1))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 def test_the_second_pass_leaves_no_trace(host):
     model = busy_model(host, sam(host, make("SGD", host, learning_rate=0.0)))
@@ -137,7 +138,7 @@ def test_both_passes_drop_out_the_same_units(seed):
     assert_close(trained(sam("keras3", rho=0.0)), trained(keras.optimizers.SGD(0.1)))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 def test_loss_scaling_skips_an_overflow_and_changes_no_other_step(host):
     def scaled(initial_scale):
@@ -156,7 +157,7 @@ def test_loss_scaling_skips_an_overflow_and_changes_no_other_step(host):
     assert support.as_numpy(getattr(model.optimizer, scale)) == 2.0**36
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("host", NEW_HOSTS)
 def test_accumulation_averages_the_second_gradients(host):
     accumulating = make("SGD", host, learning_rate=0.1, gradient_accumulation_steps=3)
@@ -174,10 +175,11 @@ def test_accumulation_averages_the_second_gradients(host):
     assert_close(model.get_weights(), [(a + b) / 2 for a, b in zip(*ends, strict=True)], 1e-6)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @support.needs_tensorflow
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 @pytest.mark.parametrize("scales", [False, True])
+@pytest.mark.grid
 def test_replicas_equal_one_device(host, scales, mirrored):
     def trained():
         optimizer = sam(host, make("LazyAdam", host, learning_rate=0.05))
@@ -195,9 +197,9 @@ def test_replicas_equal_one_device(host, scales, mirrored):
         assert_same([first.numpy()], [second.numpy()])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @support.needs_tensorflow
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 def test_replicas_keep_the_first_passs_statistics(host, mirrored):
     with mirrored.scope():
         model = busy_model(host, sam(host, make("SGD", host, learning_rate=0.0)))
@@ -206,9 +208,10 @@ def test_replicas_keep_the_first_passs_statistics(host, mirrored):
     assert_close(model.get_weights(), plain.get_weights(), 1e-6)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.slow
+@support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.parametrize("inner", ["tfa_optreg>Adam", "adam"])
+@pytest.mark.grid
 def test_a_saved_model_resumes_exactly_and_takes_frozen_layers(host, inner, tmp_path):
     config = {"name": "sam", "optimizer": inner, "rho": "1", "adaptive": "true"}
     model = small_model(host, tfa.create_optimizer(config, host=host))
@@ -279,7 +282,7 @@ def test_an_rnn_whose_earlier_states_are_unknown_is_refused():
         pass
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 def test_the_second_pass_gets_what_the_first_took_out_of_the_batch(host):
     class Popping(library(host).Sequential):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
@@ -364,7 +367,7 @@ def step_on_values(model, state, data, perturbs=True):
     return {"loss": 0.0}, (weights, others, optimizer_state, metrics)
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_a_users_train_step_perturbs_calls_keras_or_raises(host):
     own_step = step_on_values if BACKEND == "jax" else step_on_variables
     expected = small_model(host, sam(host))

@@ -29,7 +29,7 @@ def falling(host, steps):
     return library(host).optimizers.schedules.PolynomialDecay(1.0, steps, 0.0)
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.parametrize("is_grouped", [False, True])
 def test_a_callback_scales_a_schedule_and_a_resume_keeps_that(host, is_grouped):
     def made():
@@ -58,7 +58,7 @@ def test_a_callback_that_would_blow_up_a_warm_up_raises_before_any_step(initial,
     assert fit(model) == 0.5
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_a_fit_after_the_end_of_a_schedule_like_the_recipe_s_begins_it_again(host):
     schedule = space(host).WarmupStableDecay(1.0, 0, 0, 4, final=2.0**-30)
     model = sloped(host, space(host).Lookahead(space(host).SGD(schedule), 1, 1.0))
@@ -101,7 +101,6 @@ def test_any_other_ended_schedule_is_refused_unless_a_load_has_brought_its_end(k
             assert fit(model) == pytest.approx(first)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_schedule_that_ends_on_a_useful_rate_stays_there():
     schedule = library(MAIN).optimizers.schedules.PiecewiseConstantDecay([1], [1.0, 2.0**-10])
     model = sloped(MAIN, space(MAIN).SGD(schedule))

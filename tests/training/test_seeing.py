@@ -121,7 +121,7 @@ def test_the_effective_rate_and_the_update_ratio_of_a_large_variable():
         )
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_the_callback_logs_changes_nothing_and_is_not_saved(host, tmp_path):
     model, plain = (
         small_model(host, space(host).Lookahead(space(host).LazyAdam(0.05, clipnorm=1e-3)))
@@ -140,7 +140,7 @@ def test_the_callback_logs_changes_nothing_and_is_not_saved(host, tmp_path):
         assert float(next(csv.DictReader(file))["effective_learning_rate"]) == pytest.approx(0.05)
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS[:2])
+@support.slow_after_the_first(KERAS_HOSTS[:2])
 @pytest.mark.parametrize("jit_compile", [False, True] if support.ON_TENSORFLOW else ["auto"])
 def test_skipped_steps_in_a_row_warn_and_then_stop_a_fit(host, jit_compile):
     model = small_model(
@@ -223,7 +223,8 @@ def test_doubtful_arguments_warn_when_they_are_given():
         space(MAIN).AdamW(1e-4, tfa.schedules.OneCycle(0.1, 100))
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
+@pytest.mark.filterwarnings("ignore:SGD is past the end")
 def test_the_range_test_suggests_a_rate_and_leaves_everything_as_it_was(host):
     keras, x = library(host), np.random.RandomState(0).normal(size=(256, 4)).astype("float32")
     model = keras.Sequential(

@@ -22,8 +22,8 @@ BAD_X[1, 0, 0] = BAD_Y[10] = np.nan
 GOOD = np.concatenate([BATCHES[1], BATCHES[3]])
 
 
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def skipping(host, **arguments):
@@ -84,9 +84,10 @@ def test_a_fit_ends_as_if_the_bad_batches_were_not_there(host):
     assert_as_without_bad_batches(lambda: new_model(host, skipping(host)))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("host", NEW_HOSTS)
 @pytest.mark.parametrize("name", list(OPTIMIZERS)[1:])
+@pytest.mark.grid
 def test_inside_other_optimizers(host, name):
     assert_as_without_bad_batches(lambda: new_model(host, OPTIMIZERS[name](host)))
 
@@ -95,17 +96,18 @@ def test_inside_other_optimizers(host, name):
 @pytest.mark.parametrize(
     "arguments",
     [
-        long({"steps_per_execution": 4}),
-        long({"run_eagerly": True}),
-        pytest.param({"jit_compile": True}, marks=[pytest.mark.xla, pytest.mark.slow]),
+        slow({"steps_per_execution": 4}),
+        slow({"run_eagerly": True}),
+        pytest.param({"jit_compile": True}, marks=support.SLOW_ONCE),
     ],
 )
+@pytest.mark.grid
 def test_however_the_step_is_run(host, arguments):
     assert_as_without_bad_batches(lambda: new_model(host, skipping(host), **arguments))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.slow
+@support.slow_after_the_first(NEW_HOSTS)
 def test_a_model_that_its_first_batch_builds(host):
     def unbuilt(**arguments):
         return new_model(host, skipping(host), is_built=False, stateful=False, **arguments)
@@ -116,10 +118,11 @@ def test_a_model_that_its_first_batch_builds(host):
             unbuilt(run_eagerly=True).fit(BAD_X, BAD_Y, shuffle=False, verbose=0)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @support.needs_tensorflow
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.parametrize(("name", "is_built"), [("plain", False), ("scaled", True)])
+@pytest.mark.grid
 def test_a_bad_sample_on_one_replica_is_undone_on_all(host, name, is_built, mirrored):
     with mirrored.scope():
         model = new_model(host, OPTIMIZERS[name](host), is_built=is_built, stateful=False)
@@ -143,8 +146,10 @@ def test_skips_count_once_a_loss_scale_can_no_longer_be_their_cause(host):
     for _ in range(3):
         model.train_on_batch(BAD_X[:4], Y[:4])
     assert support.as_numpy(inner.skipped_steps) == 1
-    with pytest.raises(Exception, match="max_consecutive_skips: 2"):
+    with pytest.raises(Exception, match="max_consecutive_skips: 2") as raised:
         model.train_on_batch(BAD_X[:4], Y[:4])
+    # On JAX, an error from inside the step would be one of JAX's, and would lose the weights.
+    assert BACKEND != "jax" or raised.type is RuntimeError
 
 
 def own_step(model, x, y, call=None):
@@ -200,7 +205,7 @@ def test_train_on_batch_keeps_statistics_that_were_set_from_outside(host):
 
 @pytest.mark.skipif(BACKEND == "jax", reason="a loop on JAX is stateless")
 @pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.parametrize("name", ["plain", long("scaled")])
+@pytest.mark.parametrize("name", ["plain", slow("scaled")])
 @pytest.mark.parametrize("is_traced", [False, True] if support.ON_TENSORFLOW else [False])
 def test_a_users_own_loop(host, name, is_traced):
     model = new_model(host, OPTIMIZERS[name](host))

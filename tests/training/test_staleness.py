@@ -38,8 +38,8 @@ def step(optimizer, model):
     support.step(optimizer, [0 * each + 1 for each in support.values(variables)], variables)
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.long
+@support.slow_after_the_first(NEW_HOSTS)
+@pytest.mark.slow
 def test_weights_that_are_loaded_after_compile_train_as_if_loaded_before(host, tmp_path):
     keras, path = library(host), str(tmp_path / "trained.weights.h5")
     trained(keras).save_weights(path)
@@ -50,7 +50,7 @@ def test_weights_that_are_loaded_after_compile_train_as_if_loaded_before(host, t
     assert model.optimizer is optimizer and type(optimizer).__name__ == "Adam"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_it_chooses_again_inside_a_loss_scale():
     model = net()
     optimizer = tfa.recipe(model, STEPS)
@@ -62,7 +62,7 @@ def test_it_chooses_again_inside_a_loss_scale():
     assert support.as_numpy(optimizer.iterations) == 1
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 def test_a_loop_of_ones_own_gets_the_rates_for_what_was_loaded(host):
     model = net(library(host))
     optimizer = tfa.recipe(model, STEPS)
@@ -84,10 +84,11 @@ def test_a_step_of_another_recipe_is_not_taken_for_a_load():
     assert choices(second) == choices(tfa.recipe(model, STEPS, pretrained=False))
 
 
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.parametrize("began_trained", [False, True])
 @pytest.mark.parametrize("is_built_alike", [False, True])
-@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.grid
 def test_a_run_resumes_with_the_choices_that_it_began_with(
     host, began_trained, is_built_alike, tmp_path
 ):
@@ -105,7 +106,7 @@ def test_a_run_resumes_with_the_choices_that_it_began_with(
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_script_that_loads_after_compile_restarts_from_its_backup(host, tmp_path):
     keras = library(host)
 
@@ -126,7 +127,7 @@ def test_a_script_that_loads_after_compile_restarts_from_its_backup(host, tmp_pa
 
 
 @pytest.mark.parametrize("epochs", [1, 4])
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_weights_of_a_run_of_another_length_are_pretrained(epochs, tmp_path):
     path = str(tmp_path / "earlier.weights.h5")
     earlier, model = compiled(net()), compiled(net(seed=1), steps=4)
@@ -137,7 +138,7 @@ def test_the_weights_of_a_run_of_another_length_are_pretrained(epochs, tmp_path)
     assert choices(model.optimizer) == fine_tuning(model, steps=4)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_frozen_backbone_may_be_loaded_after_compile():
     model = net()
     backbone = model.layers[:2]
@@ -175,7 +176,7 @@ def test_where_it_cannot_choose_again_it_raises_before_a_step(obstacle):
 
 
 @support.needs_keras3
-@pytest.mark.long
+@pytest.mark.slow
 def test_lora_after_the_recipe_gets_its_rates_or_raises_once_the_run_has_begun():
     model = trained()
     optimizer = tfa.recipe(model, STEPS)
@@ -189,7 +190,7 @@ def test_lora_after_the_recipe_gets_its_rates_or_raises_once_the_run_has_begun()
         fit(model)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_given_table_that_is_thawed_in_the_run_raises():
     model, table = with_table(trainable=False)
     table.set_weights([low_rank(100, 16)])
@@ -220,7 +221,7 @@ def test_a_compiled_loop_on_jax_steps_unless_weights_were_loaded_late():
     assert (kernel != model.get_weights()[0]).any()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "arguments"), [(STEPS, {}), (99, {"learning_rate": 0.01})])
 def test_a_finished_run_is_fine_tuned_and_not_resumed(steps, arguments, tmp_path):
     path = str(tmp_path / "finished.weights.h5")

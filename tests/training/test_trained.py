@@ -10,14 +10,12 @@ import tfa_optreg as tfa
 from tests import support
 from tests.fixtures.record_recipe import choices
 from tests.support import HOSTS, NEW_HOSTS, assert_same, library
-from tfa_optreg.training.recipes import evidence
-from tfa_optreg.training.recipes.evidence import Sign
+from tfa_optreg.training.recipes import trained as evidence
+from tfa_optreg.training.recipes.trained import Sign
 
 keras = library(HOSTS[0])
 X = np.random.RandomState(0).normal(size=(32, 16)).astype("float32")
 Y = np.sin(X[:, :8])
-
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:tfa_optreg")
 
 
 def net(keras=keras, seed=0, **options):
@@ -67,7 +65,7 @@ def every_kind(keras, seed, use_bias):
 
 @pytest.mark.parametrize("host", NEW_HOSTS)
 @pytest.mark.parametrize("use_bias", [True, False])
-@pytest.mark.long
+@pytest.mark.slow
 def test_every_kind_of_layer_is_told_also_in_another_copy(host, use_bias):
     model, twin = (every_kind(library(host), seed, use_bias) for seed in (0, 1))
     assert_told(model, False)

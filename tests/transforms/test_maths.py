@@ -52,14 +52,21 @@ def after(steps, name, start=None, path="dense/kernel", host=MAIN, **arguments):
 RECORDED = [pair for pair in problem.load("transforms") if pair[0]["class"] != "SAM"]
 
 
-@pytest.mark.parametrize("host", [*HOSTS, pytest.param(MAIN, marks=pytest.mark.xla, id="xla")])
+@pytest.mark.parametrize(
+    ("host", "is_by_xla"),
+    [
+        *(pytest.param(host, False, id=host) for host in HOSTS),
+        pytest.param(MAIN, True, id="xla", marks=[support.needs_tensorflow, pytest.mark.slow]),
+    ],
+)
 @pytest.mark.parametrize(("case", "expected"), RECORDED, ids=map(str, range(len(RECORDED))))
-def test_recorded_trajectory(host, case, expected):
+def test_recorded_trajectory(host, is_by_xla, case, expected):
     (given,) = case["arguments"]["transforms"]
     if isinstance(given, dict) and given["name"] == "AdaptiveClip":  # The problem has no head.
         given = given | {"only": ".*"}
     optimizer = oracles.make(host, case["class"], case["arguments"] | {"transforms": [given]})
-    oracles.assert_follows(oracles.trajectory(host, optimizer), expected, 1e-3)
+    with support.by_xla(is_by_xla):
+        oracles.assert_follows(oracles.trajectory(host, optimizer), expected, 1e-3)
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "AdaBelief"])
@@ -100,6 +107,7 @@ class Watching(tfa.Transform):
 
 
 @pytest.mark.parametrize("name", EVERY_RULE)
+@pytest.mark.grid
 def test_a_step_in_parts_adds_up_to_the_plain_one(name):
     arguments = {"weight_decay": 0.2}
     if "l1_regularization_strength" in inspect.signature(RULES[name]).parameters:
@@ -125,6 +133,8 @@ def test_a_subclass_that_decays_in_its_own_way_keeps_it_in_parts():
 
 
 @pytest.mark.parametrize("name", EVERY_RULE)
+@pytest.mark.grid
+@pytest.mark.filterwarnings("ignore:CautiousDecay has no effect")
 def test_cautious_decay_spares_just_the_weights_that_move_outward(name):
     def last_step(decay, **arguments):
         """The weight before and after a third step, in which alone there is this decay."""
@@ -146,6 +156,7 @@ def test_cautious_decay_spares_just_the_weights_that_move_outward(name):
 
 
 @pytest.mark.parametrize("name", EVERY_RULE)
+@pytest.mark.grid
 def test_keep_norm_holds_under_any_rule_and_decay(name):
     kept = after(4, name, weight_decay=0.1, transforms=[transforms.KeepNorm(only="."), "Cautious"])
     np.testing.assert_allclose(np.linalg.norm(kept), np.linalg.norm(normal(6, 8)), rtol=1e-5)
@@ -201,6 +212,7 @@ def low_rank(**arguments):
 
 
 @pytest.mark.parametrize("name", EVERY_RULE)
+@pytest.mark.grid
 def test_low_rank_moves_within_its_basis_or_refuses_the_rule(name):
     if name in NOT_PROJECTED:
         with pytest.raises(ValueError, match=f"LowRank cannot serve {name}"):

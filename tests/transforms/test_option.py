@@ -155,7 +155,7 @@ def test_random_numbers_differ_by_seed_step_variable_and_transform():
     assert abs(np.corrcoef(draws) - np.eye(9)).max() < 0.2
 
 
-@pytest.mark.parametrize("host", KERAS_HOSTS)
+@support.slow_after_the_first(KERAS_HOSTS)
 def test_keep_norm_holds_the_norm_of_weights_that_are_set_in_the_middle_of_a_run(host):
     model = small_model(host, make("SGD", host, transforms=KeepNorm()))
     kernel = model.weights[1]
@@ -186,9 +186,10 @@ def everything(host, **more):
     return wide_model(host, optimizer)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("host", NEW_HOSTS)
+@pytest.mark.slow
+@support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.parametrize("more", [{}, {"state_dtype": "int8", "gradient_accumulation_steps": 3}])
+@pytest.mark.grid
 def test_a_saved_model_resumes_exactly(host, more, tmp_path):
     model = everything(host, **more)
     fit(model)
@@ -199,7 +200,7 @@ def test_a_saved_model_resumes_exactly(host, more, tmp_path):
     assert_same(loaded.get_weights(), model.get_weights())
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_projected_slots_load_under_another_state_dtype(tmp_path):
     model, packed = everything(MAIN), everything(MAIN, state_dtype="bfloat16")
     fit(model)

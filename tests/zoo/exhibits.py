@@ -11,8 +11,7 @@ import numpy as np
 
 from tests import support
 from tests.zoo import custom
-from tfa_optreg.step import metrics
-from tfa_optreg.step.storage import packing
+from tfa_optreg.step import metrics, packing
 
 BACKEND = support.keras.backend.backend()
 LONGEST_PRECONDITIONED = (
@@ -249,10 +248,11 @@ def thresholds(keras):
         "preconditioned": [(longest, longest + 1), (longest + 1, longest + 1)],
     }
     if support.ON_TENSORFLOW:
-        from tfa_optreg.step.engines import loops, xla
+        from tfa_optreg.backends.tensorflow import xla
+        from tfa_optreg.backends.tensorflow.native import engine
 
         most = xla.MOST_WEIGHTS_IN_A_CALL
-        shapes["most_in_an_op"] = [(4,)] * (loops.MOST_OPERANDS_IN_AN_OP + 1)
+        shapes["most_in_an_op"] = [(4,)] * (engine.MOST_PARAMS_IN_AN_OP + 1)
         shapes["chunk"] = [_matrix(2**15 + more) for more in (-1, 0, 1)]
         shapes["most_weights"] = [_matrix(most // 2)] * 3 + [_matrix(most + 1)]
         shapes["most_variables"] = [(4,)] * (xla.MOST_VARIABLES_IN_A_CALL + 1)

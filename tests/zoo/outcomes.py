@@ -14,7 +14,7 @@ class Outcome(NamedTuple):
     sample: specimens.Specimen
     weights: list
     optimizer: object
-    has_run: bool  # Whether the way that was asked for was really taken.
+    engines: set  # The names of those that took the updates.
 
 
 def steps_for(sample, arguments):
@@ -30,8 +30,9 @@ def outcome(case, way, is_measured=False, **more):
     optimizer = support.make(case.rule, case.host, **arguments | more)
     if is_measured:
         optimizer.track_metrics()
-    has_run = way(optimizer, sample.variables, steps_for(sample, arguments))
-    return Outcome(sample, copies(sample.variables), optimizer, has_run)
+    with support.engines_used() as used:
+        way(optimizer, sample.variables, steps_for(sample, arguments))
+    return Outcome(sample, copies(sample.variables), optimizer, used.for_updates)
 
 
 def copies(variables):

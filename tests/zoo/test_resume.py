@@ -12,10 +12,6 @@ from tests.zoo.cases import KERAS, MAIN
 from tests.zoo.exhibits import BACKEND
 from tests.zoo.outcomes import assert_moved_alike, copies
 
-pytestmark = pytest.mark.filterwarnings(
-    "error:Loading the state", "error:The optimizer's config", "error:The pattern"
-)
-
 ROUTES = [".keras", ".weights.h5"]
 BATCHES = np.random.RandomState(0).normal(size=(4, 2, 8, 4)).astype("float32")
 ADAM = {"learning_rate": 0.05, "epsilon": 1e-3}

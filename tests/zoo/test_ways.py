@@ -1,5 +1,8 @@
 """Each faster way of stepping against the plain rule."""
 
+import pkgutil
+from unittest import mock
+
 import pytest
 
 from tests import support
@@ -9,13 +12,20 @@ from tests.zoo.cases import Case, dealt, with_own_options, with_shared_pairs
 from tests.zoo.exhibits import BACKEND
 from tests.zoo.outcomes import assert_moved_alike, assert_same_state, outcome
 from tfa_optreg import rules
-from tfa_optreg.step.engines import torch_table
 
 needs_fused = pytest.mark.skipif(BACKEND != "torch", reason="needs the PyTorch backend")
 needs_jax = pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
 
+# Options and layers are dealt at random, so a selector may find nothing of its own.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This AdamW takes",
+    "ignore:The (pattern|role) .* matches no variable",
+    "ignore:(The pattern|Entry) .* has no effect",
+    "ignore:(AdaptiveClip|Centralize|KeepNorm) acts on no variable",
+)
+
 HAS_KERAS3 = "keras3" in support.HOSTS  # The older TensorFlow gets fewer cases.
-FUSED_RULES = [rule.__name__ for rule in torch_table.TABLE]
+FUSED_RULES = ["Adam", "AdamW", "LazyAdam", "LAMB"]
 STORED_FORMS = ["bfloat16", "int8"] if HAS_KERAS3 else ["int8"]
 BY_ROW_RULES = ["SGD", "Adagrad", "RowwiseAdagrad"]
 COMPILED_RULES = [
@@ -31,7 +41,7 @@ COMPILED_RULES = [
     "Nadam",
 ]
 # These multiply matrices, or reduce each axis of a convolution's kernel apart.
-BEYOND_LOOPS = ["Muon", "NorMuon", "Shampoo", "SOAP", "Adafactor", "SM3"]
+PARTLY_IN_LOOPS = ["Muon", "NorMuon", "Shampoo", "Adafactor", "SM3"]
 
 
 def listed(quick=(), slow=()):
@@ -55,13 +65,14 @@ def allowed_shares(plain):
 
 
 def compared(case, way):
-    """Checks the way against the plain rule, and gives whether it ran."""
+    """Checks the way against the plain rule, and gives the engines that took its updates."""
     fast = outcome(case, way)
     plain = outcome(case, ways.plainly, jit_compile=False)
     assert_moved_alike(plain.sample, fast.weights, plain.weights, allowed_shares(plain))
     if not plain.optimizer.get_config().get("state_dtype"):
         assert_same_state(fast.optimizer, plain.optimizer)
-    return fast.has_run
+    assert plain.engines <= {"plain", "rows"}
+    return fast.engines
 
 
 def fused_cases():
@@ -81,17 +92,18 @@ def fused_cases():
     slow=fused_cases(),
 )
 def test_fused_kernels(case):
-    has_run = compared(case, ways.by_fused_kernels)
-    assert has_run or "cautious" in case.options
+    engines = compared(case, ways.eagerly)
+    assert ("fused" in engines) == ("cautious" not in case.options)
 
 
 def loop_cases():
-    """Every rule, with every pair of options."""
+    """Every pair of options, and every rule but SOAP, none of whose steps is a loop."""
     every_rule = [rule.__name__ for rule in rules.BUILT_IN]
     whole_only = [name for name in every_rule if not getattr(rules, name).supports_lazy]
     plans = with_own_options(every_rule, seed=2)
     plans += with_shared_pairs(every_rule, seed=2, count=None if HAS_KERAS3 else 70)
     plans = [(rule, pair) for rule, pair in plans if rule not in whole_only or "lazy" not in pair]
+    plans = [("Adam" if rule == "SOAP" else rule, pair) for rule, pair in plans]
     found = dealt(plans, seed=2, share=2, always=["Dense"])
     in_graph = (("jit_compile", "native"),)
     found = [case._replace(more=in_graph * (index % 2)) for index, case in enumerate(found)]
@@ -109,9 +121,12 @@ def loop_cases():
     ],
     slow=loop_cases(),
 )
+@pytest.mark.grid
 def test_native_loops(case):
-    has_run = compared(case, ways.by_loops)
-    assert has_run or case.rule in BEYOND_LOOPS or "transforms" in case.options
+    engines = compared(case, ways.eagerly_or_traced)
+    assert "loops" in engines
+    transforms_packed = "transforms" in case.options and "stored_table" in case.exhibits
+    assert engines == {"loops"} or case.rule in PARTLY_IN_LOOPS or transforms_packed
 
 
 def other_hosts_cases():
@@ -127,7 +142,7 @@ def other_hosts_cases():
 @needs_loops
 @listed(slow=other_hosts_cases())
 def test_native_loops_on_the_older_hosts(case):
-    assert compared(case, ways.by_loops)
+    assert compared(case, ways.eagerly_or_traced) == {"loops"}
 
 
 def stacked_cases():
@@ -142,8 +157,10 @@ def stacked_cases():
     slow=stacked_cases(),
 )
 def test_stacks_on_pytorch(case):
-    has_run = compared(case, ways.as_stacks)
-    assert has_run or {"transforms", "bfloat16", "int8"} & set(case.options)
+    with mock.patch("torch.vmap", side_effect=pkgutil.resolve_name("torch.vmap")) as vmap:
+        engines = compared(case, ways.eagerly)
+    is_stacked = "stacked" in engines and vmap.called
+    assert is_stacked or {"transforms", "bfloat16", "int8"} & set(case.options)
 
 
 def by_row_cases():
@@ -163,7 +180,7 @@ def by_row_cases():
 @needs_tensorflow
 @listed(quick=[Case("SGD", ("weight_decay", "clipnorm"), ("Embedding",))], slow=by_row_cases())
 def test_the_shortcut_by_rows(case):
-    assert compared(case, ways.by_rows)
+    assert "rows" in compared(case, ways.by_rows)
 
 
 def compiled_cases(seed, count, among=None):
@@ -179,23 +196,21 @@ def compiled_cases(seed, count, among=None):
 
 
 @needs_tensorflow
-@pytest.mark.xla
 @listed(
     quick=[Case("Adam", ("cautious", "clipvalue"), ("Dense", "Embedding"))],
     slow=compiled_cases(seed=5, count=5 if HAS_KERAS3 else 0),
 )
 def test_our_xla_kernels(case):
-    assert compared(case, ways.by_our_kernels)
+    assert "xla" in compared(case, ways.by_our_kernels)
 
 
 @needs_tensorflow
-@pytest.mark.xla
 @listed(
     quick=[Case("Adam", ("lazy", "global_clipnorm"), ("Dense", "Embedding"))],
     slow=compiled_cases(seed=6, count=5 if HAS_KERAS3 else 0),
 )
 def test_a_step_inside_xla(case):
-    assert compared(case, ways.inside_xla)
+    assert "xla" in compared(case, ways.inside_xla)
 
 
 @needs_jax
@@ -204,7 +219,7 @@ def test_a_step_inside_xla(case):
     slow=compiled_cases(seed=7, count=5, among=cases.FEW_SHAPES),
 )
 def test_jit_on_jax(case):
-    assert compared(case, ways.under_jit)
+    assert compared(case, ways.under_jit) == {"plain"}
 
 
 THRESHOLDS = [
@@ -220,19 +235,18 @@ THRESHOLDS = [
 
 
 @needs_tensorflow
-@pytest.mark.xla
 @listed(slow=THRESHOLDS if HAS_KERAS3 else THRESHOLDS[1:2])
 def test_both_sides_of_a_threshold_in_a_graph(case):
-    assert compared(case, ways.by_our_kernels)
+    assert "xla" in compared(case, ways.by_our_kernels)
 
 
 @needs_fused
 @listed(slow=[Case("Adam", (form,), THRESHOLDS[0].exhibits) for form in STORED_FORMS])
 def test_stored_variables_beside_fused_ones(case):
-    assert compared(case, ways.by_fused_kernels)
+    assert "fused" in compared(case, ways.eagerly)
 
 
 @needs_loops
 @listed(slow=[THRESHOLDS[0], Case("LAMB", (), ("most_in_an_op", "chunk"))])
 def test_both_sides_of_a_threshold_in_native_loops(case):
-    assert compared(case, ways.by_loops)
+    assert compared(case, ways.eagerly_or_traced) == {"loops"}

@@ -1,45 +1,16 @@
 """The ways to take steps.
 
-Each takes an optimizer, variables and each step's gradients, and says whether it ran.
+Each takes an optimizer, variables and each step's gradients.
 """
-
-import contextlib
-from importlib import import_module
-from unittest import mock
 
 from tests import support
 from tests.zoo import specimens
 from tests.zoo.exhibits import BACKEND
-from tfa_optreg.step import tasks
-from tfa_optreg.step.engines import torch_table
-
-
-def _watched(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
-
-
-@contextlib.contextmanager
-def _watched_fused_functions():
-    module = import_module("tfa_optreg.step.engines.torch_fused")
-    watched = {name: mock.Mock(side_effect=kernel) for name, kernel in module.KERNELS.items()}
-    with mock.patch.dict(module.KERNELS, watched):
-        yield watched.values()
-
-
-def _unfused():
-    return mock.patch.dict(torch_table.TABLE, clear=True)
-
-
-def _unstacked():
-    if BACKEND != "torch":
-        return contextlib.nullcontext()
-    return mock.patch("tfa_optreg.step.engines.torch_stacked.MOST_WEIGHTS_IN_A_VARIABLE", -1)
 
 
 def eagerly(optimizer, variables, steps):
     for gradients in steps:
         support.step(optimizer, gradients, variables)
-    return True
 
 
 def plainly(optimizer, variables, steps):
@@ -48,49 +19,23 @@ def plainly(optimizer, variables, steps):
     The optimizer must have `jit_compile=False`.
     """
     assert not optimizer.get_config()["jit_compile"]
-    with _unfused(), _unstacked():
-        return eagerly(
-            optimizer, variables, steps if optimizer.lazy_update else specimens.as_dense(steps)
-        )
+    with support.without("fused", "stacked"):
+        eagerly(optimizer, variables, steps if optimizer.lazy_update else specimens.as_dense(steps))
 
 
-def by_fused_kernels(optimizer, variables, steps):
-    with _watched_fused_functions() as functions:
+def eagerly_or_traced(optimizer, variables, steps):
+    """In a user's `tf.function` if the optimizer asks for native loops there."""
+    if optimizer.jit_compile == "native":
+        _traced(optimizer, variables, steps, jit_compile=False)
+    else:
         eagerly(optimizer, variables, steps)
-    return any(function.called for function in functions)
-
-
-def by_loops(optimizer, variables, steps):
-    """Gives whether native loops took every update."""
-    from tfa_optreg.step.engines import loops, plain, rows
-
-    with (
-        _watched(loops.LoopsEngine, "run") as run_as_loop,
-        _watched(plain.PlainEngine, "run") as run_plainly,
-        _watched(rows.RowsEngine, "run") as run_on_rows,
-    ):
-        if optimizer.jit_compile == "native":
-            _traced(optimizer, variables, steps, jit_compile=False)
-        else:
-            eagerly(optimizer, variables, steps)
-    otherwise = [call.args[1].task for call in run_plainly.mock_calls + run_on_rows.mock_calls]
-    return run_as_loop.called and tasks.update not in otherwise
-
-
-def as_stacks(optimizer, variables, steps):
-    with _watched(import_module("torch"), "vmap") as vmap:
-        eagerly(optimizer, variables, steps)
-    return vmap.called
 
 
 def by_rows(optimizer, variables, steps):
     """A sparse gradient that is not lazy, but whose other rows the rule would leave alone."""
-    from tfa_optreg.step.engines.rows import RowsEngine
-
-    without_loops = mock.patch("tfa_optreg.hosts.loops.op", lambda: None)
-    with without_loops, _watched(RowsEngine, "run") as run_on_rows:
+    assert not optimizer.lazy_update
+    with support.without("loops", "xla"):
         eagerly(optimizer, variables, steps)
-    return run_on_rows.called and not optimizer.lazy_update
 
 
 def _traced(optimizer, variables, steps, jit_compile):
@@ -119,12 +64,12 @@ def by_our_kernels(optimizer, variables, steps):
     """As in a user's `tf.function`: a graph that calls XLA for a few variables at a time."""
     traced = _traced(optimizer, variables, steps, jit_compile=False)
     functions = traced.graph.as_graph_def().library.function
-    return any(_is_compiled(function) and _assigns(function) for function in functions)
+    assert any(_is_compiled(function) and _assigns(function) for function in functions)
 
 
 def inside_xla(optimizer, variables, steps):
     traced = _traced(optimizer, variables, steps, jit_compile=True)
-    return _is_compiled(traced.function_def)
+    assert _is_compiled(traced.function_def)
 
 
 def under_jit(optimizer, variables, steps):
@@ -145,7 +90,7 @@ def under_jit(optimizer, variables, steps):
         weights, state = apply(state, gradients, weights)
     specimens.assign(variables, weights)
     specimens.assign(optimizer.variables, state)
-    return len(traces) < len(steps)
+    assert len(traces) < len(steps) or len(steps) == 1
 
 
 # What a test takes when the way is not its subject. JAX would compile each operation for each shape

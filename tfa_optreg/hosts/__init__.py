@@ -1,16 +1,11 @@
-"""The four optimizer APIs that our classes are made for. This file finds the host for each.
-
-Every private name of Keras and TensorFlow that the package uses is used in this folder.
-"""
+"""The four optimizer APIs that our classes are made for. This file finds the host for each."""
 
 import importlib
-import os
-import re
 import sys
 from types import ModuleType
 
-from tfa_optreg.hosts.keras_host import KerasHost
-from tfa_optreg.interfaces.host import Host
+from tfa_optreg.backends import keras2_library, version_of, wants_tf_keras
+from tfa_optreg.hosts.base import Host, KerasHost
 
 NAMES = ("keras3", "keras2", "legacy", "v1")
 
@@ -50,14 +45,9 @@ def keras(name: str) -> KerasHost:
 
 def default() -> str:
     """The host that `tf.keras` means in this process."""
-    if _wants_tf_keras() or not is_keras3(importlib.import_module("keras")):
+    if wants_tf_keras() or not is_keras3(importlib.import_module("keras")):
         return "keras2"
     return "keras3"
-
-
-def in_v1_graph() -> bool:
-    tf = sys.modules.get("tensorflow")
-    return tf is not None and not tf.compat.v1.executing_eagerly_outside_functions()
 
 
 # The libraries
@@ -65,10 +55,6 @@ def in_v1_graph() -> bool:
 
 def is_keras3(library: ModuleType) -> bool:
     return not library.__version__.startswith("2.")
-
-
-def version_of(library: ModuleType) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", library.__version__)))
 
 
 def refuse_old_keras(host: Host) -> None:
@@ -82,27 +68,6 @@ def refuse_old_keras(host: Host) -> None:
             f"tfa_optreg's optimizers need Keras {oldest} or later, but this is Keras "
             f'{library.__version__}. Run: pip install "keras>={oldest}"'
         )
-
-
-def keras2_library() -> ModuleType:
-    """tf-keras, or on TensorFlow 2.15 its own Keras."""
-    import tensorflow as tf
-
-    if tf.__version__.startswith("2.15.") and not _wants_tf_keras():
-        return importlib.import_module("keras")
-    try:
-        return importlib.import_module("tf_keras")
-    except ModuleNotFoundError as error:
-        if error.name != "tf_keras":
-            raise
-        minor = ".".join(tf.__version__.split(".")[:2])
-        raise ImportError(
-            f'The keras2 and legacy classes need tf-keras. Run: pip install "tf-keras=={minor}.*"'
-        ) from None
-
-
-def _wants_tf_keras() -> bool:
-    return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
 
 
 def of_library(library: ModuleType) -> KerasHost:

@@ -7,9 +7,8 @@ from typing import Any
 
 import wrapt
 
-from tfa_optreg import hosts
-from tfa_optreg.hosts import private
-from tfa_optreg.hosts.keras_host import ApiOptimizer
+from tfa_optreg import backends, private
+from tfa_optreg.hosts.base import ApiOptimizer
 
 MODULE = "tensorflow_estimator.python.estimator.canned.optimizers"
 
@@ -36,7 +35,7 @@ def stock_legacy_twin(optimizer: ApiOptimizer) -> ApiOptimizer:
     """The legacy equal of one of Keras 2's own optimizers."""
     import tensorflow as tf
 
-    convert = private.find(hosts.keras2_library(), "optimizers.convert_to_legacy_optimizer")
+    convert = private.find(backends.keras2_library(), "optimizers.convert_to_legacy_optimizer")
     eager_mode = private.find(tf, "python.eager.context.eager_mode")
     with eager_mode():  # Its rate can be read only there.
         return convert(optimizer)

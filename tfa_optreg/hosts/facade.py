@@ -1,26 +1,37 @@
-"""`Facade`: the methods that our optimizers have on every host. Each hands its work downward.
+"""The optimizers that users hold: what they have on every host, their insides, and their copies.
 
-Each host's file adds the methods of its own API, and `registry/classes.py` the constructor.
+Each host's file adds the methods of its own API, and the registry the constructor.
 """
 
+import copy
+import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
-from tfa_optreg.hosts import copies, keras_training, serialization
-from tfa_optreg.hosts.internals import Ours, arguments_for, synced_stepper_of
-from tfa_optreg.interfaces.host import StepRequest
+from tfa_optreg import hosts
+from tfa_optreg.hosts import serialization
+from tfa_optreg.hosts.base import ApiOptimizer, Host
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable, is_variable
-from tfa_optreg.saving import weight_lists
-from tfa_optreg.state.listing import Purpose
-from tfa_optreg.step import varying
-from tfa_optreg.steppers import measuring, outside_changes, summary
-
-# Pickles refer to these two by their names in this module, so those are part of the saved format.
-_Blank = copies.Blank
-_unpickled = copies.unpickled
+from tfa_optreg.protocols import (
+    Config,
+    Gradient,
+    Optimizer,
+    Value,
+    Variable,
+    is_function,
+    is_variable,
+    takes_step,
+)
+from tfa_optreg.rules.base import Rule
+from tfa_optreg.saving import manifest
+from tfa_optreg.saving.loader import Loader
+from tfa_optreg.step import arguments, editing, measuring, summary
+from tfa_optreg.step.node import StepRequest
+from tfa_optreg.step.state import Purpose
+from tfa_optreg.step.stepper import Recipe, Stepper
 
 # The methods by which the APIs' own base classes let a subclass shape a step.
 _NEVER_CALLED = {
@@ -35,22 +46,57 @@ _NEVER_CALLED = {
     "_clip_gradients",
 }
 
-
-def request_for(
-    pairs: Sequence[tuple[Gradient, Variable]],
-    aggregates: bool = True,
-    only_decayed: Sequence[Variable] | None = None,
-) -> StepRequest:
-    gradients = [gradient for gradient, _ in pairs]
-    variables = [variable for _, variable in pairs]
-    return StepRequest(gradients, variables, aggregates, only_decayed)
+# From an optimizer and its arguments to the arguments for a new one.
+Change: TypeAlias = Callable[[ApiOptimizer, Config], Config]
 
 
-def _is_of_library(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in ("keras", "tf_keras", "tensorflow", "tfa_optreg")
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """What one of our classes was made from. Users' subclasses inherit it.
+
+    Attributes:
+        construct: Its `__init__`, whatever a subclass has made of that.
+    """
+
+    rule: type[Rule]
+    signature: inspect.Signature
+    construct: Callable[..., None]
+
+
+@dataclasses.dataclass
+class Internals:
+    """An optimizer's parts, in an object that Keras's tracking of attributes leaves alone."""
+
+    stepper: Stepper
+    loader: Loader
+
+    @classmethod
+    def of(cls, stepper: Stepper) -> "Internals":
+        return cls(stepper, Loader(stepper))
+
+
+class Ours:
+    """The base of all our optimizers, on every host."""
+
+    _host: ClassVar[Host]
+    _blueprint: ClassVar[Blueprint]
+    _internals: Internals
+
+    def _start(self, stepper: Stepper, given: Config) -> None:
+        """Runs the API's own constructor, and then sets `_internals`."""
+        raise NotImplementedError
+
+    def _is_started(self) -> bool:
+        return "_internals" in vars(self)
+
+    def _arguments_outside_config(self) -> Config:
+        """Those that a copy needs, and that no config holds."""
+        return {}
 
 
 class Facade(Ours):
+    """The methods that our optimizers have on every host. Each hands its work downward."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # A mixin's method would be lost too. Those of the API's own base classes are meant to be.
@@ -70,17 +116,6 @@ class Facade(Ours):
         others = " or ".join(f"tfa_optreg.optimizers.{host}.{name}" for host in other_hosts)
         description = self._host.description
         return f"<{name} for {description} at {id(self):#x}; the other Keras needs {others}>"
-
-    def _take_step(self, request: StepRequest) -> Op:
-        if self._internals.recipe is not None and not self._internals.stepper.has_stepped:
-            self._internals.recipe.before_first_step(request.variables)
-        # Any new variable gets its slots here, and any load that has waited for it is applied.
-        self._internals.loader.build(request.variables)
-        stepper = self._internals.stepper
-        if keras_training.is_in_progress():  # Its loop looks at the weights, and less often.
-            return stepper.apply(request)
-        with outside_changes.stepping(stepper):
-            return stepper.apply(request)
 
     # Attributes for which the class has no property
 
@@ -109,21 +144,18 @@ class Facade(Ours):
     def _decayed_lr(self, var_dtype: Any) -> Array:
         """The rate of the next step, under the name that programs written for Addons log it by."""
         stepper = self._internals.stepper
-        backend = stepper.runtime.backend()
+        backend = stepper.backend
         rate = backend.read(stepper.next_rate(), getattr(var_dtype, "name", var_dtype))
-        return varying.decayed_rate(rate, stepper.rate_decay(), backend.read(stepper.iterations))
+        return arguments.decayed_rate(rate, stepper.rate_decay(), backend.read(stepper.iterations))
 
     # State
 
     def _state_variables(self) -> list[Variable]:
         """What the API's `variables` gives."""
-        self._internals.loader.apply_waiting_checkpoint()
-        root = self._internals.stepper
+        root = loader_of(self).restored_stepper()
         state = [listed for _, listed in root.tree_state() if listed.purpose is not Purpose.HYPER]
         variables = [listed.variable for listed in state]
-        if (
-            root.runtime.needs_listed_state
-        ):  # There, a step sees no variable that is not listed here.
+        if root.backend.has_stateless_steps:  # There, a step sees only what is listed here.
             steppers = root.steppers()
             variables += [total for stepper in steppers for total in stepper.metric_totals.values()]
             values = [value for stepper in steppers for value in stepper.settings.every_value()]
@@ -140,17 +172,15 @@ class Facade(Ours):
         Raises:
             KeyError: If the variable has no such slot.
         """
-        self._internals.loader.apply_waiting_load()
-        return self._internals.stepper.state.slot(var, slot_name)
+        return loaded_stepper_of(self).state.slot(var, slot_name)
 
     def get_slot_names(self) -> list[str]:
         """The names of the slots that have been made so far."""
-        self._internals.loader.apply_waiting_checkpoint()
-        return self._internals.stepper.state.slot_names()
+        return loader_of(self).restored_stepper().state.slot_names()
 
     def get_weights(self) -> list[np.ndarray]:
         """The state, followed by two arrays that say whose it is."""
-        return weight_lists.with_checksums(list(self._internals.loader.arrays()))
+        return manifest.with_checksums(list(loader_of(self).arrays()))
 
     def set_weights(self, weights: Sequence[Array]) -> None:
         """Loads the state. If the variables are not known yet, the slots wait until they are.
@@ -158,12 +188,12 @@ class Facade(Ours):
         Args:
             weights: A list that `get_weights` gave.
         """
-        loader = self._internals.loader
-        loader.load(loader.read_list(weight_lists.mended(weights)))
+        loader = loader_of(self)
+        loader.load(loader.read_list(manifest.mended(weights)))
 
     def reset_state(self) -> None:
         """Starts the step count and all slots afresh, in inner optimizers too. Arguments stay."""
-        self._internals.loader.reset()
+        loader_of(self).reset()
 
     def finalize_variable_values(self, var_list: Iterable[Variable]) -> None:
         """Ends training: with `use_ema` or a schedule-free rule, variables take their averages.
@@ -171,8 +201,7 @@ class Facade(Ours):
         Args:
             var_list: The variables to overwrite.
         """
-        self._internals.loader.apply_waiting_load()
-        self._internals.stepper.finalize(list(var_list))
+        loaded_stepper_of(self).finalize(list(var_list))
 
     # Seeing what it does
 
@@ -183,10 +212,9 @@ class Facade(Ours):
             print_fn: Is called once, with the whole text.
             expand: Gives each variable its own row. Otherwise those treated alike share one.
         """
-        stepper = synced_stepper_of(self)
-        loader = self._internals.loader
-        loader.apply_waiting_load()
-        loader.build(loader.model_variables())
+        self._host.sync(stepper_of(self).surroundings.model())
+        stepper = loaded_stepper_of(self)
+        stepper.build(loader_of(self).model_variables())
         if stepper.state.is_empty():
             raise ValueError(
                 "The variables are not known yet. "
@@ -222,8 +250,226 @@ class Facade(Ours):
         return serialization.encode_all(self._host, arguments)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Ours:
-        self._internals.loader.apply_waiting_checkpoint()
-        return copies.deep_copy(self, self.get_weights(), memo)
+        """The copy has state of its own, for the same variables or for copies of them."""
+        stepper = loader_of(self).restored_stepper()
+        state = self.get_weights()
+        twin = _Blanking(keeps_objects=True).blank_of(self).make()
+        memo[id(self)] = twin
+        twin.__dict__.update(copy.deepcopy(_added_attributes(self, twin), memo))
+        twin.set_weights(state)
+        loader_of(twin).link_to_copies(stepper.state.variables(), memo)
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return copies.for_pickle(self, self.get_weights())
+        state = self.get_weights()
+        blank = _Blanking(keeps_objects=False).blank_of(self)
+        return _unpickled, (blank, _added_attributes(self, blank.make()), state)
+
+
+def _is_of_library(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("keras", "tf_keras", "tensorflow", "tfa_optreg")
+
+
+def request_for(
+    pairs: Sequence[tuple[Gradient, Variable]],
+    aggregates: bool = True,
+    only_decayed: Sequence[Variable] | None = None,
+) -> StepRequest:
+    gradients = [gradient for gradient, _ in pairs]
+    variables = [variable for _, variable in pairs]
+    return StepRequest(gradients, variables, aggregates, only_decayed)
+
+
+# The insides. These are functions, so that users' optimizers have no public names for them.
+
+
+def is_ours(optimizer: object) -> TypeGuard[Ours]:
+    return isinstance(optimizer, Ours)
+
+
+def is_started(optimizer: Ours) -> bool:
+    return optimizer._is_started()
+
+
+def is_users_subclass(cls: type[Ours]) -> bool:
+    return "_blueprint" not in vars(cls)
+
+
+def host_of(optimizer: Ours | type[Ours]) -> Host:
+    return optimizer._host
+
+
+def blueprint_of(optimizer: Ours | type[Ours]) -> Blueprint:
+    return optimizer._blueprint
+
+
+def stepper_of(optimizer: Ours) -> Stepper:
+    return optimizer._internals.stepper
+
+
+def synced_stepper_of(optimizer: Ours) -> Stepper:
+    """The stepper, with its variables up to date even in the middle of a `fit` on JAX."""
+    stepper = stepper_of(optimizer)
+    stepper.host.sync(stepper.surroundings.model())
+    return stepper
+
+
+def loaded_stepper_of(optimizer: Ours, offered: Sequence[Variable] = ()) -> Stepper:
+    """The stepper, with the state of any waiting load in place if its variables can be guessed.
+
+    `offered` are the variables that the caller takes the optimizer to train.
+    """
+    return loader_of(optimizer).loaded_stepper(offered)
+
+
+def loader_of(optimizer: Ours) -> Loader:
+    return optimizer._internals.loader
+
+
+def recipe_of(optimizer: Ours) -> Recipe | None:
+    return stepper_of(optimizer).recipe
+
+
+def set_recipe(optimizer: Ours, recipe: Recipe) -> None:
+    stepper_of(optimizer).recipe = recipe
+
+
+def arguments_for(cls: type[Ours], stepper: Stepper) -> Config:
+    """What to give this class for an optimizer like the stepper's. Objects are not yet encoded."""
+    parameters = frozenset(blueprint_of(cls).signature.parameters)
+    return {"name": stepper.name} | editing.config_for_parameters(stepper, parameters)
+
+
+# Making one
+
+
+def new_class(base: type, blueprint: Blueprint, members: dict[str, Any]) -> type:
+    """A subclass of a facade, named after its rule."""
+    return type(base)(blueprint.rule.__name__, (base,), members | {"_blueprint": blueprint})
+
+
+def start(optimizer: Ours, stepper: Stepper, given: Config) -> None:
+    """Finishes an optimizer's construction. `given` has all of its arguments."""
+    stepper.belong_to(cast(Optimizer, optimizer))
+    optimizer._start(stepper, given)
+
+
+def become(optimizer: Ours, other: Ours) -> None:
+    """Gives an optimizer the class and the insides of another, which must not be used again.
+
+    So all that hold it, such as a model, a loss scale or a user's loop, hold the other from now on.
+    """
+    internals = optimizer._internals  # It stays, since a checkpoint may hold it.
+    stepper_of(other).recipe = internals.stepper.recipe
+    internals.stepper, internals.loader = stepper_of(other), loader_of(other)
+    internals.stepper.belong_to(cast(Optimizer, optimizer))
+    object.__setattr__(optimizer, "__class__", type(other))
+    # Those that begin with "_self_" are what TensorFlow's checkpoints know of each object.
+    taken = {name: value for name, value in vars(other).items() if not name.startswith("_self_")}
+    vars(optimizer).update(taken, _internals=internals)
+
+
+# Copies and pickles: a new optimizer from the same arguments, given the same state.
+# Pickles name `_Blank` and `_unpickled` in this module, so those are part of the saved format.
+
+
+@dataclasses.dataclass
+class _Blank:
+    """How to make an optimizer of the same class and arguments, without state.
+
+    Attributes:
+        cls: The class, or its serialized name.
+        host: The name of its host.
+        arguments: Inner optimizers are blanks in here.
+    """
+
+    cls: Any
+    host: str
+    arguments: Config
+
+    def make(self) -> ApiOptimizer:
+        cls = self.cls
+        if isinstance(cls, str):
+            cls = hosts.keras(self.host).library.utils.get_registered_object(cls)
+        if not issubclass(cls, Ours):
+            return cls.from_config(dict(self.arguments))
+        # A subclass's own constructor may take other arguments, so it is passed over.
+        optimizer = object.__new__(cls)
+        blueprint_of(cls).construct(optimizer, **_with_blanks_made(self.arguments))
+        return optimizer
+
+
+def _unpickled(blank: _Blank, attributes: dict[str, Any], state: list[np.ndarray]) -> Ours:
+    optimizer = blank.make()
+    optimizer.__dict__.update(attributes)
+    optimizer.set_weights(state)
+    return optimizer
+
+
+def pickle_by_name(cls: Any, serialized_name: str) -> None:
+    """For a class that a function has made, which pickle cannot find by its module."""
+    cls._serialized_name = serialized_name
+
+
+def remade(optimizer: ApiOptimizer, change: Change) -> ApiOptimizer:
+    """A new optimizer without state. `change` gives its arguments, and its inner ones'."""
+    if hasattr(optimizer, "inner_optimizer"):  # Keras's LossScaleOptimizer.
+        return type(optimizer)(remade(optimizer.inner_optimizer, change))
+    return _Blanking(keeps_objects=True, change=change).blank_of(optimizer).make()
+
+
+@dataclasses.dataclass
+class _Blanking:
+    """Makes blanks.
+
+    Attributes:
+        keeps_objects: Whether variables and callables stay as they are, which a pickle cannot do.
+    """
+
+    keeps_objects: bool
+    change: Change = lambda optimizer, arguments: arguments
+
+    def blank_of(self, optimizer: ApiOptimizer) -> _Blank:
+        cls = type(optimizer)
+        if isinstance(optimizer, Ours):
+            arguments = arguments_for(cls, stepper_of(optimizer))
+            arguments |= optimizer._arguments_outside_config()
+            arguments = self._detached(optimizer, "", arguments)
+        else:
+            arguments = optimizer.get_config()
+        cls_or_name = vars(cls).get("_serialized_name", cls)
+        return _Blank(
+            cls_or_name, hosts.name_of_class(cls) or "", self.change(optimizer, arguments)
+        )
+
+    def _detached(self, optimizer: Ours, name: str, value: Value) -> Value:
+        """An argument without anything of the optimizer's own state in it."""
+        if isinstance(value, dict):
+            return {key: self._detached(optimizer, key, part) for key, part in value.items()}
+        if isinstance(value, list):
+            return [self._detached(optimizer, name, part) for part in value]
+        if name == "optimizer":
+            return self.blank_of(value)
+        if is_function(value) and (self.keeps_objects or takes_step(value)):
+            return value
+        stepper = stepper_of(optimizer)
+        is_users_own = any(value is given for given in stepper.settings.every_value())
+        if is_users_own and self.keeps_objects:
+            return value
+        return serialization.encode(stepper.host, name, value)
+
+
+def _with_blanks_made(value: Value) -> Value:
+    if isinstance(value, _Blank):
+        return value.make()
+    if isinstance(value, dict):
+        return {name: _with_blanks_made(part) for name, part in value.items()}
+    if type(value) is list:
+        return [_with_blanks_made(part) for part in value]
+    return value
+
+
+def _added_attributes(optimizer: Ours, fresh: Ours) -> dict[str, Any]:
+    """What a subclass or a user has put on an optimizer, but not what checkpoints have."""
+    added = {name: value for name, value in vars(optimizer).items() if name not in vars(fresh)}
+    return {name: value for name, value in added.items() if not name.startswith("_self_")}

@@ -1,18 +1,18 @@
 """Finds optimizers in models and in Keras's own wrappers, and tells ours of their model."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 
 from tfa_optreg import hosts
 from tfa_optreg.hosts import lora
-from tfa_optreg.hosts.internals import Ours, is_ours, loader_of, stepper_of
-from tfa_optreg.hosts.keras_host import ApiOptimizer, KerasHost
+from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
+from tfa_optreg.hosts.facade import Ours, is_ours, loaded_stepper_of, loader_of, stepper_of
 from tfa_optreg.hosts.stock import StockNode
-from tfa_optreg.protocols import Model, Variable
-from tfa_optreg.steppers import models
-from tfa_optreg.steppers.base import Stepper
-from tfa_optreg.steppers.node import Node
-from tfa_optreg.steppers.rule import RuleStepper, rule_steppers
+from tfa_optreg.protocols import Model, Scope, Variable
+from tfa_optreg.step import surroundings
+from tfa_optreg.step.node import Node
+from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers
 
 # Finding optimizers
 
@@ -68,16 +68,21 @@ def node_of(optimizer: ApiOptimizer, variables: Sequence[Variable] = ()) -> Node
     """An optimizer with any loaded state in place. It is taken to train `variables`."""
     if not is_ours(optimizer):
         return StockNode(optimizer, hosts.keras(hosts.name_of_class(type(optimizer)) or ""))
-    loader_of(optimizer).apply_waiting_load(variables)
-    return stepper_of(optimizer)
+    return loaded_stepper_of(optimizer, variables)
 
 
 # Telling them of their model
 
 
+def strategy_scope(model: Model) -> Scope:
+    """The scope in which to make an optimizer, or anything else that will train with a model."""
+    strategy = getattr(model, "distribute_strategy", None)
+    return strategy.scope() if strategy else contextlib.nullcontext()
+
+
 def attach(model: Model) -> None:
     for stepper in steppers_of(model):
-        models.attach(stepper, model)
+        surroundings.attach_model(stepper, model)
 
 
 def attach_as_compiled(host: KerasHost, model: Model, refuses_xla: bool) -> None:
@@ -90,11 +95,11 @@ def attach_as_compiled(host: KerasHost, model: Model, refuses_xla: bool) -> None
         stepper = stepper_of(optimizer)
         trains_whole_model = optimizer is outermost and not has_own_train_step
         loader_of(optimizer).note_model(is_all_it_trains=trains_whole_model)
-        models.attach(stepper, model, may_have_changed=True)
-        models.retire_frozen(stepper, model)
-        models.follow_jit_compile(stepper, refuses_xla)
+        surroundings.attach_model(stepper, model, may_have_changed=True)
+        surroundings.retire_frozen(stepper, model)
+        surroundings.follow_jit_compile(stepper, refuses_xla)
         was_built = not stepper.state.is_empty()
-        if trains_whole_model and was_built and stepper.runtime.needs_listed_state:
+        if trains_whole_model and was_built and stepper.backend.has_stateless_steps:
             optimizer.build(model.trainable_variables)  # Inside a step, no state could be made.
         _make_names_unique(optimizer, taken_names)
     lora.revive(host, model)

@@ -1,13 +1,14 @@
-"""Private methods of Keras that the subclasses in other folders must override or call."""
+"""What other folders need of Keras that has a private name, or another name in each Keras."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+import importlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from tfa_optreg.hosts import private
-from tfa_optreg.hosts.keras_host import ApiOptimizer, KerasHost
-from tfa_optreg.protocols import Op, Variable, Varying
-from tfa_optreg.step.backends.base import Scope
+from tfa_optreg import hosts, private
+from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
+from tfa_optreg.protocols import Op, Scope, Variable, Varying
 
 
 def override_weight_decay(cls: Any, decay: Callable[[Any, Iterable[Variable]], Op]) -> None:
@@ -38,3 +39,28 @@ def surround_model_saving(cls: Any, scope: Callable[[Any], Scope]) -> None:
 def require_model_saving_hook(library: ModuleType) -> None:
     """Raises if `surround_model_saving` would have no effect."""
     private.require(library, library.callbacks.ModelCheckpoint, "_save_model")
+
+
+def new_callback(library: ModuleType, hooks: Mapping[str, Callable[..., None]]) -> Any:
+    """A callback with only these hooks, none of which reads the logs."""
+    # For an instance of a subclass, Keras 2 would time all hooks, and complain of slow ones.
+    callback = library.callbacks.Callback()
+    vars(callback).update(hooks)
+    callback._supports_tf_logs = True  # Otherwise Keras 2 waits for each batch's logs.
+    return callback
+
+
+@contextlib.contextmanager
+def calling_batch_hooks(callback_list: Any) -> Iterator[None]:
+    """Keras 2's `CallbackList` decides whether to call them when it is made."""
+    earlier = getattr(callback_list, "_should_call_train_batch_hooks", True)
+    callback_list._should_call_train_batch_hooks = True
+    try:
+        yield
+    finally:
+        callback_list._should_call_train_batch_hooks = earlier
+
+
+def nest_of(library: ModuleType) -> ModuleType:
+    """The module with `flatten` and `map_structure`, for nested lists, tuples and dicts."""
+    return library.tree if hosts.is_keras3(library) else importlib.import_module("tensorflow").nest

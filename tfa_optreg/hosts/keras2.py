@@ -1,35 +1,38 @@
 """The host for Keras 2's newer optimizers, in tf-keras or TensorFlow 2.15, and its facade."""
 
 from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
 
-from tfa_optreg.hosts import private, stock
-from tfa_optreg.hosts.autograph import unconverted
-from tfa_optreg.hosts.checkpoints.as_one_object import Checkpointed
-from tfa_optreg.hosts.facade import request_for
-from tfa_optreg.hosts.keras2_common import Keras2LibraryHost
-from tfa_optreg.hosts.keras_host import (
+from tfa_optreg import backends, private
+from tfa_optreg.backends.tensorflow import variables
+from tfa_optreg.backends.tensorflow.backend import BACKEND, gradients_of
+from tfa_optreg.hosts import stock
+from tfa_optreg.hosts.base import (
     ApiOptimizer,
     GradientPairs,
+    KerasHost,
     Minimization,
     classes_in,
     decay_arguments,
 )
+from tfa_optreg.hosts.checkpoints import Checkpointed
+from tfa_optreg.hosts.facade import request_for
 from tfa_optreg.hosts.new_style import NewStyleFacade, NewStyleHost
-from tfa_optreg.hosts.runtimes import tensorflow_variables
-from tfa_optreg.hosts.runtimes.tensorflow_tape import gradients_of
-from tfa_optreg.interfaces.host import NewVariable, StepRequest
 from tfa_optreg.ops import Array
-from tfa_optreg.paths import path_of
-from tfa_optreg.protocols import Config, Gradient, Op, Variable, Varying
-from tfa_optreg.settings.settings import RATE
-from tfa_optreg.state.listing import Purpose, StateVariable
+from tfa_optreg.parts.paths import path_of
+from tfa_optreg.private import unconverted
+from tfa_optreg.protocols import Config, Gradient, Model, Op, Variable, Varying
 from tfa_optreg.step import options
-from tfa_optreg.steppers.base import Stepper
+from tfa_optreg.step.node import StepRequest
+from tfa_optreg.step.packing import as_identifier
+from tfa_optreg.step.settings import RATE
+from tfa_optreg.step.state import NewVariable, Purpose, StateVariable
+from tfa_optreg.step.stepper import Stepper
 
-_library = Keras2LibraryHost.library
+_library = backends.keras2_library()
 Base = _library.optimizers.Optimizer
 
 
@@ -49,6 +52,31 @@ class _NameEntry(str):
 
     def from_config(self, config: Config) -> ApiOptimizer:
         return self._stand_in.from_config(config)
+
+
+class Keras2LibraryHost(KerasHost):
+    """What this host shares with the legacy one, since they belong to one library."""
+
+    library = _library
+    backend = BACKEND
+    weights_keep_order = False
+
+    def stock_namespace(self, config: Config) -> ModuleType:
+        # Keras 2 marks the configs of its newer classes, and those of older files have no mark.
+        is_legacy = config.get("is_legacy_optimizer", True)
+        return self.library.optimizers.legacy if is_legacy else self.library.optimizers
+
+    def weights_of(self, model: Model) -> list[Variable]:
+        """A model lists its trainable weights first, so they are sorted by their layers."""
+        indices: dict[int, int] = {}
+        for index, layer in enumerate(self.layers(model)):
+            if layer.built:
+                indices |= {id(weight): index for weight in layer.weights}  # Inner layers win.
+        return sorted(model.weights, key=lambda weight: indices.get(id(weight), 0))
+
+    def rename(self, variable: tf.Variable, path: str) -> None:
+        for copy in getattr(variable, "values", [variable]):
+            copy._handle_name = f"{as_identifier(path)}:0"
 
 
 class Keras2Host(Keras2LibraryHost, NewStyleHost):
@@ -90,14 +118,14 @@ class Keras2Host(Keras2LibraryHost, NewStyleHost):
             raise TypeError(
                 "grad_loss cannot be passed through this class's compute_gradients. Scale the loss."
             )
-        return gradients_of(minimization)
+        return gradients_of(*minimization)
 
     def new_variable(self, wanted: NewVariable) -> Variable:
         path = f"{wanted.optimizer_name}/{wanted.name}"
         if wanted.owner is not None:
             path += f"/{path_of(wanted.owner)}"
         with tf.name_scope(""):
-            return tensorflow_variables.new_variable(path, wanted)
+            return variables.new_variable(path, wanted)
 
     def build_stock(self, optimizer: ApiOptimizer, variables: list[Variable]) -> None:
         with tf.init_scope():
@@ -164,7 +192,7 @@ class Keras2Facade(NewStyleFacade, Checkpointed, Base):  # type: ignore[misc, va
             with tf.init_scope():
                 self.build(request.variables)  # A subclass's own, which may add variables.
         with tf.name_scope(name or self.name):
-            self._take_step(request)
+            self._internals.stepper.step(request)
         return self.iterations
 
     @unconverted
@@ -203,7 +231,7 @@ class Keras2Facade(NewStyleFacade, Checkpointed, Base):  # type: ignore[misc, va
             var_list: The variables, or a function that gives them.
             tape: Needed if the loss is a tensor.
         """
-        return gradients_of(Minimization(loss, var_list, None, tape))
+        return gradients_of(loss, var_list, None, tape)
 
     def build(self, var_list: Iterable[Variable]) -> None:
         """Makes the state now, rather than at the first step.
@@ -211,7 +239,7 @@ class Keras2Facade(NewStyleFacade, Checkpointed, Base):  # type: ignore[misc, va
         Args:
             var_list: The variables to train.
         """
-        self._internals.loader.build(list(var_list))
+        self._internals.stepper.build(list(var_list))
 
     # What Keras's base class keeps as plain attributes, and here the stepper decides
 

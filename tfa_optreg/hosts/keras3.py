@@ -6,11 +6,9 @@ from typing import Any
 
 import keras
 
-from tfa_optreg import ops
-from tfa_optreg.hosts import private, serialization, stock
-from tfa_optreg.hosts.autograph import unconverted
-from tfa_optreg.hosts.facade import request_for
-from tfa_optreg.hosts.keras_host import (
+from tfa_optreg import backends, ops, private
+from tfa_optreg.hosts import serialization, stock
+from tfa_optreg.hosts.base import (
     ApiOptimizer,
     FileSection,
     GradientPairs,
@@ -18,39 +16,32 @@ from tfa_optreg.hosts.keras_host import (
     classes_in,
     decay_arguments,
 )
+from tfa_optreg.hosts.facade import request_for
 from tfa_optreg.hosts.new_style import NewStyleFacade, NewStyleHost
-from tfa_optreg.interfaces.host import NewVariable, StepRequest
-from tfa_optreg.interfaces.runtime import Runtime
 from tfa_optreg.ops import Array
-from tfa_optreg.paths import path_of
+from tfa_optreg.parts.paths import path_of
+from tfa_optreg.private import unconverted
 from tfa_optreg.protocols import Config, Gradient, Op, Variable
-from tfa_optreg.settings.settings import RATE
-from tfa_optreg.state.listing import Purpose, StateVariable
 from tfa_optreg.step import options
-from tfa_optreg.step.storage.packing import as_identifier
-from tfa_optreg.steppers.base import Stepper
+from tfa_optreg.step.node import StepRequest
+from tfa_optreg.step.packing import as_identifier
+from tfa_optreg.step.settings import RATE
+from tfa_optreg.step.state import NewVariable, Purpose, StateVariable
+from tfa_optreg.step.stepper import Stepper
 
 Base = keras.optimizers.Optimizer
 
 # Only the framework that Keras runs on may be imported.
-_runtime: Runtime
 _mixins: list[type] = []
 _outside_tracers: Callable[..., Any] = unconverted
 if keras.backend.backend() == "tensorflow":
-    from tfa_optreg.hosts.checkpoints.as_one_object import Checkpointed
-    from tfa_optreg.hosts.runtimes.tensorflow import TensorFlowRuntime
+    from tfa_optreg.hosts.checkpoints import Checkpointed
 
-    _runtime = TensorFlowRuntime()
     _mixins.append(Checkpointed)
 elif keras.backend.backend() == "torch":
-    from tfa_optreg.hosts.runtimes.torch import TorchRuntime, untraced
+    from tfa_optreg.backends.torch.backend import untraced
 
-    _runtime = TorchRuntime()
     _outside_tracers = untraced
-else:
-    from tfa_optreg.hosts.runtimes.jax import JaxRuntime
-
-    _runtime = JaxRuntime()
 
 _VARIABLES_TAKE_LAYOUT = "layout" in inspect.signature(Base.add_variable).parameters
 
@@ -60,7 +51,7 @@ class Keras3Host(NewStyleHost):
     description = "Keras 3"
     library = keras
     base = Base
-    runtime = _runtime
+    backend = backends.named(keras.backend.backend())
     options = options.ON_EVERY_HOST + options.FROM_KERAS3
     h5_module = "legacy.saving.legacy_h5_format"
     stock_needs = ("_var_key", "_trainable_variables_indices")
@@ -76,9 +67,9 @@ class Keras3Host(NewStyleHost):
         return optimizer.apply(gradients, variables, **decay_arguments(request.only_decayed))
 
     def gradients(self, optimizer: ApiOptimizer, minimization: Minimization) -> GradientPairs:
-        from tfa_optreg.hosts.runtimes.tensorflow_tape import gradients_of
+        from tfa_optreg.backends.tensorflow.backend import gradients_of
 
-        return gradients_of(minimization, optimizer.scale_loss)
+        return gradients_of(*minimization, optimizer.scale_loss)
 
     def saved_name(self, section: FileSection) -> str | None:
         if not isinstance(section, dict) and not hasattr(section, "attrs"):
@@ -87,7 +78,7 @@ class Keras3Host(NewStyleHost):
         return getattr(group, "attrs", {}).get("name")
 
     def sync(self, model: keras.Model | None) -> None:
-        if model is None or not self.runtime.needs_listed_state:
+        if model is None or not self.backend.has_stateless_steps:
             return
         is_inside_step = private.find(keras, private.IN_STATELESS_SCOPE)()
         if not is_inside_step:
@@ -118,7 +109,7 @@ class Keras3Host(NewStyleHost):
             variable._layout = sharding
         if not isinstance(initial, int | float):
             # The product is a new array, so the slot shares no memory with the weight.
-            variable.assign(self.runtime.backend().read(initial, dtype) * 1)
+            variable.assign(self.backend.read(initial, dtype) * 1)
         elif sharding is not None and not _VARIABLES_TAKE_LAYOUT:
             variable.assign(variable.value)  # An assignment spreads the value by the sharding.
         return variable
@@ -211,9 +202,11 @@ class Keras3Facade(NewStyleFacade, *_mixins, Base):  # type: ignore[misc, valid-
         if not variables:
             return
         if not self.built and type(self).build is not Keras3Facade.build:
-            with HOST.runtime.creating():
+            with HOST.backend.creating():
                 self.build(variables)  # A subclass's own, which may add variables.
-        self._take_step(StepRequest(list(grads), variables, only_decayed=decay_var_list))
+        self._internals.stepper.step(
+            StepRequest(list(grads), variables, only_decayed=decay_var_list)
+        )
 
     @unconverted
     def apply_gradients(
@@ -269,7 +262,7 @@ class Keras3Facade(NewStyleFacade, *_mixins, Base):  # type: ignore[misc, valid-
             variables: Those to train, in the order in which `apply` will get their gradients.
         """
         variables = list(variables)
-        self._internals.loader.build(variables)
+        self._internals.stepper.build(variables)
         self._internals.stepper.put_in_order(variables)
 
     def get_config(self) -> Config:

@@ -10,28 +10,26 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfa_optreg import hosts
-from tfa_optreg.hosts import private
-from tfa_optreg.hosts.autograph import unconverted
-from tfa_optreg.hosts.checkpoints.by_slot_name import CheckpointedBySlotName
-from tfa_optreg.hosts.facade import Facade, request_for
-from tfa_optreg.hosts.internals import Internals
-from tfa_optreg.hosts.keras2_common import Keras2LibraryHost
-from tfa_optreg.hosts.keras_host import (
+from tfa_optreg import backends, private
+from tfa_optreg.backends.tensorflow import variables
+from tfa_optreg.hosts.base import (
     ApiOptimizer,
     GradientPairs,
     Minimization,
     classes_in,
     decay_arguments,
 )
-from tfa_optreg.hosts.runtimes import tensorflow_variables
-from tfa_optreg.interfaces.host import NewVariable, StepRequest
+from tfa_optreg.hosts.checkpoints import CheckpointedBySlotName
+from tfa_optreg.hosts.facade import Facade, Internals, request_for
+from tfa_optreg.hosts.keras2 import Keras2LibraryHost
 from tfa_optreg.ops import Array
-from tfa_optreg.paths import path_of
+from tfa_optreg.parts.paths import path_of
+from tfa_optreg.private import unconverted
 from tfa_optreg.protocols import Config, Gradient, Op, Value, Variable
-from tfa_optreg.state.listing import Purpose, StateVariable
 from tfa_optreg.step import options
-from tfa_optreg.steppers.base import Stepper
+from tfa_optreg.step.node import StepRequest
+from tfa_optreg.step.state import NewVariable, Purpose, StateVariable
+from tfa_optreg.step.stepper import Stepper
 
 _library = Keras2LibraryHost.library
 Base = _library.optimizers.legacy.Optimizer
@@ -73,7 +71,7 @@ class LegacyHost(Keras2LibraryHost):
 
     def new_variable(self, wanted: NewVariable) -> Variable:
         path = wanted.name if wanted.owner is None else f"{path_of(wanted.owner)}/{wanted.name}"
-        variable = tensorflow_variables.new_variable(path, wanted)
+        variable = variables.new_variable(path, wanted)
         # So that Keras's own session initializes it.
         private.find(_library, "backend.track_variable")(variable)
         return variable
@@ -89,12 +87,12 @@ class LegacyHost(Keras2LibraryHost):
     def new_held_argument(self, optimizer_name: str, name: str, value: float) -> Variable:
         as_in_addons = re.sub(r"^beta(\d)", r"beta_\1", name)
         wanted = NewVariable(optimizer_name, as_in_addons, value, (), "float32")
-        with self.runtime.creating():
+        with self.backend.creating():
             return self.new_variable(wanted)
 
     def new_change(self, optimizer_name: str, argument: str) -> Variable:
-        if hosts.in_v1_graph():
-            return tensorflow_variables.GraphChange()
+        if backends.in_v1_graph():
+            return variables.GraphChange()
         return super().new_change(optimizer_name, argument)
 
     # Stock optimizers
@@ -181,7 +179,9 @@ class LegacyFacade(Facade, CheckpointedBySlotName, Base):  # type: ignore[misc, 
             self._create_all_weights([variable for _, variable in pairs])
             pairs, aggregates = self._through_hooks(pairs, experimental_aggregate_gradients)
             with tf.name_scope(name or self._name):
-                result = self._take_step(request_for(pairs, aggregates, decay_var_list))
+                result = self._internals.stepper.step(
+                    request_for(pairs, aggregates, decay_var_list)
+                )
         if tf.executing_eagerly():
             return self.iterations
         # LossScaleOptimizer needs every replica to return one and the same op.
@@ -232,13 +232,13 @@ class LegacyFacade(Facade, CheckpointedBySlotName, Base):  # type: ignore[misc, 
             self._refuse_other_graph()
             self._create_hypers()
         with self._distribution_strategy_scope():
-            self._internals.loader.build(list(var_list))
+            self._internals.stepper.build(list(var_list))
         self._restore_in_graph()
 
     def _refuse_other_graph(self) -> None:
         own_graph = getattr(self.iterations, "_graph_key", None)
         present_graph = getattr(tf.compat.v1.get_default_graph(), "_graph_key", None)
-        if own_graph != present_graph and hosts.in_v1_graph():
+        if own_graph != present_graph and backends.in_v1_graph():
             raise RuntimeError(
                 f"This {type(self).__name__} has its state in another graph. Make one for each."
             )
@@ -300,7 +300,7 @@ class LegacyFacade(Facade, CheckpointedBySlotName, Base):  # type: ignore[misc, 
 
 
 def _one_op(strategy: tf.distribute.Strategy, result: Op) -> Op:
-    if not hosts.in_v1_graph():
+    if not backends.in_v1_graph():
         return tf.no_op()
     return tf.group(strategy.experimental_local_results(result))
 

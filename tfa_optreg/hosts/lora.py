@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfa_optreg import ops
-from tfa_optreg.hosts.keras_host import FileSection, KerasHost
+from tfa_optreg.hosts.base import FileSection, KerasHost
 from tfa_optreg.ops import Array
-from tfa_optreg.paths import path_of
+from tfa_optreg.parts.paths import path_of
 from tfa_optreg.protocols import Model, Variable
-from tfa_optreg.state.fingerprint import fingerprint
+from tfa_optreg.step.state import fingerprint
 
 _16_BIT_TYPES = ("float16", "bfloat16")
 _16_BIT_ROUNDING = 2**-7
@@ -55,7 +55,7 @@ class _Adapter:
         return ops.dtype(self.base) in _16_BIT_TYPES or self.layer.compute_dtype in _16_BIT_TYPES
 
     def read(self, value: Array) -> np.ndarray:
-        array = self.host.runtime.numpy(value)
+        array = self.host.backend.numpy(value)
         return array if array.dtype == "float64" else array.astype("float32")
 
     def is_dead(self) -> bool:
@@ -105,7 +105,7 @@ def save(host: KerasHost, model: Model | None, section: FileSection) -> None:
         section[keys.first] = adapter.read(first)
         section[keys.second] = adapter.read(second)
         if adapter.is_merged_coarsely:
-            section[keys.base] = host.runtime.numpy(adapter.base)
+            section[keys.base] = host.backend.numpy(adapter.base)
 
 
 def restore(host: KerasHost, model: Model | None, section: FileSection) -> None:

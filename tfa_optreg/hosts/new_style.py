@@ -1,18 +1,32 @@
-"""What keras3 and keras2 have in common, as hosts and as facades."""
+"""What keras3 and keras2 have in common, as hosts and as facades, and their `.keras` files."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from tfa_optreg import hosts
-from tfa_optreg.hosts import keras_files
-from tfa_optreg.hosts.facade import Facade
-from tfa_optreg.hosts.internals import Internals, synced_stepper_of
-from tfa_optreg.hosts.keras_host import ApiOptimizer, FileSection, KerasHost
-from tfa_optreg.interfaces.host import NewVariable
+import numpy as np
+
+from tfa_optreg import backends, private
+from tfa_optreg.hosts import lora
+from tfa_optreg.hosts.base import ApiOptimizer, FileSection, KerasHost
+from tfa_optreg.hosts.facade import (
+    Facade,
+    Internals,
+    loaded_stepper_of,
+    loader_of,
+    recipe_of,
+    stepper_of,
+    synced_stepper_of,
+)
 from tfa_optreg.protocols import Variable
-from tfa_optreg.settings.settings import RATE
-from tfa_optreg.steppers import averages
-from tfa_optreg.steppers.base import Stepper
+from tfa_optreg.saving.manifest import FOREIGN, SavedArray, check_numeric, damaged
+from tfa_optreg.saving.positional import lists as positional_lists
+from tfa_optreg.step import averages
+from tfa_optreg.step.settings import RATE
+from tfa_optreg.step.state import NewVariable
+from tfa_optreg.step.stepper import Stepper
+
+# The key of the list's length. A section without it holds a list and nothing else.
+_LENGTH = "count"
 
 
 class NewStyleHost(KerasHost):
@@ -25,7 +39,7 @@ class NewStyleHost(KerasHost):
 
     def new_held_argument(self, optimizer_name: str, name: str, value: float) -> Variable:
         dtype = "float64" if self.library.backend.floatx() == "float64" else "float32"
-        with self.runtime.creating():
+        with self.backend.creating():
             return self.new_variable(NewVariable(optimizer_name, name, value, (), dtype))
 
     def tracked_variables(self, optimizer: ApiOptimizer) -> list[Variable]:
@@ -47,7 +61,7 @@ class NewStyleFacade(Facade):
     _host: ClassVar[NewStyleHost]
 
     def _refuse_v1_graph(self) -> None:
-        if hosts.in_v1_graph():
+        if backends.in_v1_graph():
             raise RuntimeError(
                 f"{self._host.name} optimizers do not work in a v1 graph or an Estimator. "
                 f"Use tfa_optreg.optimizers.legacy.{type(self).__name__}."
@@ -85,10 +99,10 @@ class NewStyleFacade(Facade):
 
         The next batch then begins a new cycle.
         """
-        stepper = synced_stepper_of(self)
-        stepper.check_can_finish_accumulation()
-        self._internals.loader.apply_waiting_load()
-        stepper.finish_accumulation()
+        synced_stepper_of(self).check_can_finish_accumulation()
+        loaded_stepper_of(self).finish_accumulation()
+
+    # Its part of a `.keras` or `.weights.h5` file, which has each array under its index
 
     def save_own_variables(self, store: FileSection) -> None:
         """Keras calls this to write the state.
@@ -96,9 +110,15 @@ class NewStyleFacade(Facade):
         Args:
             store: The optimizer's part of a `.keras` or `.weights.h5` file.
         """
-        keras_files.save(self._host, self._internals, store)
-        if self._internals.recipe is not None:
-            self._internals.recipe.save(store)
+        stepper = stepper_of(self)
+        length = 0
+        for array in loader_of(self).arrays():
+            store[str(length)] = array
+            length += 1
+        store[_LENGTH] = np.array(length)
+        lora.save(self._host, stepper.surroundings.model(), store)
+        if stepper.recipe is not None:
+            stepper.recipe.save(store)
 
     def load_own_variables(self, store: FileSection) -> None:
         """Keras calls this to read the state.
@@ -106,6 +126,43 @@ class NewStyleFacade(Facade):
         Args:
             store: The optimizer's part of a `.keras` or `.weights.h5` file.
         """
-        if self._internals.recipe is not None:
-            self._internals.recipe.before_load(store)  # It may give this optimizer other internals.
-        keras_files.load(self._host, self._internals, store)
+        recipe = recipe_of(self)
+        if recipe is not None:
+            recipe.before_load(store)  # It may give this optimizer another stepper and loader.
+        keys = set(store.keys())
+        if not keys:  # The model was never compiled.
+            return
+        # This raises if Keras's loader could not be patched. Our state would precede its weights.
+        private.find(self._host.library, private.LOAD_STATE)
+        stepper, loader = stepper_of(self), loader_of(self)
+        arrays = _arrays_in(store, keys)
+        saved_name = self._host.saved_name(store)
+        if _LENGTH not in keys and _is_of_stock_optimizer(self._host, saved_name, stepper.name):
+            arrays = positional_lists.as_ours(str(saved_name), stepper, arrays)
+            if not arrays:
+                loader.load(FOREIGN, with_weights=True)
+                return
+        saved = loader.read_list(arrays)
+        # The factors come first, because their values identify their slots.
+        lora.restore(self._host, stepper.surroundings.model(), store)
+        loader.load(saved, with_weights=True)
+
+
+def _arrays_in(section: FileSection, keys: set[str]) -> list[SavedArray]:
+    length = int(np.asarray(section[_LENGTH])) if _LENGTH in keys else len(keys)
+    wanted = [str(index) for index in range(length)]
+    missing = set(wanted) - keys
+    if missing:
+        raise damaged(f"the arrays {sorted(missing)} are missing")
+    return [_array_at(section, key) for key in wanted]
+
+
+def _array_at(section: FileSection, key: str) -> SavedArray:
+    check_numeric(section[key])
+    return SavedArray(np.shape(section[key]), lambda: np.asarray(section[key]))
+
+
+def _is_of_stock_optimizer(host: KerasHost, saved_name: str | None, own_name: str) -> bool:
+    if saved_name is None:
+        return False
+    return positional_lists.is_of_stock_optimizer(saved_name, own_name, host.stock_classes())

@@ -1,7 +1,7 @@
 """Every change that the package makes to Keras's own code, each where Keras has no hook.
 
-None is made before one of our optimizers or an `AveragedEvaluation` exists. For a model without
-those, each patch only calls the original.
+That of `compile` is made when Keras is imported, and all others wait until one of our optimizers or
+an `AveragedEvaluation` exists. No patch changes what a model without those does.
 """
 
 import contextlib
@@ -13,19 +13,20 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
-from tfa_optreg import hosts
-from tfa_optreg.hosts import callers, holders, hooks, lora, private, problems
+import wrapt
+
+from tfa_optreg import hosts, private
+from tfa_optreg.hosts import holders, hooks, lora
+from tfa_optreg.hosts.base import ApiOptimizer, FileSection, KerasHost
+from tfa_optreg.hosts.facade import Ours, is_ours, loader_of, stepper_of
 from tfa_optreg.hosts.holders import optimizers_in, ours
-from tfa_optreg.hosts.internals import Ours, is_ours, loader_of, stepper_of
-from tfa_optreg.hosts.keras_host import ApiOptimizer, FileSection, KerasHost
 from tfa_optreg.hosts.new_style import NewStyleHost
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Model, Variable
-from tfa_optreg.settings.treatments import suits_xla
-from tfa_optreg.step.backends.base import Scope
-from tfa_optreg.steppers import models
+from tfa_optreg.protocols import Model, Scope, Variable
+from tfa_optreg.step import surroundings
+from tfa_optreg.step.param import suits_xla
 
 Original = Callable[..., Any]
 
@@ -34,6 +35,13 @@ _lock = threading.RLock()
 # While a thread loads a file, `postponed` lists the loads of our optimizers that are still to come.
 _loading = threading.local()
 
+# While Keras 3 compiles a model from a config in a thread, `is_from_config` is True.
+_compiling = threading.local()
+
+# The index of `jit_compile` among the arguments of `compile`, in either Keras.
+_JIT_COMPILE_POSITION = 7
+
+_patched_libraries: set[ModuleType] = set()
 _listeners: list[Callable[[Model], None]] = []
 _replacements: weakref.WeakSet[Original] = weakref.WeakSet()
 
@@ -51,7 +59,11 @@ def _once(patch: Callable[..., None]) -> Callable[..., None]:
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Replaces a function, in the class that defines it, by `around(original, *arguments)`."""
+    """Replaces a function, in the class that defines it, by `around(original, *arguments)`.
+
+    A wrapper of `wrapt` would not do. With it, `model.predict` could not be pickled or copied, and
+    AutoGraph would not convert the `train_step` behind it.
+    """
     owner = next((cls for cls in getattr(owner, "__mro__", ()) if name in vars(cls)), owner)
     original = getattr(owner, name)
 
@@ -62,6 +74,21 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
+def start() -> None:
+    """Patches `compile` in each Keras, once something else has imported that.
+
+    This cannot wait. In `model.compile("Novograd")`, the first optimizer is made inside the call.
+    """
+    for name in ("keras", "tf_keras"):
+        wrapt.register_post_import_hook(_after_import, name)
+
+
+def _after_import(library: ModuleType) -> None:
+    # Nothing may break another's import. `install` tries again, and then raises.
+    with contextlib.suppress(Exception):
+        _patch_compile(library)
+
+
 def install(host: KerasHost) -> None:
     """Makes the patches that any of our optimizers needs, if that has not been done."""
     _install(hosts.of_library(host.library))
@@ -69,8 +96,10 @@ def install(host: KerasHost) -> None:
 
 @_once
 def _install(host: NewStyleHost) -> None:
+    _patch_compile(host.library)
+    _patched_libraries.add(host.library)
     _watch_attributes(host)
-    with contextlib.suppress(problems.MissingName):  # A load will raise it again.
+    with contextlib.suppress(private.MissingName):  # A load will raise it again.
         module = private.module_of(host.library, private.LOAD_STATE)
         _wrap(module, "_load_state", functools.partial(_load_ours_last, host))
     if hosts.is_keras3(host.library):
@@ -78,19 +107,47 @@ def _install(host: NewStyleHost) -> None:
     for patch in (_patch_h5, _patch_wrappers):
         try:
             patch(host)
-        except problems.MissingName as problem:
-            problems.report(problem)
+        except private.MissingName as problem:
+            private.report(problem)
 
 
 # Learning the model
 
 
-def _watch_attributes(host: KerasHost) -> None:
-    """Notices when a model is given one of our optimizers.
+@_once
+def _patch_compile(library: ModuleType) -> None:
+    wrap_model_in_graphs_too(library, "compile", functools.partial(_compile, library))
+    if hosts.is_keras3(library):
+        _wrap(library.Model, "compile_from_config", _compile_from_config)
 
-    A patch of `compile` would miss `model.compile(Adam())`, where Python finds that method before
-    the first optimizer exists.
-    """
+
+def _compile(library: ModuleType, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """Tells our optimizers what their model has been compiled with."""
+    result = original(*args, **kwargs)
+    if library not in _patched_libraries:
+        return result
+    model, *arguments = args
+    if not ours(optimizers_in(getattr(model, "optimizer", None))):
+        return result
+    is_by_position = len(arguments) > _JIT_COMPILE_POSITION
+    jit_compile = arguments[_JIT_COMPILE_POSITION] if is_by_position else kwargs.get("jit_compile")
+    refuses_xla = jit_compile is False and not getattr(_compiling, "is_from_config", False)
+    holders.attach_as_compiled(hosts.of_library(library), model, refuses_xla)
+    return result
+
+
+def _compile_from_config(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """In a config of Keras 3, `jit_compile=False` may be Keras's own choice."""
+    was_from_config = getattr(_compiling, "is_from_config", False)
+    _compiling.is_from_config = True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _compiling.is_from_config = was_from_config
+
+
+def _watch_attributes(host: KerasHost) -> None:
+    """Notices when a model is given one of our optimizers, as a GAN is in attributes of its own."""
     model_class = host.library.Model
     original = vars(model_class).get("__setattr__")
 
@@ -100,32 +157,18 @@ def _watch_attributes(host: KerasHost) -> None:
         else:
             original(model, name, value)
         if name == "optimizer" or is_ours(value):
-            _introduce(host, model, name, ours(optimizers_in(value)))
+            _introduce(model, ours(optimizers_in(value)))
             for listener in _listeners:
                 listener(model)
 
     model_class.__setattr__ = __setattr__
 
 
-def _introduce(host: KerasHost, model: Model, attribute: str, optimizers: list[Ours]) -> None:
-    """Tells optimizers which model holds them, and what it is being compiled with."""
-    if not optimizers:
-        return
-    call = callers.running("compile", host.library.Model) if attribute == "optimizer" else None
-    if call is not None and call["self"] is model:
-        refuses_xla = call.get("jit_compile") is False and not _is_keras3_loading(host)
-        holders.attach_as_compiled(host, model, refuses_xla)
-        return
+def _introduce(model: Model, optimizers: list[Ours]) -> None:
+    """Only `compile` and `fit` take an optimizer away from a model that it already knows."""
     for stepper in map(stepper_of, optimizers):
         if stepper.surroundings.model() is None:
-            models.attach(stepper, model)
-
-
-def _is_keras3_loading(host: KerasHost) -> bool:
-    """Keras 3 compiles a loaded model with a `jit_compile=False` that may be its own choice."""
-    if not hosts.is_keras3(host.library):
-        return False
-    return callers.running("compile_from_config", host.library.Model) is not None
+            surroundings.attach_model(stepper, model)
 
 
 def _patch_automatic_xla(host: KerasHost) -> None:
@@ -233,7 +276,7 @@ def _save_h5(host: NewStyleHost, original: Original, file: Any, optimizer: ApiOp
         return
     save_attributes = private.find(host.library, f"{host.h5_module}.save_attributes_to_hdf5_group")
     of_loss_scaler = [] if inner is optimizer else _own_state(host, optimizer)
-    arrays = itertools.chain(map(host.runtime.numpy, of_loss_scaler), loader_of(inner).arrays())
+    arrays = itertools.chain(map(host.backend.numpy, of_loss_scaler), loader_of(inner).arrays())
     group = file.create_group("optimizer_weights")
     names = []
     for index, array in enumerate(arrays):
@@ -278,31 +321,19 @@ def _own_state(host: NewStyleHost, loss_scaler: ApiOptimizer) -> list[Variable]:
 # What Keras tells no optimizer of
 
 
-class CallbackList(Protocol):
-    """Keras's holder of the callbacks of one `fit`."""
-
-    model: Model
-    callbacks: list[Any]
-    params: dict[str, Any] | None
+@_once
+def wrap_model(library: ModuleType, method: str, around: Callable[..., Any]) -> None:
+    """Has every model call `around(original, model, ...)` for one of Keras's own methods."""
+    _wrap(library.Model, method, around)
 
 
 @_once
-def surround_callbacks(
-    library: ModuleType, event: str, scope: Callable[[CallbackList], Scope]
-) -> None:
-    """Runs the callbacks of every `fit`, for an event such as "on_train_end", inside a scope."""
-    _surround(library.callbacks.CallbackList, event, scope)
-
-
-@_once
-def surround_epoch_begin(library: ModuleType, scope: Callable[[CallbackList, int], Scope]) -> None:
-    """As `surround_callbacks`, for a scope that needs the epoch's index."""
-
-    def around(original: Original, callbacks: CallbackList, epoch: int, logs: Any = None) -> Any:
-        with scope(callbacks, epoch):
-            return original(callbacks, epoch, logs)
-
-    _wrap(library.callbacks.CallbackList, "on_epoch_begin", around)
+def wrap_model_in_graphs_too(library: ModuleType, method: str, around: Callable[..., Any]) -> None:
+    """The same for a method that Keras 2 overrides in the class that models have in a v1 graph."""
+    _wrap(library.Model, method, around)
+    for cls in library.Model.__subclasses__():
+        if cls.__module__.endswith(".training_v1"):
+            _wrap(cls, method, around)
 
 
 @_once
@@ -329,16 +360,10 @@ def surround_checkpoint(library: ModuleType, scope: Callable[[object], Scope]) -
     """Makes every ModelCheckpoint save inside `scope(callback)`."""
     try:
         hooks.require_model_saving_hook(library)
-    except problems.MissingName as problem:
-        problems.report(problem)
+    except private.MissingName as problem:
+        private.report(problem)
     else:
         _surround(library.callbacks.ModelCheckpoint, "_save_model", scope)
-
-
-@_once
-def replace_train_step(library: ModuleType, around: Callable[..., Any]) -> None:
-    """Has every model call `around(original, model, ...)` for Keras's own `train_step`."""
-    _wrap(library.Model, "train_step", around)
 
 
 @_once

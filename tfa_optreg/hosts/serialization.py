@@ -1,15 +1,13 @@
-"""Arguments to and from a config. Reading one finds classes by their names, and imports nothing."""
+"""Writes arguments as a config holds them. `registry/configs.py` reads them again."""
 
-import contextlib
 import warnings
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any, TypeAlias
 
 from tfa_optreg import hosts
-from tfa_optreg.interfaces.host import Host
+from tfa_optreg.hosts.base import Host
 from tfa_optreg.protocols import Config, Value, Varying, is_function, is_schedule, takes_step
-from tfa_optreg.settings.live import as_typed
+from tfa_optreg.step.arguments import as_typed
 
 # Keras 3's `.h5` loader drops the key `jit_compile`, so a flag stands in for each of these values.
 _FLAG_FOR_JIT_COMPILE: dict[Value, str] = {False: "without_xla", "native": "with_native_loops"}
@@ -29,9 +27,6 @@ class StandIn:
         raise NotImplementedError
 
 
-# Writing
-
-
 def encode_all(host: Host, arguments: Config) -> Config:
     return {name: encode(host, name, value) for name, value in arguments.items()}
 
@@ -49,14 +44,9 @@ def encode(host: Host, name: str, value: Value) -> Value:
     if isinstance(value, float):
         return float(value)  # It may be of a subclass.
     if hasattr(value, "dtype"):
-        number = host.runtime.numpy(value)
+        number = host.backend.numpy(value)
         return as_typed(number) if number.dtype == "float32" else number.item()
     return value
-
-
-def with_jit_compile_flag(config: Config) -> Config:
-    flag = _FLAG_FOR_JIT_COMPILE.get(config.get("jit_compile"))
-    return config if flag is None else config | {flag: True}
 
 
 def _present_value(name: str, function: Varying) -> Value:
@@ -68,13 +58,9 @@ def _present_value(name: str, function: Varying) -> Value:
     return function()
 
 
-# Reading
-
-
-def decode_all(host: Host, config: Config, custom_objects: CustomObjects = None) -> Config:
-    """A config as a constructor's arguments."""
-    config = with_jit_compile(config)
-    return {name: decode(host, name, value, custom_objects) for name, value in config.items()}
+def with_jit_compile_flag(config: Config) -> Config:
+    flag = _FLAG_FOR_JIT_COMPILE.get(config.get("jit_compile"))
+    return config if flag is None else config | {flag: True}
 
 
 def with_jit_compile(config: Mapping[str, Value]) -> Config:
@@ -86,55 +72,3 @@ def with_jit_compile(config: Mapping[str, Value]) -> Config:
         if arguments.pop(flag, False):
             arguments["jit_compile"] = value
     return arguments
-
-
-def knowing(host: Host, custom_objects: CustomObjects) -> contextlib.AbstractContextManager[object]:
-    """A scope in which configs may name these classes."""
-    # In Keras 3 an empty scope would replace the one in which `load_model` has its custom objects.
-    if not custom_objects:
-        return contextlib.nullcontext()
-    scope: contextlib.AbstractContextManager[object]
-    scope = hosts.keras(host.name).library.utils.custom_object_scope(custom_objects)
-    return scope
-
-
-def decode(host: Host, name: str, value: Value, custom_objects: CustomObjects = None) -> Value:
-    """One argument, with the schedules and optimizers that it describes made."""
-    if name in ("lr_multipliers", "overrides") and isinstance(value, list):
-        return [decode(host, name, part, custom_objects) for part in value]
-    if name == "overrides" and isinstance(value, dict):
-        return decode_all(host, value, custom_objects)
-    if not isinstance(value, dict) or "class_name" not in value:
-        return value
-    keras_host = hosts.keras(host.name)
-    library = keras_host.library
-    if name == "optimizer":
-        namespace = keras_host.stock_namespace(value.get("config", {}))
-        bases = tuple(each.base for each in hosts.imported_keras() if each.library is library)
-    else:
-        namespace = library.optimizers.schedules
-        bases = (namespace.LearningRateSchedule,)
-    with knowing(host, custom_objects):
-        cls = _class_of(value, library, namespace, bases)
-        return cls.from_config(dict(value.get("config", {})))
-
-
-def _class_of(
-    saved: Config, library: ModuleType, stock_namespace: ModuleType, bases: tuple[type, ...]
-) -> Any:
-    """The class that a config names, if it is registered or stock, and has one of these bases."""
-    name = str(saved["class_name"])
-    registered_name = saved.get("registered_name")
-    candidates = [
-        library.utils.get_registered_object(str(registered_name)),
-        getattr(stock_namespace, name, None),
-        library.utils.get_registered_object(name),
-    ]
-    for cls in candidates:
-        if isinstance(cls, type) and issubclass(cls, (*bases, StandIn)):
-            return cls
-    raise ValueError(
-        f"The config names the class {registered_name or name!r}, which is no known optimizer or "
-        "schedule. Register it with keras.utils.register_keras_serializable, or pass it in "
-        "custom_objects."
-    )

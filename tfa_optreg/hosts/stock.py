@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
-from tfa_optreg.hosts import private
-from tfa_optreg.hosts.keras_host import ApiOptimizer, KerasHost
+from tfa_optreg import private
+from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
 from tfa_optreg.protocols import Config, Variable, Varying
-from tfa_optreg.state.listing import Purpose, StateVariable
+from tfa_optreg.step.node import Node
 from tfa_optreg.step.options import CLIPPING
-from tfa_optreg.steppers.node import Node
+from tfa_optreg.step.state import Purpose, StateVariable
 
 _EMA_LIST = "_model_variables_moving_average"
 
@@ -20,7 +20,7 @@ class StockNode(Node):
         self.kind = f"Keras's {type(optimizer).__name__}"
         self.name = getattr(optimizer, "name", None) or optimizer._name
         self.host = host
-        self.runtime = host.runtime
+        self.backend = host.backend
         accumulates = bool(getattr(optimizer, "gradient_accumulation_steps", None))
         self.counts_every_call = host.is_stock(type(optimizer)) and not accumulates
         self._optimizer = optimizer
@@ -31,7 +31,7 @@ class StockNode(Node):
         return self._optimizer.iterations
 
     def build(self, variables: Sequence[Variable]) -> None:
-        self._variables |= {self.runtime.key(variable): variable for variable in variables}
+        self._variables |= {self.backend.key(variable): variable for variable in variables}
         self.host.build_stock(self._optimizer, list(variables))
 
     def state_variables(self) -> list[StateVariable]:
@@ -51,7 +51,7 @@ class StockNode(Node):
         initial = {(each.name, id(each.owner)): each.variable for each in fresh.state_variables()}
         for listed in state_variables:
             if listed.purpose in (Purpose.COUNT, Purpose.SLOT):
-                self.runtime.fill(listed.variable, initial.get((listed.name, id(listed.owner)), 0))
+                self.backend.fill(listed.variable, initial.get((listed.name, id(listed.owner)), 0))
 
     def finish_accumulation(self) -> None:
         """It has no cycle, since `check_can_finish_accumulation` has passed."""
@@ -95,12 +95,12 @@ class StockNode(Node):
         return [listed for listed in self.state_variables() if listed.name == _EMA_LIST]
 
     def assign_averages(self, variables: Sequence[Variable]) -> None:
-        if not self.has_averages() or not self.runtime.numpy(self.iterations):
+        if not self.has_averages() or not self.backend.numpy(self.iterations):
             return
         private.require(self.host.library, self._optimizer, _EMA_LIST)
         for listed in self._state_for(variables):
             if listed.name == _EMA_LIST and listed.owner is not None:
-                self.runtime.fill(listed.owner, listed.variable)
+                self.backend.fill(listed.owner, listed.variable)
 
     def finalize(self, variables: Sequence[Variable]) -> None:
         if self.has_averages():  # Keras 3's own method would need the frozen variables too.

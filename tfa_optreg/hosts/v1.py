@@ -5,21 +5,21 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from tfa_optreg import hosts
-from tfa_optreg.hosts.autograph import unconverted
-from tfa_optreg.hosts.checkpoints.by_slot_name import CheckpointedBySlotName
-from tfa_optreg.hosts.facade import Facade, request_for
-from tfa_optreg.hosts.internals import Internals
-from tfa_optreg.hosts.runtimes import tensorflow_variables
-from tfa_optreg.hosts.runtimes.tensorflow import TensorFlowRuntime
-from tfa_optreg.hosts.runtimes.tensorflow_variables import is_reference
-from tfa_optreg.interfaces.host import Host, NewVariable, StepRequest
+from tfa_optreg import backends
+from tfa_optreg.backends.tensorflow import variables
+from tfa_optreg.backends.tensorflow.backend import BACKEND
+from tfa_optreg.backends.tensorflow.variables import is_reference
+from tfa_optreg.hosts.base import Host
+from tfa_optreg.hosts.checkpoints import CheckpointedBySlotName
+from tfa_optreg.hosts.facade import Facade, Internals, request_for
 from tfa_optreg.ops import Array
-from tfa_optreg.paths import path_of
+from tfa_optreg.parts.paths import path_of
+from tfa_optreg.private import unconverted
 from tfa_optreg.protocols import Config, Gradient, Op, Variable
 from tfa_optreg.step import options
-from tfa_optreg.steppers.base import Stepper
-from tfa_optreg.steppers.rule import RuleStepper
+from tfa_optreg.step.node import StepRequest
+from tfa_optreg.step.state import NewVariable
+from tfa_optreg.step.stepper import RuleStepper, Stepper
 
 _train = tf.compat.v1.train
 Base = _train.Optimizer
@@ -29,7 +29,7 @@ class V1Host(Host):
     name = "v1"
     description = "tf.compat.v1.train"
     base = Base
-    runtime = TensorFlowRuntime()
+    backend = BACKEND
     options = options.ON_EVERY_HOST
     count_name = "iterations"
 
@@ -50,13 +50,13 @@ class V1Host(Host):
         path = f"{wanted.optimizer_name}/{wanted.name}"
         if wanted.owner is not None:
             path = f"{path_of(wanted.owner)}/{path}"
-        top_scope = tf.compat.v1.name_scope(None) if hosts.in_v1_graph() else tf.name_scope("")
+        top_scope = tf.compat.v1.name_scope(None) if backends.in_v1_graph() else tf.name_scope("")
         with top_scope:
-            return tensorflow_variables.new_variable(path, wanted)
+            return variables.new_variable(path, wanted)
 
     def new_change(self, optimizer_name: str, argument: str) -> Variable:
-        if hosts.in_v1_graph():
-            return tensorflow_variables.GraphChange()
+        if backends.in_v1_graph():
+            return variables.GraphChange()
         return super().new_change(optimizer_name, argument)
 
     def rename(self, variable: Variable, path: str) -> None:
@@ -69,7 +69,7 @@ HOST = V1Host()
 
 def _present_graph() -> tf.Graph | None:
     with tf.init_scope():
-        return tf.compat.v1.get_default_graph() if hosts.in_v1_graph() else None
+        return tf.compat.v1.get_default_graph() if backends.in_v1_graph() else None
 
 
 @dataclasses.dataclass
@@ -130,7 +130,7 @@ class V1Facade(Facade, CheckpointedBySlotName, Base):  # type: ignore[misc, vali
             self._create_all_weights(request.variables)
             result = self._take_step_through_stand_ins(request)
             if global_step is not None:
-                with HOST.runtime.after(result):
+                with HOST.backend.following(result):
                     result = _add_one(global_step)
             if tf.executing_eagerly():
                 return None
@@ -142,31 +142,31 @@ class V1Facade(Facade, CheckpointedBySlotName, Base):  # type: ignore[misc, vali
         """The step runs in a function, which cannot write to a reference variable."""
         references: list[tf.Variable] = list(filter(is_reference, request.variables))
         if not references:
-            return self._take_step(request)
+            return self._internals.stepper.step(request)
         pairs = [(reference, self._stand_in_for(reference)) for reference in references]
         # A true copy, because a reference variable overwrites a buffer that others still read.
         copied_in = [stand_in.assign(tf.raw_ops.DeepCopy(x=each)) for each, stand_in in pairs]
         with tf.control_dependencies(copied_in):
-            result = self._take_step(request)
+            result = self._internals.stepper.step(request)
         with tf.control_dependencies([result]):
             return tf.group([each.assign(stand_in.read_value()) for each, stand_in in pairs])
 
     def _stand_in_for(self, reference: tf.Variable) -> tf.Variable:
         stand_ins = self._per_graph.stand_ins
         if id(reference) not in stand_ins:
-            with HOST.runtime.creating(beside=reference):
+            with HOST.backend.creating(beside=reference):
                 stand_ins[id(reference)] = tf.compat.v1.Variable(
                     reference.initial_value, trainable=False, collections=[], use_resource=True
                 )
-        tensorflow_variables.step_in_place_of(reference, stand_ins[id(reference)])
+        variables.step_in_place_of(reference, stand_ins[id(reference)])
         return stand_ins[id(reference)]
 
     def _create_all_weights(self, var_list: Iterable[Variable]) -> None:
         variables = list(var_list)
         if variables:
-            with HOST.runtime.creating(beside=variables[0]):
+            with HOST.backend.creating(beside=variables[0]):
                 self._internals.stepper.build_scalars()
-        self._internals.loader.build(variables)
+        self._internals.stepper.build(variables)
         self._restore_in_graph()
 
     # State
@@ -206,9 +206,9 @@ def _without_state(stepper: Stepper) -> Stepper:
 def _add_one(global_step: tf.Variable) -> Op:
     if is_reference(global_step):
         return global_step.assign_add(1)
-    views = HOST.runtime.replica_views([global_step])
+    views = HOST.backend.replica_views([global_step])
     copies: list[tf.Variable] = [view.copy_of(global_step) for view in views]
-    return HOST.runtime.joined([copy.assign_add(1, read_value=False) for copy in copies])
+    return HOST.backend.joined([copy.assign_add(1, read_value=False) for copy in copies])
 
 
 HOST.facade = V1Facade

@@ -8,7 +8,7 @@ from types import ModuleType as _ModuleType
 from typing import Any as _Any
 
 from tfa_optreg import hosts as _hosts
-from tfa_optreg.addons import modules as _modules
+from tfa_optreg.hosts.addons import modules as _modules
 from tfa_optreg.optimizers import utils as utils
 from tfa_optreg.training.averages import averaged_weights as averaged_weights
 

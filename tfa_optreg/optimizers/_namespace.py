@@ -4,11 +4,9 @@ import functools
 from typing import Any
 
 from tfa_optreg import hosts, rules
-from tfa_optreg.addons import decoupled_decay
-from tfa_optreg.hosts.keras_host import KerasHost
-from tfa_optreg.registry import names
+from tfa_optreg.hosts.base import KerasHost
+from tfa_optreg.registry import decoupled_decay, names
 from tfa_optreg.registry.classes import module_name, optimizer_class
-from tfa_optreg.registry.rule_entry import RuleEntry
 from tfa_optreg.registry.schedules import SCHEDULES, schedule_class
 
 _HELPERS = (
@@ -39,6 +37,6 @@ def _members(host_name: str) -> dict[str, Any]:
 
 def _class_of_users_rule(host: str, name: str) -> type:
     for entry in names.table.values():
-        if isinstance(entry, RuleEntry) and name in (entry.name, entry.registered.__name__):
-            return entry.own_constructor(host)
+        if entry.is_rule and name in (entry.name, entry.registered.__name__):
+            return optimizer_class(entry.registered, host)
     raise AttributeError(f"module {module_name(host)!r} has no attribute {name!r}")

@@ -6,10 +6,10 @@ from tf_keras.optimizers.legacy import Optimizer as _Base
 from tf_keras.optimizers.schedules import LearningRateSchedule as _Schedule
 from typing_extensions import Unpack
 
-from tfa_optreg.addons.decoupled_decay import (
+from tfa_optreg.registry.decoupled_decay import (
     DecoupledWeightDecayExtension as DecoupledWeightDecayExtension,
 )
-from tfa_optreg.addons.decoupled_decay import (
+from tfa_optreg.registry.decoupled_decay import (
     extend_with_decoupled_weight_decay as extend_with_decoupled_weight_decay,
 )
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from tfa_optreg import checks as _checks
-from tfa_optreg import paths as _paths
-from tfa_optreg import selectors as _selectors
+from tfa_optreg.parts import paths as _paths
+from tfa_optreg.parts import selectors as _selectors
 from tfa_optreg.protocols import Model, Variable
-from tfa_optreg.training import batch_norm as _batch_norm
+from tfa_optreg.training import averages as _averages
 
 __all__ = ["fit_bn", "get_variable_name", "is_variable_matched_by_regexes"]
 
@@ -23,7 +23,7 @@ def fit_bn(model: Model, *fit_args: Any, **fit_kwargs: Any) -> None:
         *fit_args: The data, as for `fit`.
         **fit_kwargs: Further arguments of `fit`, such as `batch_size`.
     """
-    _batch_norm.refit(model, fit_args, fit_kwargs)
+    _averages.refit_batch_norm(model, fit_args, fit_kwargs)
 
 
 def get_variable_name(variable: Variable) -> str:

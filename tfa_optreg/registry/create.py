@@ -4,16 +4,15 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tfa_optreg import fields, hosts
+from tfa_optreg import backends, hosts
 from tfa_optreg.checks import Rate, clean, plain
-from tfa_optreg.hosts.keras_host import ApiOptimizer
+from tfa_optreg.hosts.base import ApiOptimizer
 from tfa_optreg.protocols import Config, Value, Varying
-from tfa_optreg.registry import by_name, calling, names
+from tfa_optreg.registry import calling, config_files, configs, names
 from tfa_optreg.registry.classes import optimizer_class
-from tfa_optreg.registry.configs import files, lookup
-from tfa_optreg.registry.configs.reader import Reader
+from tfa_optreg.rules import fields
 from tfa_optreg.rules.base import Rule
-from tfa_optreg.settings.settings import RATE
+from tfa_optreg.step.settings import RATE
 
 # What `get_optimizer_instance_v2` has given, by id.
 _resolved: weakref.WeakValueDictionary[int, ApiOptimizer] = weakref.WeakValueDictionary()
@@ -21,7 +20,7 @@ _resolved: weakref.WeakValueDictionary[int, ApiOptimizer] = weakref.WeakValueDic
 
 def tf_keras_host() -> str:
     """The host of `tf.keras`'s optimizers here, which inside a v1 graph are legacy ones."""
-    return "legacy" if hosts.in_v1_graph() else hosts.default()
+    return "legacy" if backends.in_v1_graph() else hosts.default()
 
 
 def create_optimizer(
@@ -51,25 +50,25 @@ def create_optimizer(
         arguments[RATE] = clean(RATE, learning_rate, Rate)
     required = None if host is None else hosts.clean_name(host)
     host = required or calling.asking_host.get() or tf_keras_host()
-    if files.is_path(identifier):
-        identifier = files.read(identifier)
+    if config_files.is_path(identifier):
+        identifier = config_files.read(identifier)
     if isinstance(identifier, Mapping):
-        files.check_limits(identifier)
+        config_files.check_limits(identifier)
         identifier = plain(identifier)
     arguments = plain(arguments)
     if isinstance(identifier, str) and _is_name_of_wrapper(identifier, host):
         identifier = {"name": identifier}
     if isinstance(identifier, str):
-        return by_name.make(identifier, host, hparams, arguments)
+        return names.make(identifier, host, hparams, arguments)
     optimizer = _from_object(identifier, host, hparams, arguments)
     return calling.of_host(optimizer, [host] if required else [host, *hosts.NAMES])
 
 
 def _is_name_of_wrapper(name: str, host: str) -> bool:
-    """Wrappers and groups are not in the registry, because a rate alone does not make one."""
+    """Wrappers and groups are not in the table, because a rate alone does not make one."""
     if host == "v1" or names.is_known(name):
         return False
-    return bool(lookup.outside_registry(name, hosts.keras(host)))
+    return bool(configs.classes_outside_table(name, hosts.keras(host)))
 
 
 def _from_object(identifier: Any, host: str, hparams: Value, arguments: Config) -> object:
@@ -79,7 +78,7 @@ def _from_object(identifier: Any, host: str, hparams: Value, arguments: Config) 
     if isinstance(identifier, type) and issubclass(identifier, Rule):
         identifier = optimizer_class(identifier, host)
     if isinstance(identifier, Mapping):
-        return Reader(host).optimizer(identifier, arguments, hparams)
+        return configs.read_optimizer(dict(identifier), host, arguments, hparams)
     if isinstance(identifier, type) and hosts.of_class(identifier):
         return calling.construct(identifier, hparams, arguments)
     if calling.is_factory(identifier) and not calling.needs_no_arguments(identifier):
@@ -99,7 +98,7 @@ def get_optimizer_instance(opt: Any, learning_rate: Varying = None) -> ApiOptimi
         opt: A name, an optimizer, or a callable without arguments that gives one.
         learning_rate: Needed with a name, and not used otherwise.
     """
-    if isinstance(opt, str) and learning_rate is None and by_name.takes_rate(opt, "v1"):
+    if isinstance(opt, str) and learning_rate is None and names.takes_rate(opt, "v1"):
         raise ValueError("learning_rate must be specified when opt is string.")
     return _resolve(opt, learning_rate, ["v1"])
 
@@ -126,5 +125,5 @@ def _resolve(opt: Any, learning_rate: Varying, allowed_hosts: Sequence[str]) -> 
     if not isinstance(opt, str):
         return calling.of_host(opt() if callable(opt) else opt, allowed_hosts)
     host = allowed_hosts[0]
-    rate = learning_rate if by_name.takes_rate(opt, host) else None
+    rate = learning_rate if names.takes_rate(opt, host) else None
     return create_optimizer(opt, rate, host=host)

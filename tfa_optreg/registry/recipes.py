@@ -3,19 +3,18 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-from tfa_optreg import hosts
+from tfa_optreg import backends, hosts
 from tfa_optreg.checks import Period, Positive, clean
-from tfa_optreg.hosts.internals import loader_of, stepper_of
-from tfa_optreg.hosts.keras_host import ApiOptimizer
+from tfa_optreg.hosts.base import ApiOptimizer
+from tfa_optreg.hosts.facade import loader_of, stepper_of
+from tfa_optreg.parts.selectors import Selection, Selectors
 from tfa_optreg.protocols import Config, Model, Value, Variable
 from tfa_optreg.registry.create import create_optimizer
 from tfa_optreg.registry.schedules import schedule_class
 from tfa_optreg.rules.rates import WarmupStableDecay
-from tfa_optreg.selectors import Selection, Selectors
-from tfa_optreg.settings.overrides import MULTIPLIER, Override, arguments_at
-from tfa_optreg.settings.settings import RATE
-from tfa_optreg.steppers import editing, models
-from tfa_optreg.steppers.base import Stepper
+from tfa_optreg.step import editing, surroundings
+from tfa_optreg.step.settings import MULTIPLIER, RATE, Override, overridden_at
+from tfa_optreg.step.stepper import Stepper
 from tfa_optreg.training.recipes import VERSIONS
 from tfa_optreg.training.recipes.choices import Part
 from tfa_optreg.training.recipes.staleness import Order, Review, Run
@@ -55,7 +54,7 @@ def recipe(
     steps = clean("steps", steps, Period)
     rate_factor = clean("rate_factor", rate_factor, Positive)
     version = _clean_version(version)
-    api = arguments.pop("host", None) or ("legacy" if hosts.in_v1_graph() else host.name)
+    api = arguments.pop("host", None) or ("legacy" if backends.in_v1_graph() else host.name)
     given = _clean_arguments(arguments)
     if RATE in given and rate_factor != 1:
         raise TypeError("learning_rate replaces the rate that rate_factor scales. Give only one.")
@@ -76,7 +75,7 @@ def _make(given: Config, api: str, run: Run, model: Model, parts: Sequence[Part]
     optimizer = _make_optimizer(choices.rule, chosen, given, api)
 
     stepper = stepper_of(optimizer)
-    models.attach(stepper, model)  # So `summary` and custom loops need no `compile`.
+    surroundings.attach_model(stepper, model)  # So `summary` and custom loops need no `compile`.
     loader_of(optimizer).note_model(is_all_it_trains=True)
     users_overrides = editing.present_overrides(stepper)
     recipes_overrides = _grouped(_left_open(choices.overrides, stepper, given))
@@ -128,7 +127,7 @@ def _left_open(
     paths = stepper.paths([part.variable for part in overrides])
     left = {}
     for (part, arguments), path in zip(overrides.items(), paths, strict=True):
-        set_for_part = set(arguments_at(path, users_overrides))
+        set_for_part = set(overridden_at(path, users_overrides))
         if RATE in set_for_part:  # That rate is meant as it stands.
             set_for_part.add(MULTIPLIER)
         taken = _reaching(part, given) | set_for_part

@@ -4,14 +4,13 @@ import inspect
 from types import ModuleType
 from typing import Any
 
-from tfa_optreg import fields, hosts
+from tfa_optreg import hosts
 from tfa_optreg.hosts import serialization
-from tfa_optreg.hosts.keras_host import KerasHost
+from tfa_optreg.hosts.base import KerasHost
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Config, Value
-from tfa_optreg.registry import docstrings, signatures
-from tfa_optreg.registry.classes import module_name
-from tfa_optreg.rules import cyclical, rates
+from tfa_optreg.registry import classes, configs
+from tfa_optreg.rules import cyclical, fields, rates
 
 SCHEDULES: tuple[type, ...] = (
     cyclical.CyclicalLearningRate,
@@ -32,20 +31,20 @@ def schedule_class(maths: type, host: str) -> type:
 
 @fields.cached
 def _schedule_class(maths: type, host: KerasHost) -> type:
-    signature = signatures.signature_of(maths)
+    signature = classes.signature_of(maths)
 
     # The arguments are plain attributes, which users may set.
     def arguments_of(schedule: object) -> Config:
         return {name: getattr(schedule, name) for name in fields.annotations(maths)}
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        given = signatures.bind(maths, signature, args, kwargs)
+        given = classes.bind(maths, signature, args, kwargs)
         self.name = given.pop("name")
         vars(self).update(vars(maths(**given)))
 
     def __call__(self: Any, step: Array) -> Array:
         """The rate after `step` steps."""
-        return maths(**arguments_of(self)).rate(host.runtime.backend().read(step, "float32"))
+        return maths(**arguments_of(self)).rate(host.backend.read(step, "float32"))
 
     def get_config(self: Any) -> Config:
         """The arguments, as `from_config` takes them."""
@@ -57,21 +56,19 @@ def _schedule_class(maths: type, host: KerasHost) -> type:
 
     def from_config(cls: type, config: Config) -> object:
         """A schedule with the arguments in `config`, which `get_config` gave."""
-        arguments = dict(config)
+        arguments = configs.read_arguments(cls, config, host.name)
         if isinstance(arguments.get("scale_fn"), dict | str):
             arguments["scale_fn"] = _saved_function(host.library, arguments["scale_fn"])
-        for name in arguments.keys() & set(fields.varying(maths)):
-            arguments[name] = serialization.decode(host, name, arguments[name])
         return cls(**arguments)
 
-    signatures.show_as(__init__, signature)
+    classes.show_signature(__init__, signature)
     members = {
         "__init__": __init__,
         "__call__": __call__,
         "get_config": get_config,
         "from_config": classmethod(from_config),
         "__doc__": _docstring(maths, signature),
-        "__module__": module_name(host.name),
+        "__module__": classes.module_name(host.name),
     }
     base = _base(maths, host)
     return type(base)(maths.__name__, (base,), members)
@@ -86,11 +83,11 @@ def _base(maths: type, host: KerasHost) -> Any:
 
 
 def _docstring(maths: type, signature: inspect.Signature) -> str:
-    prose = docstrings.prose_of(maths)
+    prose = classes.prose_of(maths)
     if issubclass(maths, cyclical.Cyclical):
-        prose += f"\n\n{docstrings.prose_of(cyclical.Cyclical)}"
-    descriptions = {"name": "Goes into its config."} | docstrings.arguments_of(maths)
-    return docstrings.compose(prose, signature.parameters, descriptions)
+        prose += f"\n\n{classes.prose_of(cyclical.Cyclical)}"
+    descriptions = {"name": "Goes into its config."} | classes.descriptions_of(maths)
+    return classes.compose_docstring(prose, signature.parameters, descriptions)
 
 
 def _saved_function(library: ModuleType, saved: Config | str) -> Value:

@@ -7,9 +7,9 @@ from typing import ClassVar, Literal, TypeAlias
 
 from typing_extensions import Self
 
-from tfa_optreg import fields
 from tfa_optreg.checks import clean
 from tfa_optreg.ops import Array
+from tfa_optreg.rules import fields
 
 # The values of slots, by the slots' names.
 State: TypeAlias = dict[str, Array]

@@ -4,8 +4,8 @@ from typing import Literal
 
 from tfa_optreg import ops
 from tfa_optreg.checks import NonNegative, Positive
-from tfa_optreg.fields import Checked
 from tfa_optreg.ops import Array
+from tfa_optreg.rules.fields import Checked
 
 
 @dataclass(frozen=True)

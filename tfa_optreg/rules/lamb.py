@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from tfa_optreg import ops
 from tfa_optreg.checks import Epsilon, Fraction, Rate
 from tfa_optreg.ops import Array
+from tfa_optreg.parts.selectors import Selectors
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.pieces import (
     AdamLike,
@@ -13,7 +14,6 @@ from tfa_optreg.rules.pieces import (
     unbiased,
 )
 from tfa_optreg.rules.traits import traits
-from tfa_optreg.selectors import Selectors
 
 
 @traits(former_argument_names=(("weight_decay_rate", "weight_decay"),))

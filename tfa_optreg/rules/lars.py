@@ -3,10 +3,10 @@ from dataclasses import dataclass
 from tfa_optreg import ops
 from tfa_optreg.checks import Epsilon, Fraction, Positive, Rate
 from tfa_optreg.ops import Array
+from tfa_optreg.parts.selectors import Selectors
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.pieces import Layerwise, ratio_or_one
 from tfa_optreg.rules.traits import traits
-from tfa_optreg.selectors import Selectors
 
 
 @traits(unprojectable_arguments=("weight_decay",))

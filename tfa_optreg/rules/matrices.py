@@ -9,12 +9,12 @@ from typing import Annotated, ClassVar, NamedTuple, TypeAlias
 from typing_extensions import Self
 
 from tfa_optreg import ops
-from tfa_optreg.anatomy import Axes, with_inputs
 from tfa_optreg.checks import Check, Period, clean
 from tfa_optreg.ops import Array
+from tfa_optreg.parts.anatomy import Axes, with_inputs
+from tfa_optreg.parts.selectors import AxesBySelector, SelectorDict, anatomy_at, first_match
 from tfa_optreg.protocols import Value
 from tfa_optreg.rules.base import Rule
-from tfa_optreg.selectors import AxesBySelector, SelectorDict, anatomy_at, first_match
 
 _HEADS = "heads"
 
@@ -124,7 +124,7 @@ class OnMatrices(Rule):
 
 def axes_of(rule: OnMatrices) -> Axes:
     """The axes of the rule's variable. Raises if that counts as a vector."""
-    axes = rule._matrices.axes
+    axes = rule._matrices.axes  # noqa: SLF001 (a public name could clash with a user's argument)
     if axes is None:
         raise ValueError("The variable at hand is no matrix. Ask `is_matrix` first.")
     return axes

@@ -6,11 +6,11 @@ from typing_extensions import Self
 from tfa_optreg import ops
 from tfa_optreg.checks import Dtype, Epsilon, Fraction, Positive, Rate, Repeats
 from tfa_optreg.ops import Array
+from tfa_optreg.parts.selectors import Selectors, anatomy_at, matches
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
 from tfa_optreg.rules.pieces import moment_slots, moments, running_mean, unbiased
 from tfa_optreg.rules.traits import traits
-from tfa_optreg.selectors import Selectors, anatomy_at, matches
 
 ProductDtype: TypeAlias = Annotated[str, Dtype(("float32", "bfloat16"))]
 

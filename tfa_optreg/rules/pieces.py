@@ -6,9 +6,9 @@ from typing import TypeAlias
 from tfa_optreg import ops
 from tfa_optreg.checks import Rate
 from tfa_optreg.ops import Array
+from tfa_optreg.parts.selectors import Selectors, matches
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.traits import traits
-from tfa_optreg.selectors import Selectors, matches
 
 # Some axes of a variable, each with its size.
 SizedAxes: TypeAlias = tuple[tuple[int, int], ...]

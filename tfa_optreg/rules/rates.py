@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from tfa_optreg import ops
 from tfa_optreg.checks import Count, InRange, NonNegative, Period, Positive, Rate
-from tfa_optreg.fields import Checked
 from tfa_optreg.ops import Array
+from tfa_optreg.rules.fields import Checked
 
 
 def _progress(step: Array, start: float, length: float) -> Array:

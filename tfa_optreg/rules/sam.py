@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from tfa_optreg import ops
 from tfa_optreg.checks import Rate
 from tfa_optreg.ops import Array
+from tfa_optreg.parts.selectors import anatomy_at
 from tfa_optreg.rules.base import Rule, WrapperRule
 from tfa_optreg.rules.pieces import divide_or_zero
-from tfa_optreg.selectors import anatomy_at
 
 # ASAM's eta, by which a weight at zero is still perturbed.
 _LEAST_SIZE = 0.01

@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tfa_optreg import fields
 from tfa_optreg.ops import Array
+from tfa_optreg.rules import fields
 
 Class = TypeVar("Class", bound=type)
 NamePairs = tuple[tuple[str, str], ...]

@@ -12,14 +12,12 @@ import zlib
 from collections.abc import Iterator, Mapping
 
 from tfa_optreg.protocols import Value, is_step_function, is_variable
-from tfa_optreg.saving.saved import ArgumentKey, ArrayKey, SavedArray, SavedState
-from tfa_optreg.settings.live import as_typed
-from tfa_optreg.settings.settings import RATE
-from tfa_optreg.step.varying import RATE_SCALE, SCHEDULE_START, STEERING
-from tfa_optreg.steppers import schedules
-from tfa_optreg.steppers.base import Stepper
-from tfa_optreg.steppers.node import Node
-from tfa_optreg.steppers.rule import RuleStepper
+from tfa_optreg.saving.manifest import ArgumentKey, ArrayKey, SavedArray, SavedState
+from tfa_optreg.step import schedules
+from tfa_optreg.step.arguments import RATE_SCALE, SCHEDULE_START, STEERING, as_typed
+from tfa_optreg.step.node import Node
+from tfa_optreg.step.settings import RATE
+from tfa_optreg.step.stepper import RuleStepper, Stepper
 
 
 class Configuration:
@@ -110,14 +108,14 @@ class Configuration:
     def _present(self) -> dict[ArgumentKey, str]:
         found = {}
         for place, node in enumerate(self._root.tree()):
-            if node.runtime.in_v1_graph():  # No variable can be read there yet.
+            if node.backend.in_v1_graph():  # No variable can be read there yet.
                 continue
             if isinstance(node, Stepper):
                 values = {name: node.arguments.present(name) for name in node.settings.varying()}
             else:
                 values = {RATE: node.given_rate()}
             for name, value in values.items():
-                number = node.runtime.peek(value) if is_variable(value) else value
+                number = node.backend.peek(value) if is_variable(value) else value
                 found[place, name] = _signature(node, name, number)
         return found
 

@@ -9,8 +9,17 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tfa_optreg.pairing import Lookalikes, Pairs, lookalikes, pair_in_order
-from tfa_optreg.paths import numbered_parts, stem_of
+from tfa_optreg import ops
+from tfa_optreg.parts.paths import (
+    Lookalikes,
+    Pairs,
+    lookalikes,
+    numbered_parts,
+    pair_in_order,
+    path_of,
+    stem_of,
+)
+from tfa_optreg.protocols import Variable
 
 
 class Description(NamedTuple):
@@ -37,6 +46,10 @@ def describe(paths: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[De
     by_name = sorted(indices, key=lambda index: numbered_parts(paths[index])[::-1])
     name_order = {index: position for position, index in enumerate(by_name)}
     return [Description(stem_of(paths[i]), name_order[i], shapes[i]) for i in indices]
+
+
+def describe_variables(variables: Sequence[Variable]) -> list[Description]:
+    return describe(list(map(path_of, variables)), list(map(ops.shape, variables)))
 
 
 # By names

@@ -1,17 +1,82 @@
-"""Decides what a load does, as a pure function. docs/saving.md has its table of outcomes."""
+"""Decides what a load does, as a pure function of plain data, and says what it leaves out.
+
+docs/saving.md has the table of outcomes.
+"""
 
 import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tfa_optreg.arrays.libraries import Shape
-from tfa_optreg.pairing import Pairs
+import numpy as np
+
+from tfa_optreg.ops.libraries import Shape
+from tfa_optreg.parts.paths import Pairs
 from tfa_optreg.saving import identity
-from tfa_optreg.saving.present import PresentArray, PresentState, PresentVariable
-from tfa_optreg.saving.saved import ArrayKey, SavedState
-from tfa_optreg.step.slots import TALLIES
-from tfa_optreg.step.storage import packing
+from tfa_optreg.saving.identity import Description
+from tfa_optreg.saving.manifest import ArrayKey, SavedState
+from tfa_optreg.step import packing
+from tfa_optreg.step.options import TALLIES
+
+_IF_NOTHING_WAS_UNFROZEN = (
+    "If you unfroze nothing, check model.trainable_weights: Keras 3's load_model thaws attention "
+    "layers and drops their LoRA. To keep those, build the model, compile it, and call "
+    "load_weights."
+)
+
+
+# What the optimizer has now
+
+
+class PresentArray(NamedTuple):
+    """A variable of the state. Its key has no owner, since owners are indices of saved variables.
+
+    Attributes:
+        is_optional: Whether the rest can be restored without it.
+    """
+
+    key: ArrayKey
+    shape: tuple[int, ...]
+    is_optional: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class PresentVariable:
+    """A weight, and the state that it has.
+
+    Attributes:
+        link: The index of the saved variable that it is, if the file itself says so.
+        fingerprint: In the weight's own type. None where it is not needed.
+        is_trained: False for one that has state, but is frozen.
+    """
+
+    path: str
+    description: Description
+    link: int | None = None
+    fingerprint: np.ndarray | None = None
+    arrays: Sequence[PresentArray] = ()
+    is_trained: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class PresentState:
+    """A tree of optimizers.
+
+    Attributes:
+        variables: Those that have state.
+        others: The model's other variables. They are listed so that their saved slots are not
+            matched by name to a variable that looks like them.
+        shared: The slots that are common to all variables.
+    """
+
+    kinds: Sequence[str]
+    variables: Sequence[PresentVariable]
+    others: Sequence[PresentVariable] = ()
+    shared: Sequence[PresentArray] = ()
+    knows_model: bool = True
+
+
+# The plan
 
 
 class Fit(enum.Enum):
@@ -204,3 +269,53 @@ def _dropped_slots(saved: SavedState, present: PresentState, matches: Sequence[M
 
 def _slot_names(keys: Sequence[ArrayKey]) -> set[str]:
     return {name for key in keys for name in packing.slots_in(key.name)}
+
+
+# What the plan does not restore, in words
+
+
+def warning_for(plan: LoadPlan, saved: SavedState, present: PresentState) -> str | None:
+    """None if there is nothing to warn about."""
+    findings = _findings(plan, saved, present)
+    if not findings:
+        return None
+    sentences = [f"Loading the state of {present.kinds[0]}: {'; '.join(findings)}."]
+    if not plan.restores_step_count:
+        sentences.append("The step count and rate are as configured.")
+    elif not plan.restores_arguments:
+        sentences.append("The rate is as configured.")
+    if plan.fit is Fit.LAYERS_UNFROZEN_SINCE:
+        sentences.append(_IF_NOTHING_WAS_UNFROZEN)
+    return " ".join(sentences)
+
+
+def _findings(plan: LoadPlan, saved: SavedState, present: PresentState) -> list[str]:
+    if plan.fit is Fit.ANOTHER_OPTIMIZER:
+        saver = " over ".join(saved.kinds or ["another optimizer, or for other variables"])
+        return [f"it was saved by {saver}, so all state starts fresh"]
+    findings = []
+    if plan.rests_on_names and not present.knows_model:
+        findings.append(
+            "the weights are not those that it was saved with, so their names and order identify it"
+        )
+    if saved.variables:
+        for reason, paths in _fresh_paths(plan, present).items():
+            findings.append(f"{len(paths)} variables {reason}, and start fresh: {paths[:5]}")
+    if plan.dropped_variables:
+        findings.append(
+            f"the state of {plan.dropped_variables} variables that are not trained here is dropped"
+        )
+    if plan.dropped_slots:
+        findings.append(f"the slots {list(plan.dropped_slots)} are not used here, and are dropped")
+    return findings
+
+
+def _fresh_paths(plan: LoadPlan, present: PresentState) -> dict[str, list[str]]:
+    """The trained variables that get no saved slots, by the reason."""
+    restored = {match.present for match in plan.matches}
+    by_reason: dict[str, list[str]] = {}
+    for index, variable in enumerate(present.variables):
+        if variable.is_trained and index not in restored:
+            reason = "have changed since" if index in plan.changed else "have none that fits"
+            by_reason.setdefault(reason, []).append(variable.path)
+    return by_reason

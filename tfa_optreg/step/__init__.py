@@ -1,1 +1,4 @@
-"""One step on one replica: gradients in, variables updated. `order.py` is the place to start."""
+"""The object behind each of our optimizers, and the step that it takes.
+
+A gradient goes through `stepper.py`, `step.py` and `tasks.py`, in that order.
+"""

@@ -5,11 +5,12 @@ import functools
 from collections.abc import Hashable
 from typing import Any, TypeAlias
 
-from tfa_optreg import fields, ops
+from tfa_optreg import ops
 from tfa_optreg.ops import Array
+from tfa_optreg.rules import fields
 from tfa_optreg.rules.base import Rule, Slot, at_step
 from tfa_optreg.rules.traits import constants, traits_of
-from tfa_optreg.step.storage.packing import Packing
+from tfa_optreg.step.packing import Packing
 from tfa_optreg.transforms.applied import Applied, projecting, slots_of
 from tfa_optreg.transforms.base import Transform, has_hook
 
@@ -23,7 +24,7 @@ from tfa_optreg.transforms.base import Transform, has_hook
 #   "done"            how many steps the variable has counted so far. During an update that is one
 #                     less than its step, and for a wrapper's rule it includes the inner step.
 #                     `perform` puts the variable's own count here, if it has one.
-#   "gradient_scale"  what `global_clipnorm` multiplies by, from `order.py`
+#   "gradient_scale"  what `global_clipnorm` multiplies by, from `step.py`
 #   "rate_factor"     the variable's multiplier, from `Step.job`
 #   "random_key"      from `perform`. None for a variable that has no random stream.
 #
@@ -38,6 +39,9 @@ LARGEST_GRADIENT = {"float32": 1e14, "float64": 1e140}
 
 # The arguments of a rule that `exclude_from_weight_decay` sets to 0.
 DECAY_ARGUMENTS = ("weight_decay", "adam_weight_decay")
+
+
+RATE_FACTOR = "rate_factor"
 
 _GIVEN_LATER = "given with each step"
 
@@ -95,7 +99,7 @@ class Formula:
         for name in fields.seeds(cls):
             arguments[name] = numbers.get("random_key")
         if self.has_multiplier and self.multiplier_scales_rate:
-            arguments["learning_rate"] = arguments["learning_rate"] * numbers["rate_factor"]
+            arguments["learning_rate"] = arguments["learning_rate"] * numbers[RATE_FACTOR]
         if not self.decays:
             for name in DECAY_ARGUMENTS:
                 if name in arguments:

@@ -1,20 +1,24 @@
 """What a step measures about itself, when it is asked to. Each measure adds to a running total."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
-from tfa_optreg.step import shared_slots, tasks
-from tfa_optreg.step.backends.base import Backend
+from tfa_optreg.step import tasks
 from tfa_optreg.step.formula import Numbers
-from tfa_optreg.step.operand import Operand
-from tfa_optreg.step.step import Step, entry_point
+from tfa_optreg.step.param import Param
 from tfa_optreg.step.tasks import Sums
+
+if TYPE_CHECKING:
+    from tfa_optreg.backends.base import Backend
+    from tfa_optreg.step.step import Step
 
 # All but "rate", which is the latest step's, are sums over steps.
 TOTALS = ("steps", "gradient_norm", "clipped", "update_norm", "weight_norm", "rate")
@@ -40,25 +44,23 @@ class _Snapshot(NamedTuple):
 
 
 @contextlib.contextmanager
-def measured(
-    step: Step, operands: Sequence[Operand], numbers: Numbers, so_far: Sums
-) -> Iterator[None]:
-    """A scope around the operands' update, which measures it if the step has totals.
+def measured(step: Step, params: Sequence[Param], numbers: Numbers, so_far: Sums) -> Iterator[None]:
+    """A scope around the params' update, which measures it if the step has totals.
 
-    `so_far` has the sums of `tasks.measured_update` for the step's other operands, if any.
+    `so_far` has the sums of `tasks.measured_update` for the step's other params, if any.
     """
-    if not step.metric_totals or not (operands or so_far):
+    if not step.metric_totals or not (params or so_far):
         yield
         return
     backend = step.backend
-    before = [_snapshot(backend, operand) for operand in operands]
+    before = [_snapshot(backend, param) for param in params]
     readings = [snapshot.sample for snapshot in before]
     readings += [snapshot.rows for snapshot in before if snapshot.rows is not None]
     with backend.after(readings):
         yield
 
-    after = [_snapshot(backend, operand) for operand in operands]
-    parts = _gradient_parts(backend, operands)
+    after = [_snapshot(backend, param) for param in params]
+    parts = _gradient_parts(backend, params)
     parts["squared_move"] = list(map(functools.partial(_squared_move, backend), before, after))
     parts["squared_weight"] = [_squared_norm(backend, old.sample) * old.stride for old in before]
     for name, value in so_far.items():
@@ -71,28 +73,27 @@ def measured(
     }
     for name, value in measures.items():
         backend.increment(step.metric_totals[name], value)
-    rate = shared_slots.effective_rate(step, numbers)
+    rate = step.effective_rate(numbers)
     backend.assign(step.metric_totals["rate"], backend.read(rate, "float32"))
 
 
-@entry_point
-def measure_gradients(step: Step, operands: Sequence[Operand]) -> None:
+def measure_gradients(step: Step, params: Sequence[Param]) -> None:
     """Measures gradients that inner optimizers will step by.
 
     Only finite ones count, because the inner optimizers may skip any others.
     """
-    measures = _gradient_measures(step, _gradient_parts(step.backend, operands))
+    measures = _gradient_measures(step, _gradient_parts(step.backend, params))
     norm = measures["gradient_norm"]
     for name, value in (measures | {"steps": ops.ones_like(norm)}).items():
         step.backend.increment(step.metric_totals[name], ops.where(ops.isfinite(norm), value, 0.0))
 
 
-def _gradient_parts(backend: Backend, operands: Sequence[Operand]) -> _Parts:
+def _gradient_parts(backend: Backend, params: Sequence[Param]) -> _Parts:
     parts: _Parts = {"squared_gradient": [], "clipped": [backend.read(0.0, "float32")]}
-    for operand in operands:
-        gradient = ops.cast(backend.values_of(operand.gradient), "float32")
+    for param in params:
+        gradient = ops.cast(backend.values_of(param.gradient), "float32")
         squared_norm = backend.squared_norm(gradient)
-        limits = operand.options.clipvalue or None, operand.options.clipnorm or None
+        limits = param.options.clipvalue or None, param.options.clipnorm or None
         parts["squared_gradient"].append(squared_norm)
         parts["clipped"] += tasks.exceeded_limits(gradient, squared_norm, *limits)
     return parts
@@ -111,11 +112,11 @@ def _total(backend: Backend, scalars: Sequence[Array]) -> Array:
     return ops.sum(backend.stack(scalars))
 
 
-def _snapshot(backend: Backend, operand: Operand) -> _Snapshot:
-    stride = _stride(ops.shape(operand.variable))
-    flat = ops.reshape(backend.read(operand.variable), (-1,))
+def _snapshot(backend: Backend, param: Param) -> _Snapshot:
+    stride = _stride(ops.shape(param.variable))
+    flat = ops.reshape(backend.read(param.variable), (-1,))
     sample = ops.cast(flat[::stride], "float32") + 0.0  # A copy: PyTorch updates in place.
-    return _Snapshot(sample, stride, backend.moving_rows(operand))
+    return _Snapshot(sample, stride, backend.moving_rows(param))
 
 
 def _stride(shape: tuple[int, ...]) -> int:

@@ -1,17 +1,20 @@
 """The option `skip_nonfinite`: finding the steps to skip, counting them, and raising alarms."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.step import tasks
 from tfa_optreg.step.formula import Formula
-from tfa_optreg.step.operand import Operand, with_gradients
-from tfa_optreg.step.options import Options
-from tfa_optreg.step.slots import SKIPPED_STEPS, SKIPS_IN_A_ROW
-from tfa_optreg.step.step import Step
+from tfa_optreg.step.options import SKIPPED_STEPS, SKIPS_IN_A_ROW, Options
+from tfa_optreg.step.param import Param, with_gradients
+
+if TYPE_CHECKING:
+    from tfa_optreg.step.step import Step
 
 SKIPS_THAT_WARN = 10
 
@@ -24,22 +27,20 @@ class Alarm(NamedTuple):
     is_error: bool
 
 
-def are_gradients_finite(step: Step, operands: Sequence[Operand]) -> Array:
-    """`operands` are the step's, with their gradients checked."""
-    as_given = [operand.gradient for operand in with_gradients(step.operands)]
+def are_gradients_finite(step: Step, params: Sequence[Param]) -> Array:
+    """`params` are the step's, with their gradients checked."""
+    as_given = [param.gradient for param in with_gradients(step.params)]
     known = step.backend.known_finite(as_given)
     if known is not None:
         return known
-    gradients_alone = [_gradient_alone(operand) for operand in with_gradients(operands)]
+    gradients_alone = [_gradient_alone(param) for param in with_gradients(params)]
     sums = step.summed(tasks.zero_if_finite, gradients_alone, {"step": 0.0, "done": 0.0})
     total = sums.get("total", step.backend.read(0.0))
     return step.backend.scalar(ops.equal(total, 0.0))
 
 
-def _gradient_alone(operand: Operand) -> Operand:
-    return Operand(
-        _NO_RULE, operand.variable, operand.dtype, gradient=operand.gradient, reads_weight=False
-    )
+def _gradient_alone(param: Param) -> Param:
+    return Param(_NO_RULE, param.variable, param.dtype, gradient=param.gradient, reads_weight=False)
 
 
 def count_skip(step: Step, is_skipped: Array) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from tfa_optreg import hosts
 from tfa_optreg.hosts import holders, hooks, patches
 from tfa_optreg.protocols import Model
-from tfa_optreg.steppers import measuring
+from tfa_optreg.step import measuring
 from tfa_optreg.training import averages, fitting
 
 Logs: TypeAlias = dict[str, Any]

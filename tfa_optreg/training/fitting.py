@@ -1,33 +1,44 @@
-"""What happens around the callbacks of a `fit`, for a model that holds one of our optimizers."""
+"""What happens around `fit` and `train_on_batch`, for a model that holds one of our optimizers.
+
+Each is wrapped once. The wrapper of `fit` puts one callback before the user's, and one after them.
+"""
 
 import contextlib
-import dataclasses
 import math
+import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import holders, keras_training, lora, patches
-from tfa_optreg.hosts.internals import Ours, loader_of, stepper_of, synced_stepper_of
-from tfa_optreg.hosts.keras_host import KerasHost
-from tfa_optreg.hosts.patches import CallbackList
-from tfa_optreg.interfaces.host import Host
-from tfa_optreg.protocols import Model
-from tfa_optreg.step.backends.base import Scope
-from tfa_optreg.steppers import outside_changes, requests
-from tfa_optreg.steppers.averages import (
+from tfa_optreg.hosts import holders, hooks, lora, patches
+from tfa_optreg.hosts.base import Host, KerasHost
+from tfa_optreg.hosts.facade import (
+    Ours,
+    loaded_stepper_of,
+    stepper_of,
+    synced_stepper_of,
+)
+from tfa_optreg.protocols import Model, Scope, Value, Varying
+from tfa_optreg.rules.rates import WarmupStableDecay
+from tfa_optreg.step import fits, outside_changes, requests, schedules
+from tfa_optreg.step.averages import (
     is_at_evaluation_point,
     schedule_free,
     to_evaluation_point,
     to_training_point,
 )
-from tfa_optreg.steppers.rule import rule_steppers
+from tfa_optreg.step.node import Node
+from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers
 from tfa_optreg.training import averages, skips
 from tfa_optreg.training.recipes import staleness
-from tfa_optreg.training.schedule_watch import ScheduleWatch, scheduled_counts
-from tfa_optreg.training.step_watch import StepWatch
+
+# The index of `callbacks` among the arguments of `fit`, in either Keras.
+_CALLBACKS_POSITION = 5
+
+# The models with a schedule-free optimizer whose latest training was by `train_on_batch`.
+_trained_on_batches: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 class JudgesAverages:
@@ -40,55 +51,79 @@ class GoesFirst:
     turn = 0
 
 
-@dataclasses.dataclass
-class _WatchedFit:
-    step_watch: StepWatch
-    schedule_watch: ScheduleWatch
-    skip_watch: skips.SkipWatch | None
-    steps_in_a_call: int
-    shows_evaluation_weights: bool = False
-
-
-_watched_fits: weakref.WeakKeyDictionary[CallbackList, _WatchedFit] = weakref.WeakKeyDictionary()
-
-# The models with a schedule-free optimizer whose latest training was by `train_on_batch`.
-_trained_on_batches: weakref.WeakSet[Model] = weakref.WeakSet()
-
-
 def install_patches(host: Host) -> None:
     """Makes the patches that an optimizer of this host needs."""
-    if host.runtime.backend().name == "tensorflow":
+    if host.backend.name == "tensorflow":
         patches.surround_restoring(_around_restoring)
-    if isinstance(host, KerasHost):
-        patches.install(host)
-        patches.tell_of_optimizers(skips.guard)
-        patches.surround_model(host.library, "train_on_batch", _around_train_on_batch)
-        for method in ("fit", "train_on_batch"):
-            patches.surround_model(host.library, method, _while_training)
-        patches.surround_model(host.library, "fit", _around_fit)
-        for method in ("evaluate", "predict", "test_on_batch", "predict_on_batch"):
-            patches.surround_model(host.library, method, averages.at_evaluation_point)
-        for method in ("save", "save_weights", "export"):
-            patches.surround_model(host.library, method, _around_saving)
-        patches.surround_checkpoint(host.library, _around_checkpoint)
-        patches.surround_setting_weights(host.library, _around_setting_weights)
-        watch_fit(host.library)
+    if not isinstance(host, KerasHost):
+        return
+    patches.install(host)
+    patches.tell_of_optimizers(_guard)
+    watch_fit(host.library)
+    patches.wrap_model(host.library, "train_on_batch", _train_on_batch)
+    for method in ("evaluate", "predict", "test_on_batch", "predict_on_batch"):
+        patches.surround_model(host.library, method, averages.at_evaluation_point)
+    for method in ("save", "save_weights", "export"):
+        patches.surround_model(host.library, method, _around_saving)
+    patches.surround_checkpoint(host.library, _around_checkpoint)
+    patches.surround_setting_weights(host.library, _around_setting_weights)
 
 
 def watch_fit(library: ModuleType) -> None:
-    patches.surround_callbacks(library, "on_train_begin", _around_train_begin)
-    patches.surround_epoch_begin(library, _around_epoch_begin)
-    patches.surround_callbacks(library, "on_train_batch_begin", _around_batch_begin)
-    patches.surround_callbacks(library, "on_train_batch_end", _around_batch_end)
-    patches.surround_callbacks(library, "on_epoch_end", _around_epoch_end)
-    patches.surround_callbacks(library, "on_train_end", _around_train_end)
+    patches.wrap_model_in_graphs_too(library, "fit", _fit)
+
+
+# The two wrappers
+
+
+def _fit(original: Callable[..., Value], model: Model, /, *args: Value, **kwargs: Value) -> Value:
+    staleness.review(model)
+    roots = holders.steppers_of(model)
+    is_by_position = len(args) > _CALLBACKS_POSITION
+    given = args[_CALLBACKS_POSITION] if is_by_position else kwargs.get("callbacks")
+    fit = _Fit(model, roots, given)
+
+    with _training(model, roots, fit), fit.running() as callbacks:
+        if is_by_position:
+            args = (*args[:_CALLBACKS_POSITION], callbacks, *args[_CALLBACKS_POSITION + 1 :])
+        elif callbacks is not given:
+            kwargs["callbacks"] = callbacks
+        return original(model, *args, **kwargs)
+
+
+def _train_on_batch(
+    original: Callable[..., Value], model: Model, /, *args: Value, **kwargs: Value
+) -> Value:
+    """Does the work of the callbacks of a `fit`, since this method takes none."""
+    staleness.review_before_batch(model)
+    roots = holders.steppers_of(model)
+    with _training(model, roots), contextlib.ExitStack() as scopes:
+        for root in roots:
+            scopes.enter_context(outside_changes.stepping(root))
+            _prepare_for_batch(model, root)
+        logs = original(model, *args, **kwargs)
+    skip_watch = skips.SkipWatch.of(model, roots)
+    if skip_watch is not None:
+        skip_watch.count(1)
+    return logs
+
+
+def _prepare_for_batch(model: Model, root: Stepper) -> None:
+    if schedule_free(root):
+        _trained_on_batches.add(model)
+        if is_at_evaluation_point(root):
+            to_training_point(root)
+    is_eager = not model.jit_compile and root.backend.name == "torch"
+    if not is_eager:  # An eager step looks by itself.
+        for stepper in rule_steppers(root):
+            stepper.look_at_schedule_if_due()
 
 
 @contextlib.contextmanager
-def _while_training(model: Model) -> Iterator[None]:
-    skips.guard(model)  # It may hold optimizers in ways that no assignment has shown.
+def _training(model: Model, roots: list[Stepper], fit: "_Fit | None" = None) -> Iterator[None]:
+    skips.guard(model, roots)  # It may hold optimizers in ways that no assignment has shown.
     try:
-        with keras_training.in_progress():
+        with fits.in_progress(fit):
             yield
     except Exception:
         if not all(stepper.has_stepped for stepper in holders.steppers_of(model)):
@@ -97,21 +132,215 @@ def _while_training(model: Model) -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def _around_fit(model: Model) -> Iterator[None]:
-    """Keras calls no `on_train_end` after an error."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        _switch_to_evaluation(model)
-        raise
-    finally:
-        _note_fit(model, is_in_fit=False)
+def _guard(model: Model) -> None:
+    skips.guard(model, holders.steppers_of(model))
 
 
-def _switch_to_evaluation(model: Model) -> None:
-    for optimizer in _schedule_free_optimizers(model):
-        to_evaluation_point(synced_stepper_of(optimizer))
+# One fit
+
+
+class _Fit:
+    """One call of `fit`. Its hooks run before and after those of the user's callbacks.
+
+    Args:
+        roots: The steppers of our optimizers in the model, if it has any.
+        given: The `callbacks` that `fit` was given: None, nested lists or a `CallbackList`.
+    """
+
+    # These three are made once the user's callbacks have begun.
+    _step_watch: "_StepWatch"
+    _schedule_watch: "_ScheduleWatch"
+    _skip_watch: skips.SkipWatch | None
+
+    def __init__(self, model: Model, roots: list[Stepper], given: Any) -> None:
+        self._model = model
+        self._host = hosts.of_model(model)
+        self._given = given
+        library = self._host.library
+        self._is_callback_list = isinstance(given, library.callbacks.CallbackList)
+        listed = given.callbacks if self._is_callback_list else given
+        self.callbacks = sorted(hooks.nest_of(library).flatten(listed or []), key=_turn_of)
+
+        self._has_ours = bool(roots)
+        self._judges_averages = any(isinstance(each, JudgesAverages) for each in self.callbacks)
+        is_skip_watched = skips.SkipWatch.of(model, roots) is not None
+        self._needs_batch_hook = is_skip_watched or any(map(schedule_free, roots))
+
+        self._params: dict[str, Any] = {}
+        self._counts_before: list[int] = []
+        self._earlier_best: list[Value] = []
+        self._steps_in_a_call = 1
+        self._uncounted_steps = 0
+        self._shows_evaluation_weights = False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Any]:
+        """Gives the callbacks to pass on. Keras calls no `on_train_end` after an error."""
+        if not (self._has_ours or self._judges_averages):
+            yield self._given
+            return
+        try:
+            with self._with_our_callbacks() as callbacks:
+                yield callbacks
+        except KeyboardInterrupt:
+            _switch_to_evaluation(self._model)
+            raise
+        finally:
+            self._note_fit(is_in_fit=False)
+
+    @contextlib.contextmanager
+    def _with_our_callbacks(self) -> Iterator[Any]:
+        first, last = self._our_callbacks()
+        surrounded = [first, *self.callbacks, last]
+        if not self._is_callback_list:
+            yield surrounded
+            return
+        # Keras uses a `CallbackList` as it is, so ours join it for this call.
+        given = self._given
+        self._set_params(getattr(given, "params", None))
+        given.callbacks = surrounded
+        batch_hooks = hooks.calling_batch_hooks(given)
+        try:
+            with batch_hooks if self._needs_batch_hook else contextlib.nullcontext():
+                yield given
+        finally:
+            given.callbacks = [c for c in given.callbacks if c is not first and c is not last]
+
+    def _our_callbacks(self) -> tuple[Any, Any]:
+        before: dict[str, Callable[..., None]] = {
+            "set_params": self._set_params,
+            "on_train_begin": self._before_train_begin,
+            "on_epoch_begin": self._before_epoch_begin,
+            "on_epoch_end": self._before_epoch_end,
+            "on_train_end": self._before_train_end,
+        }
+        after: dict[str, Callable[..., None]] = {
+            "on_train_begin": self._after_train_begin,
+            "on_epoch_begin": self._after_epoch_begin,
+            "on_epoch_end": self._after_epoch_end,
+            "on_train_end": self._after_train_end,
+        }
+        # A hook at a batch's end would turn off Keras 3's asynchronous dispatch.
+        if self._needs_batch_hook:
+            after["on_train_batch_begin"] = self._after_batch_begin
+        library = self._host.library
+        return hooks.new_callback(library, before), hooks.new_callback(library, after)
+
+    # The hooks, in the order in which they run
+
+    def _set_params(self, params: dict[str, Any] | None) -> None:
+        self._params = params or {}
+
+    def _before_train_begin(self, logs: Value = None) -> None:
+        _trained_on_batches.discard(self._model)
+        holders.attach(self._model)
+        self._notice_changed_weights(is_between_steps=False)
+        self._note_fit(is_in_fit=True)
+        self._counts_before = _scheduled_counts(self._model)
+
+    def _after_train_begin(self, logs: Value = None) -> None:
+        """One of the user's callbacks may have restored a backup."""
+        model = self._model
+        if self._has_ours:
+            self._prepare_optimizers()
+        self._step_watch = _StepWatch(model)
+        self._schedule_watch = _ScheduleWatch(model, self._is_restored())
+        self._skip_watch = skips.SkipWatch.of(model, holders.steppers_of(model))
+        if self._skip_watch is not None:  # Only it needs this, which Keras 2 keeps in a variable.
+            self._steps_in_a_call = self._host.steps_per_execution(model)
+        for optimizer in _schedule_free_optimizers(model):
+            loaded_stepper_of(optimizer, model.trainable_variables)
+        _switch_to_training(model)
+
+    def _before_epoch_begin(self, epoch: int, logs: Value = None) -> None:
+        epochs, batches = self._params.get("epochs"), self._params.get("steps")
+        batches_to_come = (epochs - epoch) * batches if epochs and batches else None
+        self._schedule_watch.before_epoch(batches_to_come)
+
+    def _after_epoch_begin(self, epoch: int, logs: Value = None) -> None:
+        self._notice_changed_weights(is_between_steps=True)
+
+    def _after_batch_begin(self, batch: int, logs: Value = None) -> None:
+        self._count_steps()
+        self._uncounted_steps = self._steps_in_a_call
+        if self._shows_evaluation_weights:
+            self._shows_evaluation_weights = False
+            _switch_to_training(self._model)
+
+    def _before_epoch_end(self, epoch: int, logs: Value = None) -> None:
+        self._count_steps()
+        self._notice_changed_weights(is_between_steps=True)
+        self.show_evaluation_weights()
+        self._earlier_best = [stopper.best_weights for stopper in self._stoppers_on_averages()]
+
+    def _after_epoch_end(self, epoch: int, logs: Value = None) -> None:
+        """Where validation has judged the averages, those are the best weights to keep."""
+        for stopper, earlier in zip(self._stoppers_on_averages(), self._earlier_best, strict=True):
+            if stopper.best_weights is not earlier:
+                with averages.averaged_weights(self._model):
+                    stopper.best_weights = self._model.get_weights()
+        self._schedule_watch.after_epoch()
+
+    def _before_train_end(self, logs: Value = None) -> None:
+        self._note_fit(is_in_fit=False)
+        _switch_to_evaluation(self._model)
+        self._notice_changed_weights(is_between_steps=True)
+        # Keras 2 restores the best weights before the end, and averages have overwritten them.
+        for stopper in self._stoppers_on_averages():
+            if stopper.best_weights is not None:
+                self._model.set_weights(stopper.best_weights)
+
+    def _after_train_end(self, logs: Value = None) -> None:
+        self._step_watch.warn_if_no_step()
+        self._schedule_watch.after_fit()
+
+    # What they do
+
+    def show_evaluation_weights(self) -> None:
+        """Until the next batch. The way back rounds, as in a resumed run, so the two stay equal."""
+        _switch_to_evaluation(self._model)
+        self._shows_evaluation_weights = True
+
+    def _prepare_optimizers(self) -> None:
+        """Makes them ready for the weights that the `fit` begins with, or raises."""
+        self._host.sync(self._model)
+        lora.revive(self._host, self._model)
+        staleness.review(self._model)
+        self._note_fit(is_in_fit=True)  # Again, since the recipe may have chosen anew.
+        for stepper in holders.steppers_of(self._model):
+            requests.check_tree(stepper)  # On JAX, an error in a step loses the model's weights.
+
+    def _is_restored(self) -> bool:
+        backup_class = self._host.library.callbacks.BackupAndRestore
+        has_backup = any(isinstance(each, backup_class) for each in self.callbacks)
+        return has_backup and _scheduled_counts(self._model) != self._counts_before
+
+    def _count_steps(self) -> None:
+        """Tells the skip watch of the latest batch."""
+        steps, self._uncounted_steps = self._uncounted_steps, 0
+        if steps and self._skip_watch is not None:
+            self._skip_watch.count(steps)
+
+    def _notice_changed_weights(self, is_between_steps: bool) -> None:
+        for root in holders.steppers_of(self._model):
+            outside_changes.notice(root, is_between_steps)
+
+    def _note_fit(self, is_in_fit: bool) -> None:
+        for stepper in holders.rule_steppers_of(self._model):
+            stepper.is_in_fit = is_in_fit
+
+    def _stoppers_on_averages(self) -> list[Any]:
+        """The callbacks like `EarlyStopping(restore_best_weights=True)`, if they judge averages."""
+        if not self._judges_averages:
+            return []
+        return [each for each in self.callbacks if getattr(each, "restore_best_weights", False)]
+
+
+def _turn_of(callback: object) -> float:
+    return callback.turn if isinstance(callback, GoesFirst) else math.inf
+
+
+# Saving and loading
 
 
 @contextlib.contextmanager
@@ -123,159 +352,12 @@ def _around_saving(model: Model) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _around_train_begin(callbacks: CallbackList) -> Iterator[None]:
-    model = callbacks.model
-    has_ours = bool(holders.steppers_of(model))
-    if has_ours and hosts.of_model_if_any(model):
-        _trained_on_batches.discard(model)
-    if has_ours or _judges_averages(callbacks):
-        holders.attach(model)
-        callbacks.callbacks.sort(key=_turn_of)
-    _notice_changed_weights(model, is_between_steps=False)
-    _note_fit(model, is_in_fit=True)
-    counts_before = scheduled_counts(model)
-
-    yield  # The rest comes after the callbacks, because one of them may restore a backup.
-
-    # A loop of the user's own may give its callbacks any object as their model.
-    host = hosts.of_model_if_any(model) if has_ours else None
-    if host is not None:
-        _prepare(host, model)
-        backup_class = host.library.callbacks.BackupAndRestore
-        has_backup = any(isinstance(each, backup_class) for each in callbacks.callbacks)
-        is_restored = has_backup and scheduled_counts(model) != counts_before
-        _watched_fits[callbacks] = _watch(host, model, is_restored)
-    for optimizer in _schedule_free_optimizers(model):
-        loader_of(optimizer).apply_waiting_load(model.trainable_variables)
-        to_training_point(synced_stepper_of(optimizer))
-
-
-def _prepare(host: KerasHost, model: Model) -> None:
-    """Makes the optimizers ready for the weights that the `fit` begins with, or raises."""
-    host.sync(model)
-    lora.revive(host, model)
-    staleness.review(model)
-    _note_fit(model, is_in_fit=True)  # Again, since the recipe may have chosen anew.
-    for stepper in holders.steppers_of(model):
-        requests.check_tree(stepper)  # On JAX, an error in a step loses the model's weights.
-
-
-def _notice_changed_weights(model: Model, is_between_steps: bool) -> None:
-    for root in holders.steppers_of(model):
-        outside_changes.notice(root, is_between_steps)
-
-
-def _note_fit(model: Model, is_in_fit: bool) -> None:
-    for stepper in holders.rule_steppers_of(model):
-        stepper.is_in_fit = is_in_fit
-
-
-def _watch(host: KerasHost, model: Model, is_restored: bool) -> _WatchedFit:
-    skip_watch = skips.SkipWatch.of(model)
-    # Only the skip watch needs this number, and Keras 2 keeps it in a variable.
-    steps_in_a_call = 1 if skip_watch is None else host.steps_per_execution(model)
-    return _WatchedFit(
-        StepWatch(model), ScheduleWatch(model, is_restored), skip_watch, steps_in_a_call
-    )
-
-
-@contextlib.contextmanager
-def _around_epoch_begin(callbacks: CallbackList, epoch: int) -> Iterator[None]:
-    if callbacks in _watched_fits:
-        _watched_fits[callbacks].schedule_watch.before_epoch(_batches_to_come(callbacks, epoch))
-    yield
-    _notice_changed_weights(callbacks.model, is_between_steps=True)
-
-
-@contextlib.contextmanager
-def _around_batch_begin(callbacks: CallbackList) -> Iterator[None]:
-    yield
-    watched = _watched_fits.get(callbacks)
-    if watched is not None and watched.shows_evaluation_weights:
-        watched.shows_evaluation_weights = False
-        for optimizer in _schedule_free_optimizers(callbacks.model):
-            to_training_point(synced_stepper_of(optimizer))
-
-
-@contextlib.contextmanager
-def _around_batch_end(callbacks: CallbackList) -> Iterator[None]:
-    watched = _watched_fits.get(callbacks)
-    if watched is not None and watched.skip_watch is not None:
-        watched.skip_watch.count(watched.steps_in_a_call)
-    yield
-
-
-@contextlib.contextmanager
-def _around_epoch_end(callbacks: CallbackList) -> Iterator[None]:
-    """Where validation has judged the averages, those are the best weights to keep."""
-    _notice_changed_weights(callbacks.model, is_between_steps=True)
-    _show_evaluation_weights(callbacks)
-    stoppers = _restoring_stoppers(callbacks) if _judges_averages(callbacks) else []
-    earlier_best = [stopper.best_weights for stopper in stoppers]
-    yield
-    for stopper, earlier in zip(stoppers, earlier_best, strict=True):
-        if stopper.best_weights is not earlier:
-            with averages.averaged_weights(callbacks.model):
-                stopper.best_weights = callbacks.model.get_weights()
-    if callbacks in _watched_fits:
-        _watched_fits[callbacks].schedule_watch.after_epoch()
-
-
-@contextlib.contextmanager
 def _around_checkpoint(checkpoint: object) -> Iterator[None]:
     """For one that is written in the middle of an epoch."""
-    for callbacks in list(_watched_fits):
-        if any(callback is checkpoint for callback in callbacks.callbacks):
-            _show_evaluation_weights(callbacks)
+    for call in fits.calls():
+        if isinstance(call, _Fit) and any(each is checkpoint for each in call.callbacks):
+            call.show_evaluation_weights()
     yield
-
-
-def _show_evaluation_weights(callbacks: CallbackList) -> None:
-    """The way back rounds. It is the way that a resumed run takes too, so the two stay equal."""
-    watched = _watched_fits.get(callbacks)
-    if watched is None:
-        return
-    for optimizer in _schedule_free_optimizers(callbacks.model):
-        to_evaluation_point(synced_stepper_of(optimizer))
-        watched.shows_evaluation_weights = True
-
-
-@contextlib.contextmanager
-def _around_train_end(callbacks: CallbackList) -> Iterator[None]:
-    model = callbacks.model
-    _note_fit(model, is_in_fit=False)
-    _switch_to_evaluation(model)
-    _notice_changed_weights(model, is_between_steps=True)
-    # Keras 2 restores the best weights before the end, and averages have been put over them since.
-    for stopper in _restoring_stoppers(callbacks) if _judges_averages(callbacks) else ():
-        if stopper.best_weights is not None:
-            model.set_weights(stopper.best_weights)
-
-    yield
-
-    watched = _watched_fits.pop(callbacks, None)
-    if watched is not None:
-        watched.step_watch.warn_if_no_step()
-        watched.schedule_watch.after_fit()
-
-
-@contextlib.contextmanager
-def _around_train_on_batch(model: Model) -> Iterator[None]:
-    """Does the work of the callbacks of a `fit`, since this method takes none."""
-    roots = holders.steppers_of(model)
-    if any(map(schedule_free, roots)):
-        _trained_on_batches.add(model)
-    with contextlib.ExitStack() as scopes:
-        for root in roots:
-            scopes.enter_context(outside_changes.stepping(root))
-            if schedule_free(root) and is_at_evaluation_point(root):
-                to_training_point(root)
-            for stepper in rule_steppers(root):
-                stepper.look_at_schedule_if_due()
-        yield
-    skip_watch = skips.SkipWatch.of(model)
-    if skip_watch is not None:
-        skip_watch.count(1)
 
 
 def _around_setting_weights(layer: Model) -> Scope:
@@ -287,15 +369,17 @@ def _around_restoring(checkpoint: object) -> Scope:
     return outside_changes.changing(None)
 
 
-def _batches_to_come(callbacks: CallbackList, epoch: int) -> int | None:
-    """None for data of unknown length."""
-    plan = callbacks.params or {}
-    epochs, batches = plan.get("epochs"), plan.get("steps")
-    return (epochs - epoch) * batches if epochs and batches else None
+# The two sets of weights of a schedule-free optimizer
 
 
-def _turn_of(callback: object) -> float:
-    return callback.turn if isinstance(callback, GoesFirst) else math.inf
+def _switch_to_evaluation(model: Model) -> None:
+    for optimizer in _schedule_free_optimizers(model):
+        to_evaluation_point(synced_stepper_of(optimizer))
+
+
+def _switch_to_training(model: Model) -> None:
+    for optimizer in _schedule_free_optimizers(model):
+        to_training_point(synced_stepper_of(optimizer))
 
 
 def _schedule_free_optimizers(model: Model) -> list[Ours]:
@@ -303,10 +387,147 @@ def _schedule_free_optimizers(model: Model) -> list[Ours]:
     return [optimizer for optimizer in optimizers if schedule_free(stepper_of(optimizer))]
 
 
-def _judges_averages(callbacks: CallbackList) -> bool:
-    return any(isinstance(callback, JudgesAverages) for callback in callbacks.callbacks)
+# A schedule that has ended
+
+# A count of batches that was rounded down is no mistake.
+_TOLERATED_OVERRUN = 1.25
 
 
-def _restoring_stoppers(callbacks: CallbackList) -> list[Any]:
-    """The callbacks like `EarlyStopping(restore_best_weights=True)`."""
-    return [each for each in callbacks.callbacks if getattr(each, "restore_best_weights", False)]
+class _ScheduleWatch:
+    """Keeps a `fit` from training at the rate of a schedule that has ended.
+
+    Args:
+        is_restored: Whether the `fit` has restored its own backup, and so goes on as it would have.
+    """
+
+    def __init__(self, model: Model, is_restored: bool) -> None:
+        self._scheduled = _scheduled(model)
+        self._is_restored = is_restored
+        self._epochs = 0
+
+    def before_epoch(self, batches_to_come: int | None) -> None:
+        """At the first, restarts a schedule that has ended, or raises if it may not."""
+        if self._epochs or self._is_restored:
+            return
+        ended = [n for n in self._scheduled if schedules.has_ended(n, schedules.position(n))]
+        restartable = [node for node in ended if _may_restart(node)]
+        for node in ended:
+            if node not in restartable:
+                raise _ended_error(node)
+        for node in restartable:
+            schedules.restart(node, _step_to_restart_at(node, batches_to_come))
+            node.warn_once(
+                "restart",
+                f"{node.kind}'s schedule had ended, so this fit begins it again. For one run in "
+                "several calls of fit, give the recipe or the schedule the steps of them all.",
+            )
+
+    def after_epoch(self) -> None:
+        self._epochs += 1
+        for stepper in self._steppers():
+            stepper.warn_if_schedule_has_ended(
+                int(schedules.position(stepper) / _TOLERATED_OVERRUN)
+            )
+
+    def after_fit(self) -> None:
+        if self._epochs < 2:  # A loop of the user's may call `fit` for each epoch.
+            return
+        for stepper in self._steppers():
+            taken = schedules.position(stepper)
+            warmup_steps = getattr(stepper.given_rate(), "warmup_steps", None) or 0
+            if taken < warmup_steps:
+                stepper.warn_once(
+                    "warming up",
+                    f"This fit has ended at step {taken}, inside {stepper.kind}'s warm-up of "
+                    f"{warmup_steps}. Give the recipe or the schedule this run's steps: epochs "
+                    "times batches.",
+                )
+
+    def _steppers(self) -> list[RuleStepper]:
+        return [node for node in self._scheduled if isinstance(node, RuleStepper)]
+
+
+def _scheduled_counts(model: Model) -> list[int]:
+    return [int(node.backend.numpy(node.iterations)) for node in _scheduled(model)]
+
+
+def _scheduled(model: Model) -> list[Node]:
+    nodes = [node for root in holders.steppers_of(model) for node in root.tree()]
+    trainers = [node for node in nodes if not node.inners and node.backend.is_eager()]
+    return list(filter(schedules.has_schedule, trainers))
+
+
+def _may_restart(node: Node) -> TypeGuard[RuleStepper]:
+    """The recipe's schedule may, and one whose end a load has brought. Of others we cannot know."""
+    if not isinstance(node, RuleStepper):
+        return False
+    is_loaded = not node.has_stepped or node.is_at(node.count_at_load)
+    return is_loaded or _is_like_the_recipes(node.given_rate())
+
+
+def _is_like_the_recipes(rate: Varying) -> bool:
+    return type(rate).__name__ == WarmupStableDecay.__name__ and rate.final > 0
+
+
+def _step_to_restart_at(stepper: RuleStepper, batches_to_come: int | None) -> int:
+    """A shorter fit takes the last part of the recipe's schedule, so that it ends on a low rate."""
+    rate = stepper.given_rate()
+    if batches_to_come is None or not _is_like_the_recipes(rate):
+        return 0
+    steps_to_come = batches_to_come // (stepper.settings.options.gradient_accumulation_steps or 1)
+    planned = int(rate.warmup_steps + rate.stable_steps + rate.decay_steps)
+    return max(planned - steps_to_come, 0)
+
+
+def _ended_error(node: Node) -> ValueError:
+    message = f"The schedule of {node.kind} has ended, so this fit would learn nothing."
+    if isinstance(node, RuleStepper) and node.settings.overrides_rate():
+        message += " An overridden learning_rate follows it, as an lr_multiplier does."
+    return ValueError(f"{message} Compile a new optimizer, or give the schedule all of your steps.")
+
+
+# A fit without a step
+
+
+class _StepWatch:
+    """Warns of a `fit` in which an optimizer had batches, but took no step."""
+
+    def __init__(self, model: Model) -> None:
+        steppers = holders.rule_steppers_of(model)
+        watched = filter(_may_hold_back, steppers)
+        self._at_start = {
+            stepper: (_steps(stepper), _skipped_steps(stepper)) for stepper in watched
+        }
+
+    def warn_if_no_step(self) -> None:
+        for stepper, (steps, skipped) in self._at_start.items():
+            if _steps(stepper) != steps:
+                continue
+            held = stepper.accumulated_batches()
+            if held:
+                cycle = stepper.settings.options.gradient_accumulation_steps
+                warnings.warn(
+                    f"This fit took no step: {stepper.kind} holds {held} of the {cycle} batches of "
+                    "gradient_accumulation_steps. Pass tfa_optreg.callbacks.FinishAccumulation() "
+                    f"to fit, or call finish_accumulation() on the {stepper.kind}.",
+                    stacklevel=2,
+                )
+            elif _skipped_steps(stepper) > skipped:
+                warnings.warn(
+                    f"This fit took no step: {stepper.kind} skipped every batch, because the "
+                    "gradients held NaN or infinity.",
+                    stacklevel=2,
+                )
+
+
+def _may_hold_back(stepper: RuleStepper) -> bool:
+    options = stepper.settings.options
+    return (options.accumulates or options.skip_nonfinite) and not stepper.backend.in_v1_graph()
+
+
+def _steps(stepper: RuleStepper) -> int:
+    return int(stepper.backend.numpy(stepper.iterations))
+
+
+def _skipped_steps(stepper: RuleStepper) -> int:
+    return int(stepper.backend.numpy(stepper.get("skipped_steps")))

@@ -6,19 +6,58 @@ A skipped batch must leave that as it was, and SAM's second pass must start from
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfa_optreg import hosts, ops
-from tfa_optreg.hosts import patches, tracing
-from tfa_optreg.hosts.autograph import unconverted
-from tfa_optreg.hosts.keras_host import KerasHost
-from tfa_optreg.hosts.reading.calls import leaves
-from tfa_optreg.paths import path_of
+from tfa_optreg.backends.base import Backend
+from tfa_optreg.hosts import hooks, patches
+from tfa_optreg.hosts.base import KerasHost
+from tfa_optreg.ops import Array
+from tfa_optreg.parts.paths import path_of
+from tfa_optreg.private import unconverted
 from tfa_optreg.protocols import Model, Value, Variable, is_variable
-from tfa_optreg.steppers.snapshots import Snapshot
+from tfa_optreg.step.step import is_any
+
+
+class Snapshot:
+    """The values of some variables at one moment, which it can put back exactly.
+
+    Inside `strategy.run` it concerns only the caller's own copies.
+    """
+
+    def __init__(self, backend: Backend, variables: Sequence[Variable]) -> None:
+        self._backend = backend
+        views = backend.replica_views(variables)
+        self._copies = [view.copy_of(variable) for view in views for variable in variables]
+        self._values = [self._backend.read_to_keep(copy) for copy in self._copies]
+
+    def __len__(self) -> int:
+        return len(self._copies)
+
+    def restore(self) -> None:
+        for copy, value in zip(self._copies, self._values, strict=True):
+            self._backend.assign(copy, value)
+
+    def restore_if(self, condition: Array) -> None:
+        """`condition` is Python's False where nothing could have made it true."""
+        if self._copies and condition is not False:
+            self._backend.when(condition, self.restore)
+
+    def restore_if_spoiled(self) -> None:
+        present = [self._backend.read(copy) for copy in self._copies]
+        self.restore_if(are_spoiled(self._values, present))
+
+
+def are_spoiled(earlier: Sequence[Array], later: Sequence[Array]) -> Array:
+    """Whether any element that was finite is no longer."""
+    found: Array = False
+    for old, new in zip(earlier, later, strict=True):
+        if "float" in ops.dtype(old):
+            found = is_any(ops.isfinite(old) & ~ops.isfinite(new)) | found
+    return found
 
 
 class _Watch:
@@ -59,7 +98,7 @@ def carried_states(host: KerasHost, model: Model) -> list[Variable]:
     layers: list[Any] = host.layers(model)
     stateful = [layer for layer in layers if isinstance(layer, host.library.layers.RNN)]
     states = [layer.states for layer in stateful if layer.stateful and layer.built]
-    return list(filter(is_variable, leaves(states)))
+    return list(filter(is_variable, hooks.nest_of(host.library).flatten(states)))
 
 
 def seeds(host: KerasHost, model: Model) -> list[Variable]:
@@ -90,7 +129,7 @@ def _without_frozen_kernels(
     anatomies = host.anatomy_of(model)
 
     def is_frozen_kernel(variable: Variable) -> bool:
-        anatomy = anatomies.get(host.runtime.key(variable))
+        anatomy = anatomies.get(host.backend.key(variable))
         if anatomy is None or anatomy.role not in ("matrix", "embedding"):
             return False
         return host.is_stock(anatomy.layers[-1])
@@ -106,7 +145,7 @@ def snapshot(host: KerasHost, model: Model) -> Snapshot:
     if host.library.backend.backend() == "torch":
         # Autograd would refuse a backward pass after any write that it has seen.
         variables = [variable.value.data for variable in variables]
-    return Snapshot(host.runtime, variables)
+    return Snapshot(host.backend, variables)
 
 
 # Watching the passes of a user's own loop
@@ -141,7 +180,7 @@ def remember(host: KerasHost, model: Model) -> Snapshot:
     """Takes the snapshot that `recall` will give."""
     found = snapshot(host, model)
     before = _watches.setdefault(model, _Watch()).before
-    before[host.runtime.replica_id()] = (tracing.present_graph(), found)
+    before[host.backend.replica_id()] = (host.backend.present_graph(), found)
     return found
 
 
@@ -149,8 +188,8 @@ def recall(host: KerasHost, model: Model, is_last_use: bool = False) -> Snapshot
     """What the latest pass found. None if that pass was unseen, or in another `tf.function`."""
     before = _watches[model].before if model in _watches else {}
     take = before.pop if is_last_use else before.get
-    graph, found = take(host.runtime.replica_id(), (None, None))
-    return found if graph is tracing.present_graph() else None
+    graph, found = take(host.backend.replica_id(), (None, None))
+    return found if graph is host.backend.present_graph() else None
 
 
 def is_built(host: KerasHost, model: Model) -> bool:
@@ -161,14 +200,14 @@ def after_building(host: KerasHost, model: Model, earlier: Snapshot) -> None:
     """For a pass that may have made variables, which no earlier snapshot can hold."""
     if len(snapshot(host, model)) == len(earlier):
         return
-    if tracing.present_graph() is not None:
+    if host.backend.present_graph() is not None:
         if not hosts.is_keras3(host.library):
-            tracing.ask_for_second_trace()
+            host.backend.ask_for_second_trace()
         return
     if model not in _watches or not _watches[model].rejects_nonfinite:
         return
     floats = [variable for variable in written(host, model) if "float" in ops.dtype(variable)]
-    spoiled = [path_of(each) for each in floats if np.isnan(host.runtime.numpy(each)).any()]
+    spoiled = [path_of(each) for each in floats if np.isnan(host.backend.numpy(each)).any()]
     if spoiled:
         raise RuntimeError(
             f"The batch that built this model left NaN in {spoiled[:5]}, which skip_nonfinite "
@@ -181,15 +220,15 @@ def _call(original: Any, model: Model, *args: Value, **kwargs: Value) -> Value:
     if model not in _watches or is_unwatched() or kwargs.get("training") is not True:
         return original(model, *args, **kwargs)
     host = hosts.of_model(model)
-    runtime = host.runtime
-    if runtime.in_v1_graph():
+    backend = host.backend
+    if backend.in_v1_graph():
         return original(model, *args, **kwargs)
-    was_built = runtime.call_untraced(lambda: is_built(host, model))
-    found = runtime.call_untraced(lambda: remember(host, model))
+    was_built = backend.call_untraced(lambda: is_built(host, model))
+    found = backend.call_untraced(lambda: remember(host, model))
     outputs = original(model, *args, **kwargs)
     if not was_built:
-        runtime.call_untraced(lambda: after_building(host, model, found))
+        backend.call_untraced(lambda: after_building(host, model, found))
     if _watches[model].rejects_nonfinite:
         # The step may be out of the snapshot's reach, and the model may be called again before it.
-        runtime.call_untraced(found.restore_if_spoiled)
+        backend.call_untraced(found.restore_if_spoiled)
     return outputs

@@ -10,10 +10,15 @@ import numpy as np
 
 from tfa_optreg import hosts
 from tfa_optreg.checks import Period, Positive, clean
-from tfa_optreg.hosts.keras_host import KerasHost
-from tfa_optreg.protocols import Model, is_variable
-from tfa_optreg.training import plain_rates
-from tfa_optreg.training.scopes import strategy_scope
+from tfa_optreg.hosts import facade, holders
+from tfa_optreg.hosts.base import Host, KerasHost
+from tfa_optreg.hosts.facade import blueprint_of, is_ours
+from tfa_optreg.hosts.stock import StockNode
+from tfa_optreg.protocols import Config, Model, Optimizer, Varying, is_variable
+from tfa_optreg.rules.traits import traits_of
+from tfa_optreg.step import schedules
+from tfa_optreg.step.saved_selectors import REFERENCE_RATE
+from tfa_optreg.step.settings import MULTIPLIER, RATE
 
 # In a smoothed loss, each earlier step counts this much less than the next.
 _SMOOTHING = 0.8
@@ -119,9 +124,7 @@ def find_learning_rate(
     if not model.built:
         model.evaluate(x, y, steps=1, verbose=0)
 
-    sweep = _Sweep(
-        np.geomspace(lowest, highest, steps), plain_rates.batches_in_a_step(model.optimizer)
-    )
+    sweep = _Sweep(np.geomspace(lowest, highest, steps), _batches_in_a_step(model.optimizer))
     callbacks = [*(fit_arguments.get("callbacks") or ()), _callback_for(sweep, host, verbose)]
     epochs = steps * sweep.batches_in_a_step  # Enough, even if each has only one batch.
     with _with_fresh_optimizer(model, host):
@@ -198,9 +201,9 @@ def _with_fresh_optimizer(model: Model, host: KerasHost) -> Iterator[None]:
     attributes = {name: getattr(model, name, None) for name in ("history", "train_function")}
     all_variables = [*model.variables, *getattr(model, "metrics_variables", ())]
     variables = [variable for variable in all_variables if is_variable(variable)]
-    values = [host.runtime.numpy(variable) for variable in variables]
-    with strategy_scope(model):
-        fresh = plain_rates.with_peak_rates(own_optimizer)
+    values = [host.backend.numpy(variable) for variable in variables]
+    with holders.strategy_scope(model):
+        fresh = _with_peak_rates(own_optimizer)
     try:
         model.optimizer = fresh
         model.train_function = None
@@ -214,3 +217,64 @@ def _with_fresh_optimizer(model: Model, host: KerasHost) -> Iterator[None]:
             setattr(model, name, attribute)
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
+
+
+# An optimizer in which nothing but the test changes the rate
+
+
+def _with_peak_rates(optimizer: Optimizer) -> Optimizer:
+    """A new optimizer like this one, with each schedule of a rate replaced by its peak.
+
+    So groups keep their proportions.
+    """
+    return facade.remade(optimizer, _without_schedules)
+
+
+def _batches_in_a_step(optimizer: Optimizer) -> int:
+    """The longest cycle of accumulation in an optimizer, or in any inside it."""
+    everywhere = [optimizer, *holders.optimizers_in(optimizer)]
+    for outer in holders.ours(everywhere):
+        everywhere += holders.inner_optimizers(outer)
+    return max(getattr(each, "gradient_accumulation_steps", None) or 1 for each in everywhere)
+
+
+def _without_schedules(optimizer: Optimizer, arguments: Config) -> Config:
+    host = hosts.of_class(type(optimizer))
+    assert host is not None
+    changed = dict(arguments)
+    if isinstance(arguments.get(RATE), dict):  # A stock optimizer's config of its schedule.
+        changed[RATE] = _peak(host, StockNode(optimizer, hosts.keras(host.name)).given_rate())
+    elif RATE in arguments:
+        changed[RATE] = _peak(host, arguments[RATE])
+    if arguments.get("lr_multipliers"):
+        pairs = arguments["lr_multipliers"]
+        changed["lr_multipliers"] = [[selector, _peak(host, factor)] for selector, factor in pairs]
+    if arguments.get("overrides"):
+        pairs = arguments["overrides"]
+        changed["overrides"] = [[each, _overridden(optimizer, host, own)] for each, own in pairs]
+    if not arguments.get(REFERENCE_RATE):  # Overridden rates must follow the test's.
+        changed.pop(REFERENCE_RATE, None)
+    for name in (*_own_schedule_arguments(optimizer), "decay"):
+        if name in arguments:
+            changed[name] = 0
+    return changed
+
+
+def _overridden(optimizer: Optimizer, host: Host, arguments: Config) -> Config:
+    changed = dict(arguments)
+    for name in arguments.keys() & {RATE, MULTIPLIER}:
+        changed[name] = _peak(host, arguments[name])
+    for name in arguments.keys() & set(_own_schedule_arguments(optimizer)):
+        changed[name] = 0
+    return changed
+
+
+def _own_schedule_arguments(optimizer: Optimizer) -> tuple[str, ...]:
+    if is_ours(optimizer):
+        return traits_of(blueprint_of(optimizer).rule).rate_schedule_arguments
+    return ("warmup_steps",)  # That of Keras's ScheduleFreeAdamW.
+
+
+def _peak(host: Host, rate: Varying) -> float:
+    """The highest value of a number, a variable, a callable or a schedule."""
+    return schedules.peak(host.backend, rate)

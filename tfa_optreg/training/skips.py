@@ -1,28 +1,25 @@
 """What a step that is skipped cannot do itself: undo its forward pass, and sound alarms."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from tfa_optreg import hosts, ops
-from tfa_optreg.hosts import holders, keras_training, patches
-from tfa_optreg.hosts.autograph import unconverted
-from tfa_optreg.hosts.internals import is_ours, stepper_of
-from tfa_optreg.hosts.keras_host import ApiOptimizer, KerasHost
+from tfa_optreg import backends, hosts, ops
+from tfa_optreg.backends.base import sound_alarm
+from tfa_optreg.hosts import holders, patches
+from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
+from tfa_optreg.hosts.facade import is_ours, stepper_of
 from tfa_optreg.ops import Array
+from tfa_optreg.private import unconverted
 from tfa_optreg.protocols import Model, Value, Variable
-from tfa_optreg.step import skipping
-from tfa_optreg.step.backends.base import sound_alarm
-from tfa_optreg.step.slots import SKIPPED_STEPS, SKIPS_IN_A_ROW
-from tfa_optreg.steppers import replicas
-from tfa_optreg.steppers.rule import RuleStepper, rule_steppers
-from tfa_optreg.steppers.sharpness import sharpness_in
-from tfa_optreg.steppers.snapshots import are_spoiled
+from tfa_optreg.step import fits, skipping
+from tfa_optreg.step.options import SKIPPED_STEPS, SKIPS_IN_A_ROW
+from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers, steps_for
 from tfa_optreg.training import forward
+from tfa_optreg.training.sam import sam_in
 
 Method: TypeAlias = Callable[..., Any]
 
@@ -36,17 +33,20 @@ _optimizers: weakref.WeakKeyDictionary[ApiOptimizer, weakref.ref[Model]] = (
 # Undoing the forward pass
 
 
-def guard(model: Model) -> None:
-    """Has a skipped batch leave the model as it was. It also watches the passes for a SAM."""
-    skips = bool(_skipping(model))
-    has_sam = any(map(sharpness_in, holders.steppers_of(model)))
+def guard(model: Model, roots: Sequence[Stepper]) -> None:
+    """Has a skipped batch leave the model as it was. It also watches the passes for a SAM.
+
+    `roots` are the steppers of all our optimizers that the model holds.
+    """
+    skips = bool(_skipping_in(roots))
+    has_sam = any(map(sam_in, roots))
     if not skips:
         _models.discard(model)
     if not (skips or has_sam):
         forward.forget(model)
         return
     host = hosts.of_model(model)
-    is_stateless = host.runtime.needs_listed_state
+    is_stateless = host.backend.has_stateless_steps
     if not is_stateless:
         forward.watch(host, model, rejects_nonfinite=skips)
     if not skips:
@@ -91,7 +91,7 @@ def _around_train_step(model: Model) -> Iterator[None]:
         yield
         return
     host = hosts.of_model(model)
-    untraced = host.runtime.call_untraced
+    untraced = host.backend.call_untraced
     was_built = untraced(lambda: forward.is_built(host, model))
     before = untraced(lambda: forward.remember(host, model))
     counts = untraced(lambda: _Counts(host, model))
@@ -110,11 +110,11 @@ def _around_train_step(model: Model) -> Iterator[None]:
 def _around_apply(optimizer: ApiOptimizer) -> Iterator[None]:
     """In a user's own loop, the pass to undo is the model's latest."""
     model = _optimizers[optimizer]()
-    if model is None or model not in _models or forward.is_unwatched() or hosts.in_v1_graph():
+    if model is None or model not in _models or forward.is_unwatched() or backends.in_v1_graph():
         yield
         return
     host = hosts.of_model(model)
-    untraced = host.runtime.call_untraced
+    untraced = host.backend.call_untraced
     before = untraced(lambda: forward.recall(host, model, is_last_use=True))
     counts = untraced(lambda: _Counts(host, model))
 
@@ -128,10 +128,10 @@ def _around_apply(optimizer: ApiOptimizer) -> Iterator[None]:
 
 def _stateless_train_step(original: Method, model: Model, *args: Value, **kwargs: Value) -> Value:
     # Only Keras's own loops settle what the arguments and the results are.
-    is_called_by_keras = keras_training.is_in_progress() and not forward.is_unwatched()
+    is_called_by_keras = fits.is_in_progress() and not forward.is_unwatched()
     if model not in _models or not is_called_by_keras:
         return original(model, *args, **kwargs)
-    with forward.unwatched():
+    with fits.watched_step(), forward.unwatched():
         logs, new_state = original(model, *args, **kwargs)
 
     host = hosts.of_model(model)
@@ -142,7 +142,8 @@ def _stateless_train_step(original: Method, model: Model, *args: Value, **kwargs
     scope_with = host.library.StatelessScope
     with scope_with(list(zip(variables, optimizer_state, strict=True))):
         counts = _Counts(host, model)
-    with scope_with(list(zip(variables, new_optimizer_state, strict=True))) as scope:
+    stepped = list(zip(variables, new_optimizer_state, strict=True))
+    with fits.watched_step(), scope_with(stepped) as scope:
         is_skipped = counts.settle()
     settled_state = list(map(scope.get_current_value, variables))
     kept = _undone_if(is_skipped, model, others, new_others)
@@ -155,9 +156,9 @@ def _stateless_call(original: Method, model: Model, *args: Value, **kwargs: Valu
     if model not in _models or forward.is_unwatched() or kwargs.get("training") is not True:
         return results
     given = args[1] if len(args) > 1 else kwargs["non_trainable_variables"]
-    others = list(map(hosts.of_model(model).runtime.backend().read, given))
+    others = list(map(hosts.of_model(model).backend.read, given))
     outputs, new_others, *losses = results
-    is_spoiled = are_spoiled(others, new_others)
+    is_spoiled = forward.are_spoiled(others, new_others)
     return outputs, _undone_if(is_spoiled, model, others, new_others), *losses
 
 
@@ -177,9 +178,9 @@ class _Counts:
     """What tells afterwards whether any of a model's optimizers has skipped since this was made."""
 
     def __init__(self, host: KerasHost, model: Model) -> None:
-        self._runtime = host.runtime
+        self._backend = host.backend
         self._skips = {}
-        for stepper in _skipping(model):
+        for stepper in _skipping_in(holders.steppers_of(model)):
             counter = stepper.state.shared().get(SKIPPED_STEPS)
             self._skips[stepper] = None if counter is None else self._read(counter)
         self._scales = {scaler: self._scale_and_run(scaler)[0] for scaler in _loss_scalers(model)}
@@ -214,18 +215,16 @@ class _Counts:
         return scaler.initial_scale, None
 
     def _read(self, variable: Variable) -> Array:
-        views = self._runtime.replica_views([variable])
-        own_copy = views[0].copy_of(variable) if views else self._runtime.copies(variable)[0]
-        return self._runtime.backend().read_to_keep(own_copy)
+        views = self._backend.replica_views([variable])
+        own_copy = views[0].copy_of(variable) if views else self._backend.copies(variable)[0]
+        return self._backend.read_to_keep(own_copy)
 
 
 def _count_skip_if(condition: Array, stepper: RuleStepper) -> None:
     if stepper.state.is_empty():
         return
-    for step in replicas.steps_for(stepper, stepper.state.records()[:1]):
-        # This backend leaves a compiled step's alarms to `SkipWatch`.
-        watched = dataclasses.replace(step, backend=stepper.runtime.backend())
-        watched.backend.when(condition, functools.partial(skipping.count_skip, watched, condition))
+    for step in steps_for(stepper, stepper.state.params()[:1]):
+        step.backend.when(condition, functools.partial(skipping.count_skip, step, condition))
 
 
 def _loss_scalers(model: Model) -> list[ApiOptimizer]:
@@ -237,7 +236,7 @@ def _loss_scalers(model: Model) -> list[ApiOptimizer]:
 
 def _skipping_inside(scaler: ApiOptimizer) -> list[RuleStepper]:
     inner = getattr(scaler, "inner_optimizer", None)
-    return list(filter(_skips, rule_steppers(stepper_of(inner)))) if is_ours(inner) else []
+    return _skipping_in([stepper_of(inner)]) if is_ours(inner) else []
 
 
 # Alarms
@@ -256,11 +255,11 @@ class SkipWatch:
         self._steps_until_look = 1
 
     @classmethod
-    def of(cls, model: Model) -> "SkipWatch | None":
+    def of(cls, model: Model, roots: Sequence[Stepper]) -> "SkipWatch | None":
         """None if the model's steps need no watching."""
-        if not model.jit_compile:
+        if not roots or not model.jit_compile:
             return None
-        silent = [each for each in _skipping(model) if not each.runtime.alarms_when_compiled]
+        silent = [each for each in _skipping_in(roots) if not each.backend.alarms_when_compiled]
         return cls(model, silent) if silent else None
 
     def count(self, steps: int) -> None:
@@ -290,9 +289,6 @@ def _steps_to_reach(mark: int, in_a_row: int) -> int:
     return mark - in_a_row if in_a_row < mark else mark  # Past it, they must begin again from 0.
 
 
-def _skipping(model: Model) -> list[RuleStepper]:
-    return list(filter(_skips, holders.rule_steppers_of(model)))
-
-
-def _skips(stepper: RuleStepper) -> bool:
-    return stepper.settings.options.skip_nonfinite
+def _skipping_in(roots: Sequence[Stepper]) -> list[RuleStepper]:
+    steppers = [stepper for root in roots for stepper in rule_steppers(root)]
+    return [stepper for stepper in steppers if stepper.settings.options.skip_nonfinite]

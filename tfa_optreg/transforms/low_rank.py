@@ -2,9 +2,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfa_optreg import ops
-from tfa_optreg.anatomy import Axes
 from tfa_optreg.checks import Period, Positive
 from tfa_optreg.ops import Array
+from tfa_optreg.parts.anatomy import Axes
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.matrices import as_matrices, from_matrices, shape_as_matrices
 from tfa_optreg.rules.pieces import divide_or_zero, finite_or_zero

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from tfa_optreg.anatomy import Role
+from tfa_optreg.parts.anatomy import Role
 from tfa_optreg.protocols import Config, Variable
 
 # The share of its peak at which the rate starts and ends. At 0, a step would do nothing.

@@ -9,26 +9,24 @@ import contextlib
 import dataclasses
 import json
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tfa_optreg import hosts
-from tfa_optreg.hosts import holders, internals, patches
-from tfa_optreg.hosts.internals import loader_of, recipe_of, stepper_of
-from tfa_optreg.hosts.keras_host import ApiOptimizer, FileSection
-from tfa_optreg.paths import path_of
+from tfa_optreg.hosts import facade, holders
+from tfa_optreg.hosts.base import ApiOptimizer, FileSection
+from tfa_optreg.hosts.facade import loader_of, recipe_of, stepper_of
+from tfa_optreg.parts.paths import path_of
+from tfa_optreg.parts.selectors import Selector
 from tfa_optreg.protocols import Config, Model, Value, Variable
-from tfa_optreg.selectors import Selector
-from tfa_optreg.state.fingerprint import fingerprint
-from tfa_optreg.step.varying import SCHEDULE_START
-from tfa_optreg.steppers import measuring, models
-from tfa_optreg.steppers.base import Stepper
+from tfa_optreg.step import measuring, schedules, surroundings
+from tfa_optreg.step.state import fingerprint
+from tfa_optreg.step.stepper import Stepper
 from tfa_optreg.training.recipes.choices import Part
 from tfa_optreg.training.recipes.survey import survey
 from tfa_optreg.training.recipes.trained import WHAT_TO_PASS, trained_parts
-from tfa_optreg.training.scopes import strategy_scope
 
 _KEY_IN_FILES = "recipe"
 
@@ -80,14 +78,11 @@ class Review:
         cls, optimizer: ApiOptimizer, order: Order, model: Model, parts: Sequence[Part]
     ) -> None:
         review = cls(optimizer, order, model, parts)
-        internals.set_recipe(optimizer, review)
+        facade.set_recipe(optimizer, review)
         _pending.add(review)
-        library = hosts.of_model(model).library
-        patches.surround_model(library, "fit", _around_fit)
-        patches.surround_model(library, "train_on_batch", _around_train_on_batch)
 
     def _note(self, parts: Sequence[Part]) -> None:
-        self._parts = {self._host.runtime.key(part.variable): part for part in parts}
+        self._parts = {self._host.backend.key(part.variable): part for part in parts}
 
     @property
     def _stepper(self) -> Stepper:
@@ -101,29 +96,24 @@ class Review:
     # What has changed
 
     def _present_fingerprints(self) -> dict[Hashable, bytes]:
-        runtime = self._host.runtime
+        backend = self._host.backend
         found = {}
-        with runtime.creating():
+        with backend.creating():
             for key, part in self._parts.items():
                 if self._goes_by_values and (part.is_trainable or part.role != "other"):
-                    sample = fingerprint(runtime.readable(part.variable))
-                    found[key] = runtime.numpy(sample).tobytes()
+                    sample = fingerprint(backend.readable(part.variable))
+                    found[key] = backend.numpy(sample).tobytes()
         return found
-
-    def _steps_taken(self) -> int:
-        """Those of its schedule. It computes in Python, which also works while JAX traces."""
-        read = self._host.runtime.numpy
-        start = self._stepper.arguments.steering().get(SCHEDULE_START, 0)
-        return int(read(self._stepper.iterations)) - int(read(start))
 
     def _is_resumed(self) -> bool:
         """Whether a load has put the optimizer in the middle of its schedule."""
-        if self._host.runtime.in_v1_graph():
+        if self._host.backend.in_v1_graph():
             return False
         if self._loaded_record:
             return self._is_of_unfinished_run(self._loaded_record)
-        is_over = self._loaded_record is not None and self._steps_taken() >= self._order.run.steps
-        return self._steps_taken() > 0 and not is_over
+        taken = schedules.position(self._stepper)
+        is_over = self._loaded_record is not None and taken >= self._order.run.steps
+        return taken > 0 and not is_over
 
     def _is_of_unfinished_run(self, record: Config) -> bool:
         return record.get("run") == list(self._order.run) and "pretrained" in record
@@ -131,19 +121,22 @@ class Review:
     def _has_other_values(self, with_frozen: bool = False) -> bool:
         present = self._present_fingerprints()
         changed = {key for key in present if present[key] != self._fingerprints.get(key)}
-        return bool(changed if with_frozen else changed & self._trained_keys())
+        return bool(changed if with_frozen else changed & self.trained_keys())
 
     def _unseen(self, variables: Sequence[Variable]) -> list[Variable]:
-        return [each for each in variables if self._host.runtime.key(each) not in self._parts]
+        return [each for each in variables if self._host.backend.key(each) not in self._parts]
 
     def _thawed(self, model: Model) -> list[Part]:
         """Those that would get the rates for new weights."""
-        trainable = set(map(self._host.runtime.key, model.trainable_variables))
+        trainable = set(map(self._host.backend.key, model.trainable_variables))
         parts = [part for key, part in self._parts.items() if key in trainable]
         thawed = [part for part in parts if not part.is_trainable and not part.is_pretrained]
         return thawed if self._goes_by_values else []
 
-    def _trained_keys(self) -> set[Hashable]:
+    def is_alive(self) -> bool:
+        return self._optimizer() is not None
+
+    def trained_keys(self) -> set[Hashable]:
         return {key for key, part in self._parts.items() if part.is_trainable}
 
     # Before training
@@ -171,25 +164,26 @@ class Review:
         if not self._stepper.has_stepped:
             self._fingerprints = self._present_fingerprints()
 
-    def before_first_step(self, variables: Sequence[Variable]) -> None:
+    def before_first_step(self, variables: Sequence[Variable]) -> Stepper:
         """For a loop of the user's own, and for a `train_step` that trains what it likes."""
-        runtime = self._host.runtime
-        is_stateless = runtime.needs_listed_state and not runtime.is_eager()
-        is_confined = is_stateless or len(runtime.replica_views(variables)) > 1
+        backend = self._host.backend
+        is_stateless = backend.has_stateless_steps and not backend.is_eager()
+        is_confined = is_stateless or len(backend.replica_views(variables)) > 1
         if self in _pending and is_confined:
             self._refuse_other_values()
         elif self in _pending:
-            with runtime.creating():
+            with backend.creating():
                 self.before_training(None)
         compiled = self._stepper.surroundings.built_model()
         if compiled is not None:
-            in_model = set(map(runtime.key, compiled.trainable_variables))
-            self._refuse_unseen([v for v in self._unseen(variables) if runtime.key(v) in in_model])
+            in_model = set(map(backend.key, compiled.trainable_variables))
+            self._refuse_unseen([v for v in self._unseen(variables) if backend.key(v) in in_model])
+        return self._stepper
 
     def _trains_all_of(self, model: Model) -> bool:
         """A `train_step` of the user's own may train only a part, such as a student."""
         unscaled = holders.without_loss_scale(model.optimizer)
-        is_compiled_with = internals.is_ours(unscaled) and stepper_of(unscaled) is self._stepper
+        is_compiled_with = facade.is_ours(unscaled) and stepper_of(unscaled) is self._stepper
         return is_compiled_with and self._host.is_stock(type(model).train_step)
 
     def _leave_pending(self) -> list["Review"]:
@@ -197,9 +191,9 @@ class Review:
         if self not in _pending:
             return []
         _pending.discard(self)
-        own_keys = self._trained_keys()
-        alive = [other for other in _pending if other._optimizer() is not None]
-        sharers = [other for other in alive if own_keys & other._trained_keys()]
+        own_keys = self.trained_keys()
+        alive = [other for other in _pending if other.is_alive()]
+        sharers = [other for other in alive if own_keys & other.trained_keys()]
         _pending.difference_update(sharers)
         return sharers
 
@@ -221,12 +215,12 @@ class Review:
                 "what they have learned. Call tfa.recipe again after thawing them."
             )
         for part in thawed:  # They are about to be trained, and must not raise at the next fit.
-            key = self._host.runtime.key(part.variable)
+            key = self._host.backend.key(part.variable)
             self._parts[key] = dataclasses.replace(part, is_trainable=True)
 
     def _refuse_other_values(self) -> None:
         """Inside a stateless step on JAX or on a replica, no optimizer can be made."""
-        is_on_jax = self._host.runtime.needs_listed_state
+        is_on_jax = self._host.backend.has_stateless_steps
         # In an empty scope, a variable has its own value, and not the one that is being traced.
         with self._host.library.StatelessScope() if is_on_jax else contextlib.nullcontext():
             is_stale = not self._is_resumed() and self._has_other_values()
@@ -246,16 +240,16 @@ class Review:
             raise _too_late("Its optimizer is inside another")
         if self._is_edited():
             raise _too_late("Its optimizer's arguments have been set since")
-        with strategy_scope(model):
+        with holders.strategy_scope(model):
             new = self._order.make(self._order.run, model, parts)
             _set_up_like(new, optimizer, model)
-        internals.become(optimizer, new)
+        facade.become(optimizer, new)
         self._model = weakref.ref(model)
         self._settings = self._stepper.settings
         self._note(parts)
 
     def _facts_of(self, part: Part) -> tuple[Hashable, bool]:
-        return self._host.runtime.key(part.variable), part.is_pretrained
+        return self._host.backend.key(part.variable), part.is_pretrained
 
     def _is_edited(self) -> bool:
         settings = self._stepper.settings
@@ -268,7 +262,7 @@ class Review:
     def save(self, section: FileSection) -> None:
         """A resumed run cannot tell from its weights which of them were trained when it began."""
         record: Config = {"run": self._order.run}
-        is_unfinished = 0 < self._steps_taken() < self._order.run.steps
+        is_unfinished = 0 < schedules.position(self._stepper) < self._order.run.steps
         if is_unfinished:
             record["pretrained"] = [part.is_pretrained for part in self._parts.values()]
         section[_KEY_IN_FILES] = np.frombuffer(json.dumps(record).encode(), "uint8")
@@ -298,11 +292,11 @@ def _too_late(reason: str) -> ValueError:
 def _set_up_like(new: ApiOptimizer, old: ApiOptimizer, model: Model) -> None:
     """Repeats what `compile`, a build and a callback have done."""
     stepper, old_stepper = stepper_of(new), stepper_of(old)
-    models.attach(stepper, old_stepper.surroundings.model() or model)
-    models.follow_jit_compile(stepper, old_stepper.surroundings.model_refused_xla)
+    surroundings.attach_model(stepper, old_stepper.surroundings.model() or model)
+    surroundings.follow_jit_compile(stepper, old_stepper.surroundings.model_refused_xla)
     loader_of(new).note_model(is_all_it_trains=bool(loader_of(old).model_variables()))
     if not old_stepper.state.is_empty():
-        loader_of(new).build(model.trainable_variables)
+        stepper.build(model.trainable_variables)
     if old_stepper.metric_totals:
         measuring.start(stepper)
 
@@ -320,15 +314,10 @@ def review(model: Model) -> None:
         each.before_training(model, with_frozen=True)
 
 
-@contextlib.contextmanager
-def _around_fit(model: Model) -> Iterator[None]:
-    review(model)
-    yield
-
-
-@contextlib.contextmanager
-def _around_train_on_batch(model: Model) -> Iterator[None]:
+def review_before_batch(model: Model) -> None:
+    """Before a `train_on_batch`. Only an optimizer's first one looks at the weights."""
+    if not _pending:
+        return
     for each in _reviews_of(model):
         if each in _pending:
             each.before_training(model)
-    yield

@@ -8,11 +8,11 @@ import numpy as np
 
 from tfa_optreg import hosts, ops
 from tfa_optreg.checks import clean
+from tfa_optreg.parts.selectors import Selector, Selectors, VariablePath, matches
 from tfa_optreg.protocols import Model, Value
-from tfa_optreg.selectors import Selector, Selectors, VariablePath, matches
-from tfa_optreg.settings import doubts
-from tfa_optreg.steppers.surroundings import Surroundings
-from tfa_optreg.training.anatomies import anatomy_of
+from tfa_optreg.step import doubts
+from tfa_optreg.step.surroundings import Surroundings
+from tfa_optreg.training.parts import anatomy_of
 from tfa_optreg.training.recipes.choices import Part
 from tfa_optreg.training.recipes.trained import trained_parts
 
@@ -33,7 +33,7 @@ def survey(model: Model, pretrained: Value, excluded_by: Sequence[Selector]) -> 
     """
     paths = _paths(model, excluded_by)  # First, because it says what to do with an unbuilt model.
     host = hosts.of_model(model)
-    key = host.runtime.key
+    key = host.backend.key
     trainable = set(map(key, model.trainable_variables))
     batch_norm = host.library.layers.BatchNormalization
     parts = []

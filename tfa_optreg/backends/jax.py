@@ -1,0 +1,218 @@
+"""The backend for JAX, and for any other framework of Keras 3 whose arrays cannot change."""
+
+import contextvars
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfa_optreg import ops, private
+from tfa_optreg.backends.base import (
+    Backend,
+    LossAndGradients,
+    LossFunction,
+    Sampler,
+    as_scalar,
+    check_float64,
+    not_from_variables,
+    sound_alarm,
+)
+from tfa_optreg.ops import Array
+from tfa_optreg.ops.libraries import is_traced_by_jax
+from tfa_optreg.parts.calls import Call, Operation, Spec, Tensor, Trace, leaves
+from tfa_optreg.parts.layers import Branch
+from tfa_optreg.protocols import Gradient, Variable
+from tfa_optreg.step import fits
+
+_MAY_MULTIPLY = re.compile(r"dot_|conv_|solve|callback|pallas")
+
+# That of all the calls of `when` in progress.
+_condition: contextvars.ContextVar[Array] = contextvars.ContextVar("condition", default=None)
+
+
+class JaxBackend(Backend):
+    """A traced branch cannot assign. So `when` always runs its action, and `assign` chooses."""
+
+    name = "jax"
+    alarms_when_compiled = False
+    has_stateless_steps = True
+
+    # Inside a step
+
+    def _convert(self, value: Array, dtype: str | None = None) -> Array:
+        return keras.ops.convert_to_tensor(value, dtype)
+
+    def assign(self, variable: Variable, value: Array) -> None:
+        condition = _condition.get()
+        if condition is not None:
+            value = ops.where(condition, value, self.read(variable))
+        variable.assign(value)
+
+    def when(self, condition: Array, action: Callable[[], object]) -> None:
+        if not is_traced_by_jax(condition):
+            super().when(condition, action)
+            return
+        outer = _condition.get()
+        token = _condition.set(condition if outer is None else outer & condition)
+        try:
+            action()
+        finally:
+            _condition.reset(token)
+
+    def alarm(self, condition: Array, message: str, is_error: bool) -> None:
+        if not is_traced_by_jax(condition):
+            super().alarm(condition, message, is_error)
+        elif is_error and not fits.is_in_watched_step():
+            # This slows every step. Keras's own loops are watched from outside instead.
+            sound = functools.partial(sound_alarm, message, is_error)
+            ops.cond(condition, lambda: import_module("jax").debug.callback(sound), lambda: None)
+
+    # Outside a step
+
+    def is_eager(self) -> bool:
+        is_stateless = private.find(keras, private.IN_STATELESS_SCOPE)()
+        return not is_stateless and not is_traced_by_jax(keras.ops.zeros(()) + 1)
+
+    def numpy(self, value: Array) -> np.ndarray:
+        array = value.value if isinstance(value, keras.Variable) else value
+        is_all_here = getattr(array, "is_fully_addressable", True)
+        if is_all_here or getattr(array, "is_fully_replicated", True):
+            return super().numpy(value)
+        # Other processes hold parts of it. They run the same program, and so make this call too.
+        multihost = import_module("jax.experimental.multihost_utils")
+        return np.array(multihost.process_allgather(array, tiled=True))
+
+    def sampler(
+        self, variables: Sequence[keras.Variable], sample: Callable[[Array], Array]
+    ) -> Sampler | None:
+        jax = import_module("jax")
+        if jax.device_count() > 1:  # One program might gather all sharded weights at once.
+            return None
+        rows = jax.jit(lambda values: jax.numpy.stack([sample(value) for value in values]))
+        return lambda: np.array(rows([variable.value for variable in variables]))
+
+    def is_sparse(self, gradient: Gradient) -> bool:
+        return hasattr(gradient, "todense")
+
+    def gradient_for_step(self, gradient: Gradient) -> Gradient:
+        return gradient.todense() if self.is_sparse(gradient) else gradient
+
+    # Tracing and differentiating a model
+
+    def trace(
+        self, library: ModuleType, branch: Branch, call: Call, specs: Sequence[Spec]
+    ) -> Trace:
+        jax = import_module("jax")
+        # During `fit` no variable holds a value, so those that are no weights need a stand-in too.
+        weights = list(branch.variables.values())
+        weight_ids = set(map(id, weights))
+        others = [each for each in branch.layer.variables if id(each) not in weight_ids]
+        variables = weights + others
+
+        def forward(tensors: list[Array], values: list[Array]) -> list[Array]:
+            with library.StatelessScope(list(zip(variables, values, strict=True))):
+                return call.run(branch.layer, tensors)
+
+        def abstract(like: Any) -> Array:
+            return jax.ShapeDtypeStruct(tuple(like.shape), like.dtype)
+
+        traced = jax.make_jaxpr(forward)(list(map(abstract, specs)), list(map(abstract, variables)))
+        program = traced.jaxpr
+        operations = [
+            Operation(
+                _described(equation.invars), _described(equation.outvars), _multiplies(equation)
+            )
+            for equation in program.eqns
+        ]
+        arguments = _described(program.invars)
+        entering = dict(zip(branch.variables, arguments[len(specs) :], strict=False))
+        return Trace(arguments[: len(specs)], entering, operations, _described(program.outvars))
+
+    def check_can_differentiate(self, variables: Sequence[Variable]) -> None:
+        check_float64(keras, variables)
+
+    def with_gradients(
+        self,
+        loss: LossFunction,
+        variables: Sequence[keras.Variable],
+        run_eagerly: bool,
+        must_depend: bool = False,
+    ) -> LossAndGradients:
+        jax = import_module("jax")
+        # Seeds move on, as on the other backends, so that a random loss shows itself as one.
+        seeds: dict[int, keras.Variable] = {}
+
+        def pure_loss(
+            values: list[Array], seed_values: list[Array], *arguments: Array
+        ) -> tuple[Array, list[Array]]:
+            mapping = zip([*variables, *seeds.values()], [*values, *seed_values], strict=True)
+            with _Scope(list(mapping)) as scope:
+                value = as_scalar(loss(*arguments))
+            if must_depend and scope.used.isdisjoint(map(id, variables)):
+                raise not_from_variables()
+            seeds.update(scope.seeds)
+            return value, list(map(scope.get_current_value, seeds.values()))
+
+        differentiated = jax.value_and_grad(pure_loss, has_aux=True)
+        if not run_eagerly:
+            differentiated = jax.jit(differentiated)
+
+        def evaluate(*arguments: Array) -> tuple[Array, list[Array]]:
+            values = [variable.value for variable in variables]
+            seed_values = [seed.value for seed in seeds.values()]
+            # Variables that the loss makes, such as its metrics', get their values at the end of
+            # the outermost scope. That must be outside the trace.
+            with keras.StatelessScope():
+                (value, next_seeds), gradients = differentiated(values, seed_values, *arguments)
+            for seed, next_seed in zip(seeds.values(), next_seeds, strict=True):
+                seed.assign(next_seed)
+            return value, gradients
+
+        return evaluate
+
+
+class _Scope(keras.StatelessScope):
+    """It notes what the loss does with variables.
+
+    Attributes:
+        used: The ids of the variables that have been read.
+        seeds: By their ids, the generators' states that have been drawn from.
+    """
+
+    def __init__(self, mapping: list[tuple[keras.Variable, Array]]) -> None:
+        super().__init__(mapping, collect_losses=True, initialize_variables=False)
+        self.used: set[int] = set()
+        self.seeds: dict[int, keras.Variable] = {}
+
+    def get_current_value(self, variable: keras.Variable) -> Array:
+        """`model.losses` asks this for each regularized weight, and fails on an answer of None."""
+        self.used.add(id(variable))
+        value = super().get_current_value(variable)
+        return getattr(variable, "_value", None) if value is None else value
+
+    def add_update(self, update: tuple[keras.Variable, Array]) -> None:
+        variable, _ = update
+        if variable.dtype == "uint32":
+            self.seeds[id(variable)] = variable
+        super().add_update(update)
+
+
+def _multiplies(equation: Any) -> bool:
+    """A jitted function or a loop has its own equations in a parameter."""
+    if _MAY_MULTIPLY.search(equation.primitive.name):
+        return True
+    inner = [getattr(part, "eqns", ()) for part in leaves(equation.params)]
+    return any(map(_multiplies, itertools.chain(*inner)))
+
+
+def _described(values: Sequence[Any]) -> list[Tensor]:
+    return [Tensor.of(id(value), getattr(value.aval, "dtype", "")) for value in values]
+
+
+BACKEND = JaxBackend()

@@ -1,0 +1,1 @@
+"""TensorFlow. Start at `backend.py`, whose `engines` lists the ways to run a step."""

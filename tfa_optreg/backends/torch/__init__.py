@@ -1,0 +1,1 @@
+"""PyTorch. Start at `backend.py`."""

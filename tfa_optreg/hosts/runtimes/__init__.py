@@ -1,1 +1,0 @@
-"""The runtime of each framework. Importing one imports its framework."""

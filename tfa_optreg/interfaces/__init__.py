@@ -1,1 +1,0 @@
-"""What the middle floors may ask of an API and of a framework. `hosts/` has the answers."""

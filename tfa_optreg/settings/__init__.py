@@ -1,1 +1,0 @@
-"""An optimizer's arguments: their present values, and what they mean for each variable."""

@@ -1,1 +1,0 @@
-"""How a step reads, assigns and branches in each framework."""

@@ -1,1 +1,0 @@
-"""Full-batch minimization by SciPy's L-BFGS-B. `functions.py` has what users call."""

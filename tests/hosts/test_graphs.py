@@ -254,3 +254,14 @@ def test_keras_s_fit_in_a_graph_has_our_callbacks_around_the_user_s():
         model.fit(support.X, support.Y, verbose=0, callbacks=[watch])
     assert type(model).fit is not keras.Model.fit  # Keras has another class for graphs.
     assert seen == [True] and not stepper_of(optimizer).is_in_fit
+
+
+def test_an_optimizer_of_a_graph_is_not_read_when_eager_code_restores_a_checkpoint(tmp_path):
+    with tf.Graph().as_default():
+        optimizer, weight = tfa.optimizers.legacy.Lookahead("sgd"), tf.Variable(1.0)
+        optimizer.minimize(lambda: weight * weight, [weight])
+    variable = tf.Variable(2.0)
+    path = tf.train.Checkpoint(variable=variable).write(str(tmp_path / "c"))
+    variable.assign(3.0)
+    tf.train.Checkpoint(variable=variable).read(path)
+    assert variable.numpy() == 2

@@ -98,8 +98,8 @@ _marks: weakref.WeakKeyDictionary[Stepper, _Marks] = weakref.WeakKeyDictionary()
 
 
 def watch(root: Stepper) -> None:
-    """Makes a tree known to `changing`, if it keeps copies of the weights."""
-    if not root.is_inner and _copied(root):
+    """Makes a tree known to `changing`, if it keeps copies that eager code can read."""
+    if not root.is_inner and not root.backend.in_v1_graph() and _copied(root):
         _marks.setdefault(root, _Marks())
 
 

@@ -221,7 +221,9 @@ def _unpacked_slots(formula: Formula, stored: State, dtype: str, word: str) -> S
     if not formula.packings:
         return arrays
     slots = packing.unpack(formula.packings, arrays, word)
-    return {name: ops.cast(value, dtype) for name, value in slots.items()}
+    return {
+        name: value if name in arrays else ops.cast(value, dtype) for name, value in slots.items()
+    }
 
 
 def _shared_slots(numbers: Numbers) -> State:

@@ -144,7 +144,12 @@ def run_python(*arguments, check=True, cwd=ROOT, timeout=600, **environment):
     arguments = (
         ["-c", textwrap.dedent(arguments[0])] if len(arguments) == 1 else list(map(str, arguments))
     )
-    paths = [str(ROOT), *environment.pop("PYTHONPATH", "").split(os.pathsep), *sys.path[1:]]
+    paths = [
+        str(ROOT),
+        str(ROOT / "tests/startup"),
+        *environment.pop("PYTHONPATH", "").split(os.pathsep),
+        *sys.path[1:],
+    ]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **environment}
     done = subprocess.run(
         [sys.executable, *arguments],

@@ -330,10 +330,6 @@ def recipe_of(optimizer: Ours) -> Recipe | None:
     return stepper_of(optimizer).recipe
 
 
-def set_recipe(optimizer: Ours, recipe: Recipe) -> None:
-    stepper_of(optimizer).recipe = recipe
-
-
 def arguments_for(cls: type[Ours], stepper: Stepper) -> Config:
     """What to give this class for an optimizer like the stepper's. Objects are not yet encoded."""
     parameters = frozenset(blueprint_of(cls).signature.parameters)

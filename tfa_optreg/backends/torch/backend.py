@@ -60,12 +60,9 @@ class TorchBackend(Backend):
     name = "torch"
 
     def engines(self, jit_compile: bool | str, compiled_code: CompiledCode) -> list[Engine]:
-        # In a stateless scope, assignments must go through Keras, which keeps them elsewhere.
-        return (
-            [TorchFusedEngine(), TorchStackedEngine()]
-            if self.is_eager()
-            else [TorchStackedEngine()]
-        )
+        # In a stateless scope, assignments must go through Keras, which a fused kernel's do not.
+        fused: list[Engine] = [TorchFusedEngine()] if self.is_eager() else []
+        return [*fused, TorchStackedEngine()]
 
     # Reading
 

@@ -78,7 +78,7 @@ class Review:
         cls, optimizer: ApiOptimizer, order: Order, model: Model, parts: Sequence[Part]
     ) -> None:
         review = cls(optimizer, order, model, parts)
-        facade.set_recipe(optimizer, review)
+        stepper_of(optimizer).recipe = review
         _pending.add(review)
 
     def _note(self, parts: Sequence[Part]) -> None:

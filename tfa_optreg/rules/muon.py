@@ -4,15 +4,47 @@ from typing import Annotated, TypeAlias
 from typing_extensions import Self
 
 from tfa_optreg import ops
-from tfa_optreg.checks import Dtype, Epsilon, Fraction, Positive, Rate, Repeats
+from tfa_optreg.checks import (
+    Check,
+    Dtype,
+    Epsilon,
+    Fraction,
+    InRange,
+    Positive,
+    Rate,
+    Repeats,
+    clean,
+    is_list_like,
+)
 from tfa_optreg.ops import Array
 from tfa_optreg.parts.selectors import Selectors, anatomy_at, matches
+from tfa_optreg.protocols import Value
+from tfa_optreg.rules import newton_schulz
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
+from tfa_optreg.rules.newton_schulz import Coefficients
 from tfa_optreg.rules.pieces import moment_slots, moments, running_mean, unbiased
 from tfa_optreg.rules.traits import traits
 
+
+class _OneOrMoreTriples(Check):
+    def clean(self, name: str, value: Value) -> Value:
+        is_nested = is_list_like(value) and any(map(is_list_like, value))
+        return clean(name, value, tuple[Coefficients, ...] if is_nested else Coefficients)
+
+
+OneOrMoreTriples: TypeAlias = Annotated[Value, _OneOrMoreTriples()]
 ProductDtype: TypeAlias = Annotated[str, Dtype(("float32", "bfloat16"))]
+Batches: TypeAlias = Annotated[int, InRange(1, 256, whole=True, shapes_code=True)]
+
+# A step for k batches is k to this power times as long: between the root of k, by which their
+# noise adds up, and k, by which their signal does.
+_GROWTH = 0.75
+
+
+def _rate(rule: "Muon") -> Array:
+    """That of the present step, which may be for several batches."""
+    return rule.learning_rate * rule.batches**_GROWTH
 
 
 def _decay_argument(rule: "Muon") -> str:
@@ -22,8 +54,9 @@ def _decay_argument(rule: "Muon") -> str:
 @traits(
     multiplies_in_bfloat16=lambda rule: rule.ns_dtype == "bfloat16" and not rule.uses_adam,
     is_faster_stacked=lambda rule: not rule.uses_adam,
+    period=lambda rule: 1 if rule.uses_adam else rule.period,
     decay_argument=_decay_argument,
-    own_decay_fraction=lambda rule: rule.learning_rate * getattr(rule, _decay_argument(rule)),
+    own_decay_fraction=lambda rule: _rate(rule) * getattr(rule, _decay_argument(rule)),
     part_in_use=lambda rule: "Adam" if rule.uses_adam else None,
     has_lazy_tables=True,
 )
@@ -38,13 +71,16 @@ class Muon(OnMatrices):
     Each kernel is seen as its matrix of inputs by outputs, and each expert or group as one of its
     own. Biases, norms and embeddings take Adam's step.
 
+    With a `period` of k, m still takes every batch, with a momentum of at least 1 - 1 / k. But w
+    moves only at its turn, once in k batches, and then at k^0.75 times the rate.
+
     Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
 
     Args:
         epsilon: Added to |m|, and to the denominator of Adam's step.
         weight_decay: The share of each matrix that a step removes, multiplied by the rate.
         ns_steps: The number of Newton-Schulz iterations, which make x orthogonal.
-        ns_coeffs: The iteration's a, b and c.
+        ns_coeffs: The iteration's a, b and c, or a list with those of each iteration.
         consistent_rms: If given, x is scaled by this times sqrt(max(inputs, outputs)) instead.
         adam_beta_1: The decay of the momentum in Adam's step.
         adam_beta_2: The decay of the second moment in Adam's step.
@@ -53,6 +89,7 @@ class Muon(OnMatrices):
         exclude_embeddings: If True, embeddings take Adam's step, and so does a variable whose name
             or whose layer's name contains "embedding".
         ns_dtype: The type that the iteration runs in, "float32" or "bfloat16". None keeps x's.
+        period: Each matrix takes one orthogonal step for this many batches, which divides its cost.
     """
 
     learning_rate: Rate = 0.001
@@ -61,7 +98,7 @@ class Muon(OnMatrices):
     weight_decay: Rate = 0.0
     nesterov: bool = True
     ns_steps: Repeats = 5
-    ns_coeffs: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    ns_coeffs: OneOrMoreTriples = (3.4445, -4.775, 2.0315)
     consistent_rms: Positive | None = None
     adam_beta_1: Fraction = 0.9
     adam_beta_2: Fraction = 0.999
@@ -69,9 +106,28 @@ class Muon(OnMatrices):
     exclude_layers: Selectors = None
     exclude_embeddings: bool = True
     ns_dtype: ProductDtype | None = field(default=None, kw_only=True)
+    period: Batches = field(default=1, kw_only=True)
 
     supports_lazy = False
     uses_adam = False  # `for_variable` sets it for each variable.
+
+    # With a period, each step sets these.
+    is_turn = True
+    batches = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        listed = len(self._coefficients_by_step)
+        if listed != self.ns_steps:
+            raise ValueError(
+                f"ns_coeffs lists {listed} iterations, so ns_steps must be {listed}. "
+                f"Received: ns_steps={self.ns_steps}"
+            )
+
+    @property
+    def _coefficients_by_step(self) -> tuple[Coefficients, ...]:
+        is_one_triple = not isinstance(self.ns_coeffs[0], tuple)
+        return (self.ns_coeffs,) * self.ns_steps if is_one_triple else self.ns_coeffs
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Self:
         is_excluded = matches(self.exclude_layers, path)
@@ -93,17 +149,10 @@ class Muon(OnMatrices):
 
     def orthogonal(self, x: Array) -> Array:
         """The matrix `x`, or each in a stack, with its singular values brought near 1."""
-        rows, columns = ops.shape(x)[-2:]
-        if rows > columns:
-            # The transpose has the smaller Gram matrix.
-            return ops.matrix_transpose(self.orthogonal(ops.matrix_transpose(x)))
-        a, b, c = self.ns_coeffs
         dtype = ops.dtype(x)
         x = x / (ops.norm(x, (-2, -1), keepdims=True) + self.epsilon)
         x = ops.cast(x, self.ns_dtype or dtype)
-        for _ in range(self.ns_steps):
-            gram = x @ ops.matrix_transpose(x)
-            x = a * x + (b * gram + c * gram @ gram) @ x
+        x = newton_schulz.iterated(x, self._coefficients_by_step)
         return ops.cast(x, dtype)
 
     def direction(self, matrix: Array) -> Array:
@@ -119,6 +168,10 @@ class Muon(OnMatrices):
         """The whole variable's step before the rate, and the changed slots other than m."""
         return self.on_each_matrix(self.direction, m_hat), {}
 
+    def _resting_slots(self, state: State) -> State:
+        """The slots that `_step_of_matrices` changes, as they are."""
+        return {}
+
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
@@ -130,11 +183,22 @@ class Muon(OnMatrices):
             move = self.learning_rate * (u + self.adam_weight_decay * weight)
             return weight - move, {"m": m, "v": v}
 
-        m = running_mean(state["m"], gradient, self.momentum)
-        m_hat = self.corrected(m, gradient, self.momentum, step)
-        u, further_slots = self._step_of_matrices(m_hat, state)
-        move = self.learning_rate * (u + self.weight_decay * weight)
-        return weight - move, {"m": m, **further_slots}
+        momentum = self.momentum
+        if self.period > 1:  # Otherwise it could forget a batch before the matrix's turn.
+            momentum = ops.maximum(momentum, 1 - 1 / self.period)
+        m = running_mean(state["m"], gradient, momentum)
+
+        def at_turn() -> tuple[Array, State]:
+            m_hat = self.corrected(m, gradient, momentum, step)
+            u, further_slots = self._step_of_matrices(m_hat, state)
+            move = _rate(self) * (u + self.weight_decay * weight)
+            return weight - move, further_slots
+
+        def between_turns() -> tuple[Array, State]:
+            return weight, self._resting_slots(state)
+
+        moved, further_slots = ops.cond(self.is_turn, at_turn, between_turns)
+        return moved, {"m": m, **further_slots}
 
 
 def _is_embedding(path: str, shape: tuple[int, ...]) -> bool:

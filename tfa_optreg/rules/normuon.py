@@ -26,7 +26,7 @@ class NorMuon(Muon):
     Args:
         epsilon: Added to |m|, to sqrt(v), and to the denominator of Adam's step.
         consistent_rms: If given, it takes the place of rms(x).
-        beta_2: The decay of v.
+        beta_2: The decay of v, from one orthogonal step to the next.
     """
 
     beta_2: Fraction = field(default=0.95, kw_only=True)
@@ -46,6 +46,9 @@ class NorMuon(Muon):
         if wanted_rms is None:
             wanted_rms = self.on_each_matrix(_filled_with_rms, x)
         return wanted_rms * self.on_each_matrix(_with_unit_rms, y), {"v": v}
+
+    def _resting_slots(self, state: State) -> State:
+        return {"v": state["v"]}
 
 
 def _rms(matrix: Array) -> Array:

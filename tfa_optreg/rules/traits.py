@@ -47,6 +47,8 @@ class Traits:
         multiplies_in_bfloat16: Given a variable's rule, whether it has such matrix products.
         is_faster_stacked: Given a variable's rule, whether its update is many small operations
             without a branch, which PyTorch should run once for all variables of one shape.
+        period: Given a variable's rule, how many steps pass from one of its turns to the next.
+            If that is above 1, each step sets the rule's `is_turn` and `batches`.
         decay_argument: Given a variable's rule, the name of the argument that decays it.
         own_decay_fraction: Given a variable's rule during a step, the fraction of the weight that
             its own decay takes, if that does nothing else. It spares transforms a second update.
@@ -70,6 +72,7 @@ class Traits:
     doubt: Callable[[Any, str], str | None] = lambda rule, name: None
     multiplies_in_bfloat16: Callable[[Any], bool] = lambda rule: False
     is_faster_stacked: Callable[[Any], bool] = lambda rule: False
+    period: Callable[[Any], int] = lambda rule: 1
     decay_argument: Callable[[Any], str] = lambda rule: "weight_decay"
     own_decay_fraction: Callable[[Any], Array] | None = None
     move_depends_on_weight: bool = False

@@ -27,8 +27,10 @@ from tfa_optreg.transforms.base import Transform, has_hook
 #   "gradient_scale"  what `global_clipnorm` multiplies by, from `step.py`
 #   "rate_factor"     the variable's multiplier, from `Step.job`
 #   "random_key"      from `perform`. None for a variable that has no random stream.
+#   "is_turn"         from `perform`, for a rule with a period
+#   "batches"         from there too: how many this step is for, which is 0 between turns
 #
-# `Step.numbers` gives all but the last three. A task that needs no counts gets 0 for them.
+# `Step.numbers` gives all but the last five. A task that needs no counts gets 0 for them.
 Numbers: TypeAlias = dict[str, Array]
 
 # A rule of any class, which holds one step's numbers as its arguments.
@@ -79,6 +81,7 @@ class Formula:
         packings: How its slots are stored in fewer bits, if they are.
         rounds_at_random: Whether its weight has 16 bits, and is rounded at random.
         transforms: Those that act on it.
+        is_turn: For a rule with a period, whether this is its turn. None leaves that to the step.
     """
 
     rule: Rule
@@ -90,11 +93,12 @@ class Formula:
     packings: tuple[Packing, ...] = ()
     rounds_at_random: bool = False
     transforms: tuple[Applied, ...] = ()
+    is_turn: bool | None = None
 
     def bind(self, numbers: Numbers) -> BoundRule:
         """The rule, holding this step's numbers."""
         cls = type(self.rule)
-        wanted = fields.varying(cls) + constants(cls)
+        wanted = fields.varying(cls) + constants(cls) + ("is_turn", "batches")
         arguments = {name: numbers[name] for name in wanted if name in numbers}
         for name in fields.seeds(cls):
             arguments[name] = numbers.get("random_key")
@@ -147,6 +151,16 @@ class Formula:
     def _may_overflow(self) -> bool:
         has_other_squares = self.clips_norm or self.packings or self.transforms
         return bool(has_other_squares) or not traits_of(self.rule).survives_overflow
+
+    @functools.cached_property
+    def period(self) -> int:
+        """The number of steps from one of the variable's turns to the next."""
+        return traits_of(self.rule).period(self.rule)
+
+    @functools.cached_property
+    def by_turn(self) -> dict[bool, "Formula"]:
+        """The formula for each value of `is_turn`."""
+        return {value: dataclasses.replace(self, is_turn=value) for value in (False, True)}
 
     # The rule and the transforms together
 

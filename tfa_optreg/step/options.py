@@ -109,6 +109,7 @@ ON_EVERY_HOST = tuple(name for name in fields.annotations(Options) if name not i
 # For each variable
 OWN_COUNT = "own_steps"  # How many steps the variable has taken.
 RANDOM_STREAM = "random_stream"  # Sets its random numbers apart from those of other variables.
+WAIT = "steps_before_turn"  # How long it rests, if its rule has a period. See `turns.py`.
 EMA = "ema_average"
 ACCUMULATED = "accumulated_gradient"
 ACCUMULATED_ROWS = "accumulated_rows"  # 1 for each row, or the whole, that has had a gradient.
@@ -119,7 +120,7 @@ SKIPPED_STEPS = "skipped_steps"
 SKIPS_IN_A_ROW = "skips_in_a_row"
 
 # A variable's tallies. They are kept beside its rule's slots, but never passed to the rule.
-TALLIES = (OWN_COUNT, RANDOM_STREAM)
+TALLIES = (OWN_COUNT, RANDOM_STREAM, WAIT)
 
 
 def option_slots(options: Options, shape: tuple[int, ...]) -> list[Slot]:

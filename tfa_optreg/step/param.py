@@ -95,7 +95,7 @@ class Param(NamedTuple):
         is_float8_scale: Whether it is a float8 layer's scale, whose "gradient" is its next value.
         rule_arrays: What holds the slots of its rule and of its transforms, by name.
         option_arrays: What holds the slots that options add.
-        slots: The variables for `rule_arrays`, and the tallies: its own count and random stream.
+        slots: The variables for `rule_arrays`, and the tallies: its own count, and any others.
         option_slots: The variables for `option_arrays`.
         gradient: None outside a step, or if it has none in this step.
         given_rows: A sparse gradient as it was given, before its repeated rows were summed.
@@ -196,6 +196,7 @@ class Param(NamedTuple):
             self.rule_arrays == other.rule_arrays
             and self.option_arrays == other.option_arrays
             and self.is_random == other.is_random
+            and (self.formula.period > 1) == (other.formula.period > 1)
         )
 
 

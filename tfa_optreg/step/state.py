@@ -23,11 +23,13 @@ from tfa_optreg.step.options import (
     RANDOM_STREAM,
     SKIPS_IN_A_ROW,
     TALLIES,
+    WAIT,
     Options,
     option_counters,
 )
 from tfa_optreg.step.packing import unpack
 from tfa_optreg.step.param import Param, StoredArray, widest
+from tfa_optreg.step.turns import Rota
 
 if TYPE_CHECKING:
     from tfa_optreg.hosts.base import Host
@@ -39,7 +41,7 @@ class Purpose(enum.Enum):
     COUNT = "count"  # The optimizer's steps.
     RATE = "rate"  # The rate, where the host lists it among `variables`.
     SLOT = "slot"  # A weight's, or shared by all.
-    TALLY = "tally"  # A count or a random stream that a load can do without.
+    TALLY = "tally"  # A count, a wait or a random stream, which a load can do without.
     CHANGE = "change"  # A change to an `Adjustable` argument.
     HYPER = "hyper"  # A held argument that the host does not list among `variables`.
     ADDED = "added"  # Made by a user's subclass.
@@ -265,6 +267,7 @@ class _Maker:
         self._made: list[tuple[Variable, Variable | None]] = []
         self._initial_by_id: dict[int, float | Variable] = {}
         self._streams_by_stem: collections.Counter[str] = collections.Counter()
+        self._rota = Rota()
 
     def count(self) -> Variable:
         wanted = NewVariable(self.optimizer_name, self._host.count_name, 0, (), "int64")
@@ -295,6 +298,9 @@ class _Maker:
                 slots[RANDOM_STREAM] = self._make(
                     RANDOM_STREAM, stream, (), counter_dtype, variable
                 )
+            if param.formula.period > 1:
+                wait = self._rota.first_wait(param)
+                slots[WAIT] = self._make(WAIT, wait, (), counter_dtype, variable)
         return param._replace(slots=slots, option_slots=option_slots)
 
     def made(self) -> list[tuple[Variable, Variable | None]]:

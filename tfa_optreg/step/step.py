@@ -18,7 +18,7 @@ from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Op, Variable, Varying
 from tfa_optreg.rules import fields, traits
 from tfa_optreg.rules.base import Rule, State, defines, delay_of
-from tfa_optreg.step import accumulation, ema, metrics, skipping, tasks
+from tfa_optreg.step import accumulation, ema, metrics, skipping, tasks, turns
 from tfa_optreg.step.arguments import (
     RATE_SCALE,
     SCHEDULE_START,
@@ -303,7 +303,7 @@ def _move(step: Step, params: Sequence[Param], numbers: Numbers) -> None:
             _decay_all_and_update_rows(step, param, numbers)
         else:
             usual.append(param)
-    step.run(tasks.update, usual, numbers)
+    turns.update(step, usual, numbers)
     apply_constraints(step, moving, numbers)
 
 

@@ -24,7 +24,7 @@ from tfa_optreg.step.formula import (
     seed_number,
     with_decay_times,
 )
-from tfa_optreg.step.options import ACCUMULATED, OWN_COUNT, RANDOM_STREAM, TALLIES
+from tfa_optreg.step.options import ACCUMULATED, OWN_COUNT, RANDOM_STREAM, TALLIES, WAIT
 from tfa_optreg.transforms.applied import Applied, projecting
 from tfa_optreg.transforms.base import Context, Transform, has_hook
 from tfa_optreg.transforms.low_rank import LowRank, Projection, projection_for
@@ -197,6 +197,9 @@ def perform(task: Task, formula: Formula, stored: Inputs, word: str = "int32") -
     done = stored.numbers["done"] if own_count is None else ops.cast(own_count, dtype)
     random_key = _random_key(stored, word)
     numbers = stored.numbers | {"done": done, "random_key": random_key}
+    wait = stored.state.get(WAIT) if formula.period > 1 else None
+    if wait is not None:
+        numbers |= _numbers_of_turn(formula, wait, done)
 
     result = task(formula, Inputs(weight, gradient, shared | slots, numbers))
 
@@ -209,7 +212,24 @@ def perform(task: Task, formula: Formula, stored: Inputs, word: str = "int32") -
         changed = packing.pack(formula.packings, changed, bits.hashed(random_key), unchanged=slots)
     if result.is_step and own_count is not None:
         changed[OWN_COUNT] = own_count + 1
+    if result.is_step and wait is not None:
+        changed[WAIT] = _next_wait(wait, formula.period)
     return Result(new_weight, changed, result.sums)
+
+
+def is_turn_after(wait: Array) -> Array:
+    return wait <= 0
+
+
+def _numbers_of_turn(formula: Formula, wait: Array, done: Array) -> Numbers:
+    is_turn = is_turn_after(wait) if formula.is_turn is None else formula.is_turn
+    batches = ops.minimum(done + 1, formula.period)  # The first turn may come early.
+    return {"is_turn": is_turn, "batches": batches * ops.cast(is_turn_after(wait), ops.dtype(done))}
+
+
+def _next_wait(wait: Array, period: int) -> Array:
+    shortened = ops.minimum(wait, period)  # A loaded one may be from a longer period.
+    return ops.where(is_turn_after(wait), period, shortened) - 1
 
 
 def _cast_if_given(x: Array, dtype: str) -> Array:

@@ -13,7 +13,7 @@ from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient, Variable, Varying, is_function
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.step.arguments import SCHEDULE_START, Adjustable, since_start
-from tfa_optreg.step.options import ACCUMULATED_ROWS, OWN_COUNT
+from tfa_optreg.step.options import ACCUMULATED_ROWS, OWN_COUNT, WAIT
 from tfa_optreg.step.param import widest
 from tfa_optreg.step.stepper import Stepper
 
@@ -137,7 +137,7 @@ def branches(root: Stepper) -> bool:
         return True
     if any(traits_of(maths).branching_slots for maths in (rule, *options.transforms)):
         return True
-    return any(param.weight_copies for param in root.state.params())
+    return any(WAIT in param.slots or param.weight_copies for param in root.state.params())
 
 
 def _variables_and_functions(
@@ -166,7 +166,7 @@ def _scheduled_steps(stepper: Stepper, start: Variable | None) -> Variable:
 def _state_to_branch_on(stepper: Stepper) -> list[Variable]:
     variables = list(stepper.state.shared().values())
     for param in stepper.state.params():
-        names = (OWN_COUNT, ACCUMULATED_ROWS, *param.formula.branching_slots())
+        names = (OWN_COUNT, WAIT, ACCUMULATED_ROWS, *param.formula.branching_slots())
         for slots in (param.slots, param.option_slots):
             variables += [slots[name] for name in names if name in slots]
     return variables

@@ -1,0 +1,72 @@
+"""The Newton-Schulz iteration, which brings a matrix's singular values near 1.
+
+Each step is x = (a + b * x x' + c * (x x')^2) x. All but the last of these products are symmetric.
+"""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from tfa_optreg import ops
+from tfa_optreg.ops import Array, libraries
+
+# The a, b and c of one step.
+Coefficients: TypeAlias = tuple[float, float, float]
+
+# From this ratio of columns to rows, steps on the Gram matrix take fewer multiplications.
+_OBLONG = 1.5
+
+# Each step on the Gram matrix multiplies its rounding errors by about twelve.
+_MOST_STEPS_ON_ONE_GRAM = 3
+
+# A smaller product is faster in one piece.
+_FEWEST_ROWS_TO_HALVE = 512
+
+
+def iterated(x: Array, steps: Sequence[Coefficients]) -> Array:
+    """The matrix `x`, or each in a stack, after these steps. Its norm must be at most 1."""
+    rows, columns = ops.shape(x)[-2:]
+    if rows > columns:  # The transpose has the smaller Gram matrix.
+        return ops.matrix_transpose(iterated(ops.matrix_transpose(x), steps))
+    stays_on_gram = columns >= _OBLONG * rows and ops.dtype(x) != "bfloat16"
+    together = _MOST_STEPS_ON_ONE_GRAM if stays_on_gram else 1
+    # The first group is the short one, because the smallest singular values are least exact then.
+    for end in range(len(steps), 0, -together)[::-1]:
+        x = _after_steps_on_gram(x, steps[max(end - together, 0) : end])
+    return x
+
+
+def _after_steps_on_gram(x: Array, steps: Sequence[Coefficients]) -> Array:
+    """A step multiplies x by a polynomial z of x x', and so turns x x' into z (x x') z.
+
+    So several steps need x itself only before the first and after the last.
+
+    Zhang et al., 2026, https://github.com/Dao-AILab/gram-newton-schulz
+    """
+    first, *later = steps
+    gram = _symmetric_product(x, x)
+    z = _polynomial(gram, first)
+    all_steps = z
+    for coefficients in later:
+        gram = _symmetric_product(_symmetric_product(z, gram), z)
+        z = _polynomial(gram, coefficients)
+        all_steps = _symmetric_product(z, all_steps)
+    return all_steps @ x
+
+
+def _polynomial(gram: Array, coefficients: Coefficients) -> Array:
+    a, b, c = coefficients
+    linear = a * ops.eye(ops.shape(gram)[-1], like=gram) + b * gram
+    return linear + c * _symmetric_product(gram, gram) if c else linear
+
+
+def _symmetric_product(x: Array, y: Array) -> Array:
+    """x y', where that is known to be symmetric. One corner is then the other's transpose."""
+    rows = ops.shape(x)[-2]
+    if rows < _FEWEST_ROWS_TO_HALVE or not libraries.is_on_cpu(x):
+        return x @ ops.matrix_transpose(y)
+    x_top, x_bottom = x[..., : rows // 2, :], x[..., rows // 2 :, :]
+    y_top, y_bottom = y[..., : rows // 2, :], y[..., rows // 2 :, :]
+    corner = x_top @ ops.matrix_transpose(y_bottom)
+    top = [_symmetric_product(x_top, y_top), corner]
+    bottom = [ops.matrix_transpose(corner), _symmetric_product(x_bottom, y_bottom)]
+    return ops.concatenate([ops.concatenate(top, -1), ops.concatenate(bottom, -1)], -2)

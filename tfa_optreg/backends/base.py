@@ -206,9 +206,9 @@ class Backend(abc.ABC):
             raise wrong_shape(param, gradient.shape)
         return param.with_gradient(gradient)
 
-    def prepared(self, task: Task, param: Param) -> Param:
-        """The param in the form in which engines take it for this task."""
-        return param
+    def prepared(self, task: Task, params: Sequence[Param]) -> Sequence[Param]:
+        """The params in the form in which engines take them for this task."""
+        return params
 
     def runs_on_rows(self, task: Task, param: Param) -> bool:
         """Whether the task will see only the rows of a sparse gradient."""

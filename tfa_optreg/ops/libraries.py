@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -78,7 +78,12 @@ def is_on_cpu(x: Array) -> bool:
 
 def dtype(x: Array) -> str:
     """The name of the type of the array or variable `x`, such as "float32"."""
-    name = str(getattr(x.dtype, "name", x.dtype))
+    return _name_of(x.dtype)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _name_of(dtype: Hashable) -> str:
+    name = str(getattr(dtype, "name", dtype))
     return name.removeprefix("torch.").removesuffix("_ref")
 
 

@@ -62,7 +62,8 @@ def _polynomial(gram: Array, coefficients: Coefficients) -> Array:
 def _symmetric_product(x: Array, y: Array) -> Array:
     """x y', where that is known to be symmetric. One corner is then the other's transpose."""
     rows = ops.shape(x)[-2]
-    if rows < _FEWEST_ROWS_TO_HALVE or not libraries.is_on_cpu(x):
+    is_bound_by_arithmetic = libraries.is_on_cpu(x) and ops.dtype(x) != "bfloat16"
+    if rows < _FEWEST_ROWS_TO_HALVE or not is_bound_by_arithmetic:
         return x @ ops.matrix_transpose(y)
     x_top, x_bottom = x[..., : rows // 2, :], x[..., rows // 2 :, :]
     y_top, y_bottom = y[..., : rows // 2, :], y[..., rows // 2 :, :]

@@ -176,6 +176,7 @@ class Formula:
     def transform_slots(self) -> list[Slot]:
         return slots_of(self.transforms)
 
+    @functools.cached_property
     def branching_slots(self) -> list[str]:
         of_transforms = [name for applied in self.transforms for name in applied.branching_slots()]
         return [*traits_of(self.rule).branching_slots, *of_transforms]

@@ -74,7 +74,9 @@ class ReplicaView:
     def copy_of(self, variable: Variable) -> Variable:
         return variable
 
-    def copies_of(self, variables: Mapping[str, Variable]) -> dict[str, Variable]:
+    def copies_of(self, variables: Mapping[str, Variable]) -> Mapping[str, Variable]:
+        if self is ONLY_COPY:
+            return variables
         return {name: self.copy_of(variable) for name, variable in variables.items()}
 
 

@@ -88,9 +88,8 @@ class Step:
     ) -> Outcome:
         """Gives each param to the first of these engines that takes it."""
         groups: dict[Hashable, list[Param]] = {}
-        for param in params:
-            prepared = self.backend.prepared(task, param)
-            groups.setdefault(_arguments_key(param), []).append(prepared)
+        for param in self.backend.prepared(task, params):
+            groups.setdefault(_arguments_key(param), []).append(param)
 
         sums, left = [], []
         for waiting in groups.values():
@@ -558,7 +557,7 @@ def run_plainly(job: Job, param: Param) -> Sums:
     """Reads a param's arrays, performs the task, and assigns the results."""
     backend = job.backend
     weight = backend.read(param.variable) if param.reads_weight else None
-    branching_slots = param.formula.branching_slots()
+    branching_slots = param.formula.branching_slots
     state = {}
     for name, slot in param.slots.items():
         state[name] = backend.scalar(slot) if name in branching_slots else backend.read(slot)

@@ -202,7 +202,10 @@ class TensorFlowBackend(Backend):
             gradient = tf.ensure_shape(gradient, shape)
         return param.with_gradient(gradient)
 
-    def prepared(self, task: Task, param: Param) -> Param:
+    def prepared(self, task: Task, params: Sequence[Param]) -> Sequence[Param]:
+        return [self._dense_if_needed(task, param) for param in params]
+
+    def _dense_if_needed(self, task: Task, param: Param) -> Param:
         """Makes a sparse gradient dense, if the task must see the whole weight."""
         needs_dense = param.reads_weight and not self.runs_on_rows(task, param)
         if not sparse.is_sparse(param.gradient) or not needs_dense:

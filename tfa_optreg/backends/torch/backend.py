@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import torch
 
-from tfa_optreg import ops, private
+from tfa_optreg import ops
 from tfa_optreg.backends.base import (
     Backend,
     LossAndGradients,
@@ -27,6 +27,8 @@ from tfa_optreg.backends.torch.readout import (
     branches,
     fetch,
     gathered,
+    is_eager,
+    tensor_finder,
     tensor_of,
     writes_to,
 )
@@ -80,6 +82,13 @@ class TorchBackend(Backend):
             return _filled(keras.ops.zeros(()), value, dtype or ops.dtype(value))
         return super().read(value, dtype)
 
+    def _with_checked_gradient(self, param: Param) -> Param:
+        gradient = param.gradient
+        is_ready = isinstance(gradient, torch.Tensor) and not gradient.requires_grad
+        if is_ready and gradient.shape == param.variable.shape:
+            return param
+        return super()._with_checked_gradient(param)
+
     def read_to_keep(self, variable: Variable) -> Array:
         return self.read(variable).clone()
 
@@ -91,11 +100,14 @@ class TorchBackend(Backend):
         }
 
     def scalar(self, value: Array, dtype: str | None = None) -> Array:
-        if self._readout is None:
+        readout = self._readout
+        if readout is None:
             return self.read(value, dtype)
-        known = value if _is_number(value) else self._readout.value(value)
+        known = readout.value(value)
+        if known is not None and dtype is None:
+            return known
         if known is None:
-            known = _fetch_one(self.read(value, dtype))
+            known = value if _is_number(value) else _fetch_one(self.read(value, dtype))
         return np.asarray(known, dtype)[()]
 
     def scalars(self, values: Sequence[Array]) -> Array:
@@ -172,23 +184,30 @@ class TorchBackend(Backend):
     @contextlib.contextmanager
     def own_precision(self, params: Sequence[Param]) -> Iterator[None]:
         """`torch.autocast` would take a rule's matrix products in 16 bits."""
-        device_types = {tensor_of(param.variable).device.type for param in params}
+        tensor = tensor_finder()
+        devices = {tensor(param.variable).device for param in params}
+        device_types = {device.type for device in devices}
         with contextlib.ExitStack() as scopes:
             for device_type in filter(torch.amp.is_autocast_available, device_types):
                 scopes.enter_context(torch.autocast(device_type, enabled=False))
             yield
 
-    def prepared(self, task: Task, param: Param) -> Param:
+    def prepared(self, task: Task, params: Sequence[Param]) -> Sequence[Param]:
         """Puts tensors in place of Keras's variables, which are slow to hand them out each time."""
         if not self.is_eager():
-            return param
-        slots = {name: tensor_of(slot) for name, slot in param.slots.items()}
-        return param._replace(variable=tensor_of(param.variable), slots=slots)
+            return params
+        tensor = tensor_finder()
+
+        def with_tensors(param: Param) -> Param:
+            slots = {name: tensor(slot) for name, slot in param.slots.items()}
+            return param._replace(variable=tensor(param.variable), slots=slots)
+
+        return list(map(with_tensors, params))
 
     # Outside a step
 
     def is_eager(self) -> bool:
-        return not private.find(keras, private.IN_STATELESS_SCOPE)()
+        return is_eager()
 
     def writes_to(self, variable: Variable) -> int | None:
         tensor = tensor_of(variable)

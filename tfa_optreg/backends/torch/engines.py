@@ -80,8 +80,7 @@ def kernel_for(job: Job, param: Param) -> FusedKernel | None:
 
 
 def _has_defaults(holder: Formula | Rule, apart_from: tuple[str, ...]) -> bool:
-    defaults = _defaults(type(holder), apart_from)
-    return all(getattr(holder, name) == default for name, default in defaults.items())
+    return _defaults(type(holder), apart_from).items() <= vars(holder).items()
 
 
 @fields.cached
@@ -111,7 +110,7 @@ class TorchFusedEngine(Engine):
         # A kernel pairs elements by their place in memory, and an orthogonal initializer often
         # lays a weight out by columns.
         tensors: list[torch.Tensor] = [param.variable, *param.slots.values()]
-        return all(tensor.is_contiguous() for tensor in tensors)
+        return all(map(torch.Tensor.is_contiguous, tensors))
 
     def run(self, job: Job, params: Sequence[Param]) -> list[Sums]:
         alike = collections.defaultdict(list)
@@ -121,7 +120,9 @@ class TorchFusedEngine(Engine):
             alike[step, param.formula.decays, adapts].append(param)
         for (step, *_), group in alike.items():
             _update(job, step, group)
-        torch._foreach_add_([param.slots[OWN_COUNT] for param in params], 1)
+        counts: list[torch.Tensor] = [param.slots[OWN_COUNT] for param in params]
+        # A Python number would be made a tensor anew for each count.
+        torch._foreach_add_(counts, [torch.ones_like(counts[0])] * len(counts))
         return []
 
 

@@ -1,13 +1,14 @@
 """Fetches all that a step branches on at once. On a GPU, each read waits for all work before it."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import keras
 import numpy as np
 import torch
 
-from tfa_optreg import ops
+from tfa_optreg import ops, private
 from tfa_optreg.backends.torch import engines
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient, Variable, Varying, is_function
@@ -18,11 +19,25 @@ from tfa_optreg.step.param import widest
 from tfa_optreg.step.stepper import Stepper
 
 
+def is_eager() -> bool:
+    return not private.find(keras, private.IN_STATELESS_SCOPE)()
+
+
 def tensor_of(variable: Array) -> torch.Tensor:
-    """The tensor behind a Keras variable. Anything else is given back."""
+    """The tensor behind a Keras variable, in the present scope. Anything else is given back."""
     if isinstance(variable, torch.Tensor):
         return variable
     return getattr(variable, "value", variable)
+
+
+def tensor_finder() -> Callable[[Array], torch.Tensor]:
+    """`tensor_of` for many variables. Keras would look through its scopes again for each."""
+    return _own_tensor if is_eager() else tensor_of
+
+
+def _own_tensor(variable: Array) -> torch.Tensor:
+    tensor = getattr(variable, "_value", None)
+    return tensor_of(variable) if tensor is None else tensor
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,7 +86,7 @@ class Readout:
         dtype = widest(stepper.state.widest_dtype() for stepper in steppers)
         self._kept = functions, list(gradients)  # Their ids are keys here.
 
-        tensors = [tensor_of(variable) for variable in variables]
+        tensors = list(map(tensor_finder(), variables))
         scalars = [_highest(tensor) for tensor in tensors]
         for function, count in functions:
             result = backend.read(backend.result_of(function, count), dtype)
@@ -166,9 +181,11 @@ def _scheduled_steps(stepper: Stepper, start: Variable | None) -> Variable:
 def _state_to_branch_on(stepper: Stepper) -> list[Variable]:
     variables = list(stepper.state.shared().values())
     for param in stepper.state.params():
-        names = (OWN_COUNT, WAIT, ACCUMULATED_ROWS, *param.formula.branching_slots())
-        for slots in (param.slots, param.option_slots):
-            variables += [slots[name] for name in names if name in slots]
+        for name in (OWN_COUNT, WAIT, *param.formula.branching_slots):
+            if name in param.slots:
+                variables.append(param.slots[name])
+        if ACCUMULATED_ROWS in param.option_slots:
+            variables.append(param.option_slots[ACCUMULATED_ROWS])
     return variables
 
 

@@ -98,6 +98,9 @@ def minimum(x: Array, y: Array) -> Array:
 
 def clip(x: Array, low: Array, high: Array) -> Array:
     """`x`, but no less than `low` and no more than `high`."""
+    are_numbers = isinstance(low, int | float) and isinstance(high, int | float)
+    if are_numbers and _library_of(x).__name__ == _libraries.TORCH:
+        return x.clamp(low, high)  # One pass over memory.
     return minimum(maximum(x, low), high)
 
 

@@ -22,6 +22,7 @@ from tfa_optreg.backends.tensorflow.variables import device_of, inside_xla
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import is_variable
 from tfa_optreg.rules.traits import traits_of
+from tfa_optreg.step import tasks
 from tfa_optreg.step.formula import Formula, Numbers
 from tfa_optreg.step.param import Param
 from tfa_optreg.step.step import CompiledCode, Engine, Job, is_shareable
@@ -31,6 +32,9 @@ from tfa_optreg.step.tasks import Inputs, Sums, Task, perform
 # A large one goes alone, because XLA may hold temporary copies for all that share a call.
 MOST_VARIABLES_IN_A_CALL = 12
 MOST_WEIGHTS_IN_A_CALL = 2**18
+
+# Inside a step that XLA compiles as a whole, a smaller update gains nothing from being kept apart.
+FEWEST_WEIGHTS_TO_KEEP_APART = 2**18
 
 
 class XlaEngine(Engine):
@@ -97,7 +101,13 @@ class XlaEngine(Engine):
             size = signature.variables_in_a_call()
             with job.backend.beside(group[0]):
                 for start in range(0, len(group), size):
-                    sums.append(self._call(signature, group[start : start + size], numbers))
+                    together = group[start : start + size]
+                    call = functools.partial(self._call, signature, together, numbers)
+                    if signature.is_faster_apart():
+                        always = job.arrays["done"] >= 0  # XLA would see through a constant.
+                        job.backend.when(always, call)
+                    else:
+                        sums.append(call())
         return sums
 
     def _call(self, signature: "Signature", params: list[Param], numbers: tf.Tensor) -> Sums:
@@ -145,6 +155,17 @@ class Signature:
         weights = math.prod(ops.shape(self.weight or self.gradient))
         that_fit = MOST_WEIGHTS_IN_A_CALL // max(weights, 1)
         return max(1, min(that_fit, MOST_VARIABLES_IN_A_CALL))
+
+    def is_faster_apart(self) -> bool:
+        """Whether the task should be a branch of its own, in the XLA code that is around it.
+
+        On a CPU, XLA otherwise takes one pass over all variables before the next. So they leave the
+        cache in between, and all of their temporary arrays exist at once.
+        """
+        if self.task is not tasks.update or not inside_xla() or "CPU" not in self.device:
+            return False
+        return math.prod(ops.shape(self.weight)) >= FEWEST_WEIGHTS_TO_KEEP_APART
+
 
 
 def _compile(signature: Signature, count: int) -> Callable[..., Sums]:

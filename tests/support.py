@@ -172,7 +172,8 @@ if ON_TENSORFLOW:
     _ENGINES["xla"] = "tfa_optreg.backends.tensorflow.xla.XlaEngine"
 if keras.backend.backend() == "torch":
     _ENGINES["fused"] = "tfa_optreg.backends.torch.engines.TorchFusedEngine"
-    _ENGINES["stacked"] = "tfa_optreg.backends.torch.engines.TorchStackedEngine"
+if not ON_TENSORFLOW:  # There, XLA's engine stacks.
+    _ENGINES["stacked"] = "tfa_optreg.step.stacks.StackedEngine"
 
 
 class EnginesUsed(NamedTuple):

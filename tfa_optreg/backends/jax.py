@@ -29,8 +29,13 @@ from tfa_optreg.parts.calls import Call, Operation, Spec, Tensor, Trace, leaves
 from tfa_optreg.parts.layers import Branch
 from tfa_optreg.protocols import Gradient, Variable
 from tfa_optreg.step import fits
+from tfa_optreg.step.stacks import StackedEngine
+from tfa_optreg.step.step import CompiledCode, Engine
 
 _MAY_MULTIPLY = re.compile(r"dot_|conv_|solve|callback|pallas")
+
+# A larger matrix gains nothing in a stack.
+_MOST_WEIGHTS_TO_STACK = 2**15
 
 # That of all the calls of `when` in progress.
 _condition: contextvars.ContextVar[Array] = contextvars.ContextVar("condition", default=None)
@@ -42,6 +47,11 @@ class JaxBackend(Backend):
     name = "jax"
     alarms_when_compiled = False
     has_stateless_steps = True
+
+    def engines(self, jit_compile: bool | str, compiled_code: CompiledCode) -> list[Engine]:
+        if keras.backend.backend() != "jax":
+            return []
+        return [StackedEngine(import_module("jax").vmap, _suits_stack)]
 
     # Inside a step
 
@@ -201,6 +211,11 @@ class _Scope(keras.StatelessScope):
         if variable.dtype == "uint32":
             self.seeds[id(variable)] = variable
         super().add_update(update)
+
+
+def _suits_stack(weight: Array) -> bool:
+    """With several devices, a stack might gather weights that are sharded in different ways."""
+    return bool(weight.size <= _MOST_WEIGHTS_TO_STACK and import_module("jax").device_count() == 1)
 
 
 def _multiplies(equation: Any) -> bool:

@@ -46,7 +46,7 @@ class Traits:
         doubt: Given the rule and an argument's name, a warning if the value is likely a mistake.
         multiplies_in_bfloat16: Given a variable's rule, whether it has such matrix products.
         is_faster_stacked: Given a variable's rule, whether its update is many small operations
-            without a branch, which PyTorch should run once for all variables of one shape.
+            without a branch, which should run once for all variables of one shape.
         period: Given a variable's rule, how many steps pass from one of its turns to the next.
             If that is above 1, each step sets the rule's `is_turn` and `batches`.
         decay_argument: Given a variable's rule, the name of the argument that decays it.

@@ -37,7 +37,7 @@ from tfa_optreg.step.param import (
     without_scales,
     working_dtype,
 )
-from tfa_optreg.step.tasks import SHARED, Inputs, Sums, Task, perform
+from tfa_optreg.step.tasks import SHARED, Inputs, Result, Sums, Task, perform
 from tfa_optreg.transforms.base import is_built_in
 
 if TYPE_CHECKING:
@@ -555,17 +555,24 @@ class PlainEngine(Engine):
 
 def run_plainly(job: Job, param: Param) -> Sums:
     """Reads a param's arrays, performs the task, and assigns the results."""
+    inputs = read_inputs(job, param)
+    result = perform(job.task, param.formula, inputs, job.backend.bits_dtype(param))
+    store_result(job, param, job.backend.in_own_memory(result, inputs))
+    return result.sums
+
+
+def read_inputs(job: Job, param: Param) -> Inputs:
     backend = job.backend
     weight = backend.read(param.variable) if param.reads_weight else None
     branching_slots = param.formula.branching_slots
     state = {}
     for name, slot in param.slots.items():
         state[name] = backend.scalar(slot) if name in branching_slots else backend.read(slot)
-    inputs = Inputs(weight, backend.values_of(param.gradient), state, job.arrays)
-    result = perform(job.task, param.formula, inputs, backend.bits_dtype(param))
-    result = backend.in_own_memory(result, inputs)
+    return Inputs(weight, backend.values_of(param.gradient), state, job.arrays)
+
+
+def store_result(job: Job, param: Param, result: Result) -> None:
     for name, value in result.slots.items():
-        backend.assign(param.slots[name], value)
+        job.backend.assign(param.slots[name], value)
     if result.weight is not None:
-        backend.assign(param.variable, result.weight)
-    return result.sums
+        job.backend.assign(param.variable, result.weight)

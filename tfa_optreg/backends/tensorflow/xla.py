@@ -12,7 +12,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import tensorflow as tf
 
@@ -22,11 +22,13 @@ from tfa_optreg.backends.tensorflow.variables import device_of, inside_xla
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import is_variable
 from tfa_optreg.rules.traits import traits_of
-from tfa_optreg.step import tasks
+from tfa_optreg.step import stacks, tasks
 from tfa_optreg.step.formula import Formula, Numbers
 from tfa_optreg.step.param import Param
 from tfa_optreg.step.step import CompiledCode, Engine, Job, is_shareable
-from tfa_optreg.step.tasks import Inputs, Sums, Task, perform
+from tfa_optreg.step.tasks import Inputs, Result, Sums, Task, perform
+
+_Result = TypeVar("_Result")
 
 # Small variables of one shape share a call, which spares calls but takes longer to compile.
 # A large one goes alone, because XLA may hold temporary copies for all that share a call.
@@ -167,7 +169,6 @@ class Signature:
         return math.prod(ops.shape(self.weight)) >= FEWEST_WEIGHTS_TO_KEEP_APART
 
 
-
 def _compile(signature: Signature, count: int) -> Callable[..., Sums]:
     """The task for `count` params, which gives their joint sums.
 
@@ -182,7 +183,12 @@ def _compile(signature: Signature, count: int) -> Callable[..., Sums]:
         numbers = dict(zip(signature.number_names, tf.unstack(vector), strict=True))
         gradients = inputs[: len(gradient_specs)] or [None] * count
         handles = iter(inputs[len(gradient_specs) :])
-        parts = [_trace_one(signature, gradient, handles, numbers) for gradient in gradients]
+        variables = [_Handles.take(signature, handles) for _ in gradients]
+        pairs = zip(variables, gradients, strict=True)
+        results = _perform_each(signature, [own.read(gradient, numbers) for own, gradient in pairs])
+        for own, result in zip(variables, results, strict=True):
+            own.assign(result)
+        parts = [result.sums for result in results]
         return {name: tf.add_n([part[name] for part in parts]) for name in parts[0]}
 
     function = tf.function(update, jit_compile=True, autograph=False)
@@ -192,21 +198,40 @@ def _compile(signature: Signature, count: int) -> Callable[..., Sums]:
 compiled = functools.lru_cache(maxsize=1024)(_compile)
 
 
-def _trace_one(
-    signature: Signature, gradient: Array, handles: Iterator[tf.Tensor], numbers: Numbers
-) -> Sums:
-    """Takes one param's handles from `handles`."""
-    weight_handle = next(handles) if signature.weight else None
-    slot_handles = {name: next(handles) for name, _ in signature.slots}
-    state = {name: _read(slot_handles[name], spec) for name, spec in signature.slots}
-    weight = _read(weight_handle, signature.weight) if signature.weight else None
-    inputs = Inputs(weight, gradient, state, numbers)
-    result = perform(signature.task, signature.formula, inputs)
-    if result.weight is not None:
-        tf.raw_ops.AssignVariableOp(resource=weight_handle, value=result.weight)
-    for name, value in result.slots.items():
-        tf.raw_ops.AssignVariableOp(resource=slot_handles[name], value=value)
-    return result.sums
+def _perform_each(signature: Signature, each: Sequence[Inputs]) -> list[Result]:
+    task, formula = signature.task, signature.formula
+    if len(each) > 1 and stacks.can_stack(task, formula):
+        return stacks.update_together(_vmap, formula, each)
+    return [perform(task, formula, inputs) for inputs in each]
+
+
+def _vmap(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    of_tuple = private.unconverted(lambda arguments: function(*arguments))
+    return lambda *stacked: tf.vectorized_map(of_tuple, stacked, fallback_to_while_loop=False)
+
+
+class _Handles(NamedTuple):
+    """One param's variables, inside the compiled code."""
+
+    signature: Signature
+    weight: tf.Tensor | None
+    slots: dict[str, tf.Tensor]
+
+    @classmethod
+    def take(cls, signature: Signature, handles: Iterator[tf.Tensor]) -> "_Handles":
+        weight = next(handles) if signature.weight else None
+        return cls(signature, weight, {name: next(handles) for name, _ in signature.slots})
+
+    def read(self, gradient: Array, numbers: Numbers) -> Inputs:
+        state = {name: _read(self.slots[name], spec) for name, spec in self.signature.slots}
+        weight = _read(self.weight, self.signature.weight) if self.signature.weight else None
+        return Inputs(weight, gradient, state, numbers)
+
+    def assign(self, result: Result) -> None:
+        if result.weight is not None:
+            tf.raw_ops.AssignVariableOp(resource=self.weight, value=result.weight)
+        for name, value in result.slots.items():
+            tf.raw_ops.AssignVariableOp(resource=self.slots[name], value=value)
 
 
 def _refusing_xla(formula: Formula) -> list[str]:
@@ -230,9 +255,6 @@ def _cpu_has_bfloat16() -> bool:
 
 
 # What the devices can do
-
-
-_Result = TypeVar("_Result")
 
 
 def xla_works(device: str) -> bool:

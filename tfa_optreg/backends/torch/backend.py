@@ -21,7 +21,7 @@ from tfa_optreg.backends.base import (
     check_float64,
     not_from_variables,
 )
-from tfa_optreg.backends.torch.engines import TorchFusedEngine, TorchStackedEngine
+from tfa_optreg.backends.torch.engines import TorchFusedEngine
 from tfa_optreg.backends.torch.readout import (
     Readout,
     branches,
@@ -39,6 +39,7 @@ from tfa_optreg.private import Function
 from tfa_optreg.protocols import Gradient, Scope, Variable, Varying, is_variable
 from tfa_optreg.step.formula import Numbers
 from tfa_optreg.step.param import Param
+from tfa_optreg.step.stacks import StackedEngine
 from tfa_optreg.step.step import CompiledCode, Engine
 from tfa_optreg.step.stepper import Stepper
 from tfa_optreg.step.tasks import Inputs, Result, Task
@@ -46,6 +47,9 @@ from tfa_optreg.step.tasks import Inputs, Result, Task
 _MAY_MULTIPLY = re.compile(
     r"matmul|mm$|mv$|einsum|dot|inner|linear|conv|solve|attention|rnn|lstm|gru"
 )
+
+# Larger matrices are faster one by one, because each then stays in the CPU's cache.
+_MOST_WEIGHTS_TO_STACK = 2**14
 
 # That of the step in progress. Inner optimizers find it here, since a public call lies in between.
 _readout: contextvars.ContextVar[Readout | None] = contextvars.ContextVar("readout", default=None)
@@ -64,7 +68,7 @@ class TorchBackend(Backend):
     def engines(self, jit_compile: bool | str, compiled_code: CompiledCode) -> list[Engine]:
         # In a stateless scope, assignments must go through Keras, which a fused kernel's do not.
         fused: list[Engine] = [TorchFusedEngine()] if self.is_eager() else []
-        return [*fused, TorchStackedEngine()]
+        return [*fused, StackedEngine(torch.vmap, _suits_stack)]
 
     # Reading
 
@@ -302,6 +306,11 @@ class TorchBackend(Backend):
             return value, list(map(_dense, gradients, sources))
 
         return evaluate
+
+
+def _suits_stack(weight: torch.Tensor) -> bool:
+    is_on_one_device = type(weight) is torch.Tensor  # One on a mesh is of a subclass.
+    return is_on_one_device and weight.numel() <= _MOST_WEIGHTS_TO_STACK
 
 
 def _is_number(value: object) -> bool:

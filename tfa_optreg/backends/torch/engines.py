@@ -1,28 +1,26 @@
-"""PyTorch's engines: its fused kernels, and stacks of small matrices.
+"""The engine that calls PyTorch's fused kernels.
 
 The rule stays the definition. Each kernel is tested against it, on real layers and every option.
 """
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 
 from tfa_optreg import ops, rules
-from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Value
 from tfa_optreg.rules import fields
-from tfa_optreg.rules.base import Rule, State
+from tfa_optreg.rules.base import Rule
 from tfa_optreg.rules.pieces import ratio_or_one
-from tfa_optreg.rules.traits import is_built_in, traits_of
 from tfa_optreg.step import tasks
 from tfa_optreg.step.formula import LARGEST_GRADIENT, BoundRule, Formula
 from tfa_optreg.step.options import OWN_COUNT
 from tfa_optreg.step.param import Param
-from tfa_optreg.step.step import Engine, Job, run_plainly
-from tfa_optreg.step.tasks import Inputs, Sums, perform, update
+from tfa_optreg.step.step import Engine, Job
+from tfa_optreg.step.tasks import Sums
 
 # Which rules have a fused kernel
 
@@ -203,71 +201,3 @@ def _call_adam(rule: BoundRule, step: int, tensors: Tensors, rate: float, epsilo
 
 
 KERNELS: dict[str, Callable[[BoundRule, int, Tensors], None]] = {"adam": adam, "lamb": lamb}
-
-
-# Stacks: small variables of one shape are updated together, by `torch.vmap`.
-#
-# Muon's iteration is some fifty operations, and on a small matrix calling each takes longer than
-# computing it. XLA has no such cost for each operation, so TensorFlow and JAX need no stack.
-
-
-# Larger matrices are faster one by one, because each then stays in the CPU's cache.
-MOST_WEIGHTS_IN_A_VARIABLE = 2**14
-MOST_VARIABLES_IN_A_STACK = 32
-
-
-class TorchStackedEngine(Engine):
-    """Takes the updates of the rules with the trait `is_faster_stacked`."""
-
-    def accepts(self, job: Job, param: Param) -> bool:
-        formula = param.formula
-        rule = formula.rule
-        if job.task is not update or not traits_of(rule).is_faster_stacked(rule):
-            return False
-        # A user's code may branch on a value, which `vmap` cannot follow.
-        is_all_ours = is_built_in(type(rule)) and not formula.transforms
-        is_unpacked = not formula.packings and not formula.rounds_at_random
-        weight = job.backend.read(param.variable)
-        is_on_one_device = type(weight) is torch.Tensor  # One on a mesh is of a subclass.
-        is_small = weight.numel() <= MOST_WEIGHTS_IN_A_VARIABLE
-        return is_all_ours and is_unpacked and is_on_one_device and is_small
-
-    def run(self, job: Job, params: Sequence[Param]) -> list[Sums]:
-        alike = collections.defaultdict(list)
-        for param in params:
-            alike[_kind_of(job, param)].append(param)
-        for group in alike.values():
-            for start in range(0, len(group), MOST_VARIABLES_IN_A_STACK):
-                _update_as_stack(job, group[start : start + MOST_VARIABLES_IN_A_STACK])
-        return []
-
-
-def _kind_of(job: Job, param: Param) -> Hashable:
-    weight = job.backend.read(param.variable)
-    return param.formula, weight.shape, weight.dtype, weight.device, tuple(param.slots)
-
-
-def _update_as_stack(job: Job, params: Sequence[Param]) -> None:
-    backend = job.backend
-    first = params[0]
-    if len(params) == 1:
-        run_plainly(job, first)
-        return
-
-    def update_one(weight: Array, gradient: Array, state: State) -> tuple[Array, State]:
-        inputs = Inputs(weight, gradient, state, job.arrays)
-        result = perform(job.task, first.formula, inputs, backend.bits_dtype(first))
-        return result.weight, dict(result.slots)
-
-    def stacked(values: Sequence[Array]) -> torch.Tensor:
-        return torch.stack([backend.read(value) for value in values])
-
-    weights = stacked([param.variable for param in params])
-    gradients = stacked([param.gradient for param in params])
-    state = {name: stacked([param.slots[name] for param in params]) for name in first.slots}
-    new_weights, changed_slots = torch.vmap(update_one)(weights, gradients, state)
-    # The stacks are copies, so no write can change a value that is still to be written.
-    for index, param in enumerate(params):
-        backend.assign(param.variable, new_weights[index])
-        for name, values in changed_slots.items():
-            backend.assign(param.slots[name], values[index])

@@ -56,10 +56,11 @@ def first_rate(name):
     return 3 * float(default) if hasattr(default, "assign") else None
 
 
-def candidate(name, task, adamw_settings):
+def candidate(name, task, adamw_settings, period):
     """How to make the optimizer from a model and a number of steps, and its rate in words."""
     if is_recipe(name):
-        return functools.partial(tfa.recipe, pretrained=task.is_pretrained), "its own"
+        further = {} if period is None else {"period": period}
+        return functools.partial(tfa.recipe, pretrained=task.is_pretrained, **further), "its own"
     start = first_rate(name)
     if start is None:
         return lambda model, steps: tfa.create_optimizer(name), "none"
@@ -98,7 +99,7 @@ def lengths_around(target_loss, measure_share):
     return lengths
 
 
-def compare(title, names, seeds, epochs=None):
+def compare(title, names, seeds, epochs=None, period=None):
     task = TASKS[title]()
     settings = baseline.tuned(title, task)
     if epochs:
@@ -110,7 +111,7 @@ def compare(title, names, seeds, epochs=None):
     results = [report.Result(report.BASELINE, f"{settings.rate:.3g}", {1.0: adamw_runs})]
     for name in names:
         print(f"{title}, {name}")
-        make_optimizer, rate = candidate(name, task, settings)
+        make_optimizer, rate = candidate(name, task, settings, period)
         measure_share = functools.partial(measure, task, make_optimizer, seeds=seeds)
         results.append(report.Result(name, rate, lengths_around(adamw_runs.loss, measure_share)))
     return results
@@ -126,12 +127,15 @@ def main():
     parser.add_argument(
         "--epochs", type=int, help="another length of a full run, for which AdamW is not tuned anew"
     )
+    parser.add_argument("--period", type=int, help="Muon's period, for the recipe")
     parser.add_argument("--out", type=Path, default="comparison")
     parser.add_argument("--usr_dir", help="a package folder that registers optimizers of your own")
     arguments = parser.parse_args()
     try:
         if arguments.usr_dir:
             tfa.import_usr_dir(arguments.usr_dir)
+        if arguments.period is not None and not any(map(is_recipe, arguments.names)):
+            raise ValueError("--period is for the recipe, which is not among the names.")
         for name in arguments.names:
             if not is_recipe(name):
                 first_rate(name)  # Rejects an unknown name before any training.
@@ -141,7 +145,7 @@ def main():
     seeds = range(1, arguments.seeds + 1)
     results = {}
     for title in arguments.tasks:
-        results[title] = compare(title, arguments.names, seeds, arguments.epochs)
+        results[title] = compare(title, arguments.names, seeds, arguments.epochs, arguments.period)
         report.write(results, arguments.out)
     print("", report.table(results), f"The table and the plots are in {arguments.out}", sep="\n")
 

@@ -10,6 +10,7 @@ TASKS = {
     "language": transformers.language_model,
     "table": tables.diamonds,
     "wide": lambda: transformers.pronouncing(width=128),
+    "dense": images.dense,
     "lora": lambda: pretrained.finetuning(lora_rank=8),
     "convolutional": images.convolutional,
 }

@@ -1,4 +1,4 @@
-"""Two convolutional nets."""
+"""A dense net and two convolutional ones, on images."""
 
 import gzip
 
@@ -20,6 +20,19 @@ def fashion_mnist(part):
 
     images = read("images-idx3", 16).reshape(-1, 28, 28, 1)
     return images.astype("float32") / 255, read("labels-idx1", 8).astype("int32")
+
+
+def dense():
+    """A wide dense net in small batches, for two epochs. Muon's iteration outweighs the model."""
+
+    def build_model():
+        hidden = [layers.Dense(512, "relu") for _ in range(2)]
+        given = keras.Input((28, 28, 1))
+        return keras.Sequential([given, layers.Flatten(), *hidden, layers.Dense(10)])
+
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    parts = fashion_mnist("train"), fashion_mnist("t10k")
+    return Task(build_model, loss, *parts, batch_size=32, steps=3750, first_rate=0.002)
 
 
 def normed_convolution(x, filters, size=3, strides=1):

@@ -12,7 +12,7 @@ import sys
 SECTIONS_IN = {
     "one_step": ["large", "everyday", "muon", "many", "compiled", "table", "addons"],
     "first_steps": ["first", "shapes", "importing"],
-    "epochs": ["fit", "metrics"],
+    "epochs": ["fit", "metrics", "period"],
     "peaks": ["memory"],
     "floors": ["floors"],
     "on_jax": ["optax_adam"],

@@ -29,5 +29,10 @@ def dense_net():
     return keras.Sequential([keras.Input((784,)), *hidden, keras.layers.Dense(1)])
 
 
+def wide_net():
+    hidden = [keras.layers.Dense(512, "relu") for _ in range(2)]
+    return keras.Sequential([keras.Input((784,)), *hidden, keras.layers.Dense(10)])
+
+
 def mobilenet():
     return keras.applications.MobileNetV2((32, 32, 3), weights=None, classes=10)

@@ -57,11 +57,11 @@ def everyday():
 def muon():
     # Keras gives Muon's step to matrices alone, as we do.
     rows = [
-        ("Muon", {}, "Keras Muon", None),
+        ("Muon", {}, "Keras Muon", 0.55),
         ("Muon", {"ns_dtype": "bfloat16"}, "Keras Muon", None),
     ]
     references = {"Keras Muon": keras.optimizers.Muon(ns_steps=5)}
-    compare("large", on_large, references, rows, rounds=2, repeats=2)
+    compare("large", on_large, references, rows, rounds=3, repeats=2)
 
 
 def many():

@@ -64,6 +64,7 @@ OWN_OPTIONS = {
     "paper": {"variant": "paper"},
     "unadapted": {"exclude_from_layer_adaptation": FIRST_PARTS},
     "small_start": {"initial_accumulator_value": 1e-3, "epsilon": 1e-2},
+    "period": {"period": 2},
 }
 OWN_OPTIONS_OF = {
     "Adam": ["cautious", "amsgrad"],

@@ -1,5 +1,6 @@
 """Each faster way of stepping against the plain rule."""
 
+import itertools
 import pkgutil
 from unittest import mock
 
@@ -96,6 +97,13 @@ def test_fused_kernels(case):
     assert ("fused" in engines) == ("cautious" not in case.options)
 
 
+def with_periods():
+    """A period beside each shared option."""
+    options = [option for option in cases.SHARED_OPTIONS if option != "lazy"]
+    turns = itertools.cycle(["Muon", "NorMuon"])
+    return [(next(turns), ("period", option)) for option in options]
+
+
 def loop_cases():
     """Every pair of options, and every rule but SOAP, none of whose steps is a loop."""
     every_rule = [rule.__name__ for rule in rules.BUILT_IN]
@@ -104,6 +112,7 @@ def loop_cases():
     plans += with_shared_pairs(every_rule, seed=2, count=None if HAS_KERAS3 else 70)
     plans = [(rule, pair) for rule, pair in plans if rule not in whole_only or "lazy" not in pair]
     plans = [("Adam" if rule == "SOAP" else rule, pair) for rule, pair in plans]
+    plans += with_periods()
     found = dealt(plans, seed=2, share=2, always=["Dense"])
     in_graph = (("jit_compile", "native"),)
     found = [case._replace(more=in_graph * (index % 2)) for index, case in enumerate(found)]
@@ -148,6 +157,7 @@ def test_native_loops_on_the_older_hosts(case):
 def stacked_cases():
     options = [option for option in cases.SHARED_OPTIONS if option != "lazy"]
     plans = with_shared_pairs(["Muon", "NorMuon"], seed=8, count=40, options=options)
+    plans += with_periods()
     return dealt(plans, seed=8, share=3, always=["MultiHeadAttention"])
 
 
@@ -159,7 +169,8 @@ def stacked_cases():
 def test_stacks_on_pytorch(case):
     with mock.patch("torch.vmap", side_effect=pkgutil.resolve_name("torch.vmap")) as vmap:
         engines = compared(case, ways.eagerly)
-    is_stacked = "stacked" in engines and vmap.called
+    # Matrices of one shape may all have different turns.
+    is_stacked = "stacked" in engines and (vmap.called or "period" in case.options)
     assert is_stacked or {"transforms", "bfloat16", "int8"} & set(case.options)
 
 

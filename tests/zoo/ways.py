@@ -93,6 +93,14 @@ def under_jit(optimizer, variables, steps):
     assert len(traces) < len(steps) or len(steps) == 1
 
 
+def in_a_trace(optimizer, variables, steps):
+    """As `fit` does on this backend."""
+    if BACKEND == "tensorflow":
+        _traced(optimizer, variables, steps, jit_compile=False)
+    else:
+        cheaply(optimizer, variables, steps)
+
+
 # What a test takes when the way is not its subject. JAX would compile each operation for each shape
 # by itself.
 cheaply = under_jit if BACKEND == "jax" else eagerly

@@ -537,6 +537,7 @@ class Muon(_Base):
         input_axes: Mapping[Any, Any] | Sequence[Any] | None = None,
         output_splits: Mapping[Any, Any] | Sequence[Any] | None = None,
         ns_dtype: Any = None,
+        period: int = 1,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],
     ) -> None: ...
@@ -591,6 +592,7 @@ class NorMuon(_Base):
         input_axes: Mapping[Any, Any] | Sequence[Any] | None = None,
         output_splits: Mapping[Any, Any] | Sequence[Any] | None = None,
         ns_dtype: Any = None,
+        period: int = 1,
         beta_2: _Varying = 0.95,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],

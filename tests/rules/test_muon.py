@@ -1,5 +1,6 @@
 """Muon's iteration and its period, against the same maths on singular values in NumPy."""
 
+import dataclasses
 from unittest import mock
 
 import numpy as np
@@ -75,7 +76,38 @@ class Counted(np.ndarray):
         return super().__matmul__(other)
 
     def __array_function__(self, *arguments):
-        return super().__array_function__(*arguments).view(Counted)
+        return super().__array_function__(*arguments).view(type(self))
+
+
+class Rounding(Counted):
+    """It multiplies as a TPU does, with operands in bfloat16."""
+
+    def __matmul__(self, other):
+        x, y = ((each.view("int32") + 2**15) & -(2**16) for each in map(np.asarray, (self, other)))
+        return (x.view("float32") @ y.view("float32")).view(Rounding)
+
+
+def test_rounded_products_take_no_shortcut(monkeypatch):
+    """Steps on the Gram matrix would diverge."""
+    monkeypatch.setattr(tfa.ops.products, "is_exact_on_cpu", lambda x: False)
+    random = np.random.default_rng(0)
+    matrix = (random.normal(size=(64, 1)) @ random.normal(size=(1, 256))).astype("float32")
+    result = newton_schulz.iterated((matrix / np.linalg.norm(matrix)).view(Rounding), JORDANS * 2)
+    assert np.linalg.norm(np.asarray(result), 2) < 1.3
+
+
+def test_only_a_cpu_in_full_precision_counts_as_exact(monkeypatch):
+    is_exact, x = tfa.ops.products.is_exact_on_cpu, support.tensor([1.0])
+    assert is_exact(x) and not is_exact(tfa.ops.cast(x, "bfloat16"))
+    if ON_TENSORFLOW:
+        gpu = support.tf.config.LogicalDevice("/device:GPU:0", "GPU")
+        monkeypatch.setattr(support.tf.config, "list_logical_devices", lambda: [gpu])
+    elif BACKEND == "jax":
+        monkeypatch.setattr("jax.default_backend", lambda: "tpu")
+    else:
+        rounding = mock.Mock(fp32_precision="bf16")
+        monkeypatch.setattr("torch.backends.mkldnn.matmul", rounding)
+    assert not is_exact(x)
 
 
 @pytest.mark.parametrize(("columns", "cubes"), [(512, 12.5), (2048, 24.5)])
@@ -187,6 +219,17 @@ def test_only_whole_cycles_and_finite_batches_count():
     halves.insert(3, spoiled)
     options = {"gradient_accumulation_steps": 2, "skip_nonfinite": True, "jit_compile": False}
     weights = trained(ways.cheaply, gradients=halves, period=3, **options)
+    assert_follows_numpy(weights, periods=[3, 3, 3], waits=[0, 1, 2])
+
+
+def test_a_subclass_may_name_its_arguments_freely():
+    @dataclasses.dataclass(frozen=True)
+    class Own(tfa.rules.Muon):
+        batches: int = 1000
+        is_turn: bool = False
+
+    tfa.register_optimizer(Own)
+    weights = trained(ways.cheaply, "Own", period=3, jit_compile=False)
     assert_follows_numpy(weights, periods=[3, 3, 3], waits=[0, 1, 2])
 
 

@@ -214,3 +214,18 @@ def test_a_new_optimizer_runs_a_user_s_code_as_it_is_by_then(engine):
                 step(optimizer, [[1.0]], [weight])
             assert used.for_updates == {engine}
             assert values([weight])[0] == -gain
+
+
+def test_inside_xla_a_large_update_is_a_branch_of_its_own_and_the_same():
+    def has_branch(shape):
+        start = np.random.default_rng(0).normal(size=shape).astype("float32")
+        optimizer, weight = make("Lion", MAIN, lr=0.1), support.variable(MAIN, start)
+        optimizer.build([weight])
+        function = tf.function(lambda: support.step(optimizer, [start], [weight]), jit_compile=True)
+        function()
+        support.assert_close(support.values([weight]), [start - 0.1 * np.sign(start)])
+        operations = function.get_concrete_function().graph.get_operations()
+        return any("While" in operation.type for operation in operations)
+
+    assert has_branch((512, 512))
+    assert not has_branch((512, 511))

@@ -169,8 +169,7 @@ def stacked_cases():
 def test_stacks_on_pytorch(case):
     with mock.patch("torch.vmap", side_effect=pkgutil.resolve_name("torch.vmap")) as vmap:
         engines = compared(case, ways.eagerly)
-    # Matrices of one shape may all have different turns.
-    is_stacked = "stacked" in engines and (vmap.called or "period" in case.options)
+    is_stacked = "stacked" in engines and vmap.called
     assert is_stacked or {"transforms", "bfloat16", "int8"} & set(case.options)
 
 

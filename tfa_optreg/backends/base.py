@@ -63,6 +63,7 @@ class Backend(abc.ABC):
         alarms_when_compiled: Whether a compiled step can warn and raise.
         has_stateless_steps: Whether a step sees only what `optimizer.variables` lists, as on JAX.
         has_lazy_steps: Whether a sparse gradient can update its own rows alone.
+        when_skips_work: If not, `when` computes its action in any case, and drops the results.
     """
 
     name: str
@@ -70,6 +71,7 @@ class Backend(abc.ABC):
     alarms_when_compiled = True
     has_stateless_steps = False
     has_lazy_steps = False
+    when_skips_work = True
 
     # Engines
 

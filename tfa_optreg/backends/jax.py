@@ -47,6 +47,7 @@ class JaxBackend(Backend):
     name = "jax"
     alarms_when_compiled = False
     has_stateless_steps = True
+    when_skips_work = False
 
     def engines(self, jit_compile: bool | str, compiled_code: CompiledCode) -> list[Engine]:
         if keras.backend.backend() != "jax":

@@ -64,18 +64,6 @@ def device_arguments(like: Array) -> dict[str, object]:
     return {"device": like.device} if library_of(like).__name__ == TORCH else {}
 
 
-def is_on_cpu(x: Array) -> bool:
-    """A traced array has no device yet, so on TensorFlow and JAX the process must have no other."""
-    library = library_of(x)
-    if library.__name__ == TORCH:
-        return bool(x.is_cpu)
-    if library.__name__ == JAX:
-        return bool(import_module("jax").default_backend() == "cpu")
-    if library.__name__ == TENSORFLOW:
-        return all(device.device_type == "CPU" for device in library.config.list_logical_devices())
-    return True
-
-
 def dtype(x: Array) -> str:
     """The name of the type of the array or variable `x`, such as "float32"."""
     return _name_of(x.dtype)

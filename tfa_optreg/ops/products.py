@@ -1,6 +1,7 @@
 """Matrix products in full float32 precision, on devices that would round the operands."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from types import ModuleType
 
 from tfa_optreg.ops import bits, libraries
@@ -45,6 +46,30 @@ def rounds_operands(x: Array) -> bool:
     if library.__name__ == TORCH:
         return bool(x.is_cuda) and _torch_allows_tf32(library)
     return library.__name__ == TENSORFLOW and _tensorflow_rounds(library)
+
+
+def is_exact_on_cpu(x: Array) -> bool:
+    """Whether products of this array are sure to be taken on a CPU, in float32 or float64.
+
+    A traced array has no device yet, so TensorFlow and JAX must have no other.
+    """
+    library = libraries.library_of(x)
+    if libraries.dtype(x) not in ("float32", "float64"):
+        return False
+    if library.__name__ == TORCH:
+        return bool(x.is_cpu) and not _torch_rounds_on_cpu(library)
+    if library.__name__ == JAX:
+        return bool(import_module("jax").default_backend() == "cpu")
+    if library.__name__ == TENSORFLOW:
+        return all(device.device_type == "CPU" for device in library.config.list_logical_devices())
+    return True
+
+
+def _torch_rounds_on_cpu(torch: ModuleType) -> bool:
+    settings = getattr(torch.backends.mkldnn, "matmul", None)
+    if settings is not None:  # As on a GPU, the older setting may then raise.
+        return settings.fp32_precision in ("bf16", "tf32")
+    return bool(torch.get_float32_matmul_precision() == "medium")
 
 
 def _torch_allows_tf32(torch: ModuleType) -> bool:

@@ -1,5 +1,5 @@
 from dataclasses import dataclass, field
-from typing import Annotated, TypeAlias
+from typing import Annotated, ClassVar, TypeAlias
 
 from typing_extensions import Self
 
@@ -35,6 +35,8 @@ class _OneOrMoreTriples(Check):
 
 OneOrMoreTriples: TypeAlias = Annotated[Value, _OneOrMoreTriples()]
 ProductDtype: TypeAlias = Annotated[str, Dtype(("float32", "bfloat16"))]
+
+# A longer period would move a matrix by over 64 times the rate at once.
 Batches: TypeAlias = Annotated[int, InRange(1, 256, whole=True, shapes_code=True)]
 
 # A step for k batches is k to this power times as long: between the root of k, by which their
@@ -43,8 +45,8 @@ _GROWTH = 0.75
 
 
 def _rate(rule: "Muon") -> Array:
-    """That of the present step, which may be for several batches."""
-    return rule.learning_rate * rule.batches**_GROWTH
+    """That of the present step, which is for several batches at a turn, and 0 between turns."""
+    return rule.learning_rate * rule._batches**_GROWTH  # noqa: SLF001
 
 
 def _decay_argument(rule: "Muon") -> str:
@@ -89,7 +91,7 @@ class Muon(OnMatrices):
         exclude_embeddings: If True, embeddings take Adam's step, and so does a variable whose name
             or whose layer's name contains "embedding".
         ns_dtype: The type that the iteration runs in, "float32" or "bfloat16". None keeps x's.
-        period: Each matrix takes one orthogonal step for this many batches, which divides its cost.
+        period: The number of batches for each orthogonal step of a matrix, from 1 to 256.
     """
 
     learning_rate: Rate = 0.001
@@ -111,9 +113,11 @@ class Muon(OnMatrices):
     supports_lazy = False
     uses_adam = False  # `for_variable` sets it for each variable.
 
-    # With a period, each step sets these.
-    is_turn = True
-    batches = 1
+    # With a period, each step sets these. Public names could clash with a subclass's arguments.
+    _is_turn = True
+    _batches = 1
+
+    _slots_of_turns: ClassVar[tuple[str, ...]] = ()  # Those that `_step_of_matrices` changes.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -168,10 +172,6 @@ class Muon(OnMatrices):
         """The whole variable's step before the rate, and the changed slots other than m."""
         return self.on_each_matrix(self.direction, m_hat), {}
 
-    def _resting_slots(self, state: State) -> State:
-        """The slots that `_step_of_matrices` changes, as they are."""
-        return {}
-
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
@@ -195,9 +195,9 @@ class Muon(OnMatrices):
             return weight - move, further_slots
 
         def between_turns() -> tuple[Array, State]:
-            return weight, self._resting_slots(state)
+            return weight, {name: state[name] for name in self._slots_of_turns}
 
-        moved, further_slots = ops.cond(self.is_turn, at_turn, between_turns)
+        moved, further_slots = ops.cond(self._is_turn, at_turn, between_turns)
         return moved, {"m": m, **further_slots}
 
 

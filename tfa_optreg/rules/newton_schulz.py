@@ -1,13 +1,15 @@
 """The Newton-Schulz iteration, which brings a matrix's singular values near 1.
 
-Each step is x = (a + b * x x' + c * (x x')^2) x. All but the last of these products are symmetric.
+Each step is x = (a + b * x x' + c * (x x')^2) x. Two shortcuts spare multiplications: several
+steps on the Gram matrix x x' alone, and computing only one corner of a symmetric product. They need
+exact products, because they amplify the rounding of a GPU or a TPU.
 """
 
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from tfa_optreg import ops
-from tfa_optreg.ops import Array, libraries
+from tfa_optreg.ops import Array, products
 
 # The a, b and c of one step.
 Coefficients: TypeAlias = tuple[float, float, float]
@@ -27,12 +29,17 @@ def iterated(x: Array, steps: Sequence[Coefficients]) -> Array:
     rows, columns = ops.shape(x)[-2:]
     if rows > columns:  # The transpose has the smaller Gram matrix.
         return ops.matrix_transpose(iterated(ops.matrix_transpose(x), steps))
-    stays_on_gram = columns >= _OBLONG * rows and ops.dtype(x) != "bfloat16"
-    together = _MOST_STEPS_ON_ONE_GRAM if stays_on_gram else 1
-    # The first group is the short one, because the smallest singular values are least exact then.
-    for end in range(len(steps), 0, -together)[::-1]:
-        x = _after_steps_on_gram(x, steps[max(end - together, 0) : end])
+    stays_on_gram = columns >= _OBLONG * rows and products.is_exact_on_cpu(x)
+    for group in _in_groups(steps, _MOST_STEPS_ON_ONE_GRAM if stays_on_gram else 1):
+        x = _after_steps_on_gram(x, group)
     return x
+
+
+def _in_groups(steps: Sequence[Coefficients], size: int) -> list[Sequence[Coefficients]]:
+    """Any shorter group comes first, when the smallest singular values are least exact."""
+    first_size = len(steps) % size or size
+    later = [steps[start : start + size] for start in range(first_size, len(steps), size)]
+    return [steps[:first_size], *later]
 
 
 def _after_steps_on_gram(x: Array, steps: Sequence[Coefficients]) -> Array:
@@ -62,8 +69,7 @@ def _polynomial(gram: Array, coefficients: Coefficients) -> Array:
 def _symmetric_product(x: Array, y: Array) -> Array:
     """x y', where that is known to be symmetric. One corner is then the other's transpose."""
     rows = ops.shape(x)[-2]
-    is_bound_by_arithmetic = libraries.is_on_cpu(x) and ops.dtype(x) != "bfloat16"
-    if rows < _FEWEST_ROWS_TO_HALVE or not is_bound_by_arithmetic:
+    if rows < _FEWEST_ROWS_TO_HALVE or not products.is_exact_on_cpu(x):
         return x @ ops.matrix_transpose(y)
     x_top, x_bottom = x[..., : rows // 2, :], x[..., rows // 2 :, :]
     y_top, y_bottom = y[..., : rows // 2, :], y[..., rows // 2 :, :]

@@ -31,6 +31,8 @@ class NorMuon(Muon):
 
     beta_2: Fraction = field(default=0.95, kw_only=True)
 
+    _slots_of_turns = ("v",)
+
     def slots(self) -> list[Slot]:
         if self.uses_adam:
             return super().slots()
@@ -46,9 +48,6 @@ class NorMuon(Muon):
         if wanted_rms is None:
             wanted_rms = self.on_each_matrix(_filled_with_rms, x)
         return wanted_rms * self.on_each_matrix(_with_unit_rms, y), {"v": v}
-
-    def _resting_slots(self, state: State) -> State:
-        return {"v": state["v"]}
 
 
 def _rms(matrix: Array) -> Array:

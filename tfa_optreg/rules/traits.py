@@ -45,10 +45,10 @@ class Traits:
         legacy_slot_names: Pairs of a slot's name in tf-keras's legacy class, and its name here.
         doubt: Given the rule and an argument's name, a warning if the value is likely a mistake.
         multiplies_in_bfloat16: Given a variable's rule, whether it has such matrix products.
-        is_faster_stacked: Given a variable's rule, whether its update is many small operations
-            without a branch, which should run once for all variables of one shape.
+        is_faster_stacked: Given a variable's rule, whether its update is many small operations,
+            which should run once for all variables of one shape.
         period: Given a variable's rule, how many steps pass from one of its turns to the next.
-            If that is above 1, each step sets the rule's `is_turn` and `batches`.
+            If that is above 1, each step sets the rule's `_is_turn` and `_batches`.
         decay_argument: Given a variable's rule, the name of the argument that decays it.
         own_decay_fraction: Given a variable's rule during a step, the fraction of the weight that
             its own decay takes, if that does nothing else. It spares transforms a second update.

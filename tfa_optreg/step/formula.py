@@ -27,8 +27,8 @@ from tfa_optreg.transforms.base import Transform, has_hook
 #   "gradient_scale"  what `global_clipnorm` multiplies by, from `step.py`
 #   "rate_factor"     the variable's multiplier, from `Step.job`
 #   "random_key"      from `perform`. None for a variable that has no random stream.
-#   "is_turn"         from `perform`, for a rule with a period
-#   "batches"         from there too: how many this step is for, which is 0 between turns
+#   "_is_turn"        from `perform`, for a rule with a period
+#   "_batches"        from there too: how many this step is for, which is 0 between turns
 #
 # `Step.numbers` gives all but the last five. A task that needs no counts gets 0 for them.
 Numbers: TypeAlias = dict[str, Array]
@@ -98,7 +98,7 @@ class Formula:
     def bind(self, numbers: Numbers) -> BoundRule:
         """The rule, holding this step's numbers."""
         cls = type(self.rule)
-        wanted = fields.varying(cls) + constants(cls) + ("is_turn", "batches")
+        wanted = fields.varying(cls) + constants(cls) + ("_is_turn", "_batches")
         arguments = {name: numbers[name] for name in wanted if name in numbers}
         for name in fields.seeds(cls):
             arguments[name] = numbers.get("random_key")

@@ -142,6 +142,10 @@ class Param(NamedTuple):
     def with_formula(self, **changes: Value) -> Param:
         return self._replace(formula=dataclasses.replace(self.formula, **changes))
 
+    def settled(self, is_turn: bool) -> Param:
+        """For a rule with a period: the param at its turn, or between turns."""
+        return self._replace(formula=self.formula.by_turn[is_turn])
+
     @property
     def is_lazy(self) -> bool:
         """Whether a sparse gradient updates only its own rows."""

@@ -97,4 +97,5 @@ class StackedEngine(Engine):
 def _kind_of(param: Param) -> Hashable:
     """The formula has the shape."""
     dtypes = ops.dtype(param.variable), ops.dtype(param.gradient)
-    return param.formula, dtypes, tuple(param.slots)
+    device = libraries.device_arguments(param.gradient).get("device")
+    return param.formula, dtypes, device, tuple(param.slots)

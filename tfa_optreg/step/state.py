@@ -299,7 +299,7 @@ class _Maker:
                     RANDOM_STREAM, stream, (), counter_dtype, variable
                 )
             if param.formula.period > 1:
-                wait = self._rota.first_wait(param)
+                wait = self._rota.first_wait(param.formula)
                 slots[WAIT] = self._make(WAIT, wait, (), counter_dtype, variable)
         return param._replace(slots=slots, option_slots=option_slots)
 

@@ -28,7 +28,7 @@ from tfa_optreg.step.arguments import (
     since_start,
 )
 from tfa_optreg.step.formula import Formula, Numbers, constant_numbers, seed_number
-from tfa_optreg.step.options import OWN_COUNT, Options
+from tfa_optreg.step.options import OWN_COUNT, WAIT, Options
 from tfa_optreg.step.param import (
     OwnArgument,
     Param,
@@ -302,8 +302,32 @@ def _move(step: Step, params: Sequence[Param], numbers: Numbers) -> None:
             _decay_all_and_update_rows(step, param, numbers)
         else:
             usual.append(param)
-    turns.update(step, usual, numbers)
+    _update_by_turns(step, usual, numbers)
     apply_constraints(step, moving, numbers)
+
+
+def _update_by_turns(step: Step, params: Sequence[Param], numbers: Numbers) -> None:
+    """Runs `tasks.update`. A rule with a period branches on whether it is the param's turn.
+
+    That is settled here where it can be, so that any engine takes a resting param's cheap update.
+    """
+    backend = step.backend
+    run = functools.partial(step.run, tasks.update, numbers=numbers)
+    ready = []
+    for param in params:
+        if param.formula.period == 1 or not backend.when_skips_work:
+            ready.append(param)
+            continue
+        is_turn = turns.is_due(backend.scalar(param.slots[WAIT]))
+        if backend.is_eager():
+            ready.append(param.settled(bool(is_turn)))
+        else:
+            for condition, each in [
+                (is_turn, param.settled(True)),
+                (~is_turn, param.settled(False)),
+            ]:
+                backend.when(condition, functools.partial(step.run, tasks.update, [each], numbers))
+    run(ready)
 
 
 def _decays_rows_that_it_skips(step: Step, param: Param) -> bool:
@@ -499,9 +523,9 @@ class Engine(abc.ABC):
     """One way of running a task. Each gives the results of the plain one, up to rounding.
 
     An engine that calls `perform` gets the maths, the packing and the own count from there. One
-    that does not must add one to each param's `OWN_COUNT` after an update. Either must leave the
-    weight alone unless `param.reads_weight`, and on JAX must assign through the backend, which
-    knows whether the step is skipped.
+    that does not must advance each param's `OWN_COUNT` and any `WAIT` after an update. Either must
+    leave the weight alone unless `param.reads_weight`, and on JAX must assign through the backend,
+    which knows whether the step is skipped.
 
     Attributes:
         gains_from_joining: Whether it computes a task's several results side by side.

@@ -15,7 +15,7 @@ from tfa_optreg.rules import fields
 from tfa_optreg.rules.base import State, defines
 from tfa_optreg.rules.pieces import divide_or_zero
 from tfa_optreg.rules.traits import is_built_in, traits_of
-from tfa_optreg.step import packing
+from tfa_optreg.step import packing, turns
 from tfa_optreg.step.formula import (
     RATE_FACTOR,
     BoundRule,
@@ -199,7 +199,7 @@ def perform(task: Task, formula: Formula, stored: Inputs, word: str = "int32") -
     numbers = stored.numbers | {"done": done, "random_key": random_key}
     wait = stored.state.get(WAIT) if formula.period > 1 else None
     if wait is not None:
-        numbers |= _numbers_of_turn(formula, wait, done)
+        numbers |= turns.numbers_for(formula, wait, done)
 
     result = task(formula, Inputs(weight, gradient, shared | slots, numbers))
 
@@ -213,23 +213,8 @@ def perform(task: Task, formula: Formula, stored: Inputs, word: str = "int32") -
     if result.is_step and own_count is not None:
         changed[OWN_COUNT] = own_count + 1
     if result.is_step and wait is not None:
-        changed[WAIT] = _next_wait(wait, formula.period)
+        changed[WAIT] = turns.next_wait(wait, formula.period)
     return Result(new_weight, changed, result.sums)
-
-
-def is_turn_after(wait: Array) -> Array:
-    return wait <= 0
-
-
-def _numbers_of_turn(formula: Formula, wait: Array, done: Array) -> Numbers:
-    is_turn = is_turn_after(wait) if formula.is_turn is None else formula.is_turn
-    batches = ops.minimum(done + 1, formula.period)  # The first turn may come early.
-    return {"is_turn": is_turn, "batches": batches * ops.cast(is_turn_after(wait), ops.dtype(done))}
-
-
-def _next_wait(wait: Array, period: int) -> Array:
-    shortened = ops.minimum(wait, period)  # A loaded one may be from a longer period.
-    return ops.where(is_turn_after(wait), period, shortened) - 1
 
 
 def _cast_if_given(x: Array, dtype: str) -> Array:

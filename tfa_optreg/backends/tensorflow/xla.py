@@ -105,9 +105,8 @@ class XlaEngine(Engine):
                 for start in range(0, len(group), size):
                     together = group[start : start + size]
                     call = functools.partial(self._call, signature, together, numbers)
-                    if signature.is_faster_apart():
-                        always = job.arrays["done"] >= 0  # XLA would see through a constant.
-                        job.backend.when(always, call)
+                    if signature.is_faster_apart():  # That is an update, which has no sums.
+                        _call_apart(job, call)
                     else:
                         sums.append(call())
         return sums
@@ -125,6 +124,11 @@ class XlaEngine(Engine):
                 variables.append(param.variable)
             variables += param.slots.values()
         return function(numbers, *gradients, *(variable.handle for variable in variables))
+
+
+def _call_apart(job: Job, call: Callable[[], object]) -> None:
+    is_always_true = job.arrays["done"] >= 0  # XLA would see through a constant.
+    job.backend.when(is_always_true, call)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -119,7 +119,7 @@ def test_the_iteration_multiplies_less_than_the_plain_one(columns, cubes):
 
 
 def test_coefficients_for_each_step_survive_a_config():
-    given = make("Muon", MAIN, lr=1, ns_steps=4, ns_coeffs=ONE_FOR_EACH_STEP)
+    given = make("Muon", MAIN, lr=1, ns_steps=4, ns_coeffs=np.array(ONE_FOR_EACH_STEP))
     optimizer = type(given).from_config(given.get_config())
     weight, gradient = support.variable(MAIN, np.zeros((6, 4), "float32")), GRADIENTS[0][0]
     ways.cheaply(optimizer, [weight], [[support.tensor(gradient)]])
@@ -161,7 +161,7 @@ def rate_at(done):
 
 def expected_matrix(index, period, wait, beta_2=None):
     weight, m, v = START[index].astype("float64"), 0, 0
-    momentum = max(ARGUMENTS["momentum"], 1 - 1 / period)
+    momentum = max(ARGUMENTS["momentum"], 1 - 0.5 / period)
     for done, gradients in enumerate(GRADIENTS):
         gradient = gradients[index]
         m = momentum * m + (1 - momentum) * gradient
@@ -202,7 +202,7 @@ def each_way():
 @pytest.mark.parametrize(("way", "arguments"), list(each_way()))
 def test_matrices_take_turns_and_vectors_step_as_ever(way, arguments):
     weights = trained(way, "NorMuon", period=3, beta_2=0.7, **arguments)
-    assert_follows_numpy(weights, periods=[3, 3, 3], waits=[0, 1, 2], beta_2=0.7)
+    assert_follows_numpy(weights, periods=[3, 3, 3], waits=[0, 2, 1], beta_2=0.7)
     assert_close(weights[3:], trained(ways.cheaply, jit_compile=False)[3:])
 
 
@@ -219,7 +219,7 @@ def test_only_whole_cycles_and_finite_batches_count():
     halves.insert(3, spoiled)
     options = {"gradient_accumulation_steps": 2, "skip_nonfinite": True, "jit_compile": False}
     weights = trained(ways.cheaply, gradients=halves, period=3, **options)
-    assert_follows_numpy(weights, periods=[3, 3, 3], waits=[0, 1, 2])
+    assert_follows_numpy(weights, periods=[3, 3, 3], waits=[0, 2, 1])
 
 
 def test_a_subclass_may_name_its_arguments_freely():
@@ -230,7 +230,7 @@ def test_a_subclass_may_name_its_arguments_freely():
 
     tfa.register_optimizer(Own)
     weights = trained(ways.cheaply, "Own", period=3, jit_compile=False)
-    assert_follows_numpy(weights, periods=[3, 3, 3], waits=[0, 1, 2])
+    assert_follows_numpy(weights, periods=[3, 3, 3], waits=[0, 2, 1])
 
 
 def test_a_transform_that_sets_the_decay_apart_changes_nothing_else():
@@ -239,7 +239,7 @@ def test_a_transform_that_sets_the_decay_apart_changes_nothing_else():
             return factor, {}
 
     weights = trained(ways.cheaply, period=3, transforms=[Idle()], jit_compile=False)
-    assert_follows_numpy(weights, periods=[3, 3, 3], waits=[0, 1, 2])
+    assert_follows_numpy(weights, periods=[3, 3, 3], waits=[0, 2, 1])
 
 
 def moved_in_each_step(optimizer, weights, steps):
@@ -259,6 +259,12 @@ def test_small_matrices_share_a_turn_and_a_large_one_has_its_own():
     weights = support.variables(MAIN, arrays)
     optimizer = make("Muon", MAIN, period=2, jit_compile=False)
     assert moved_in_each_step(optimizer, weights, [range(4)] * 4) == [[0], [1, 2, 3]] * 2
+
+
+def test_few_matrices_are_spread_over_the_period():
+    weights = support.variables(MAIN, [np.zeros((4, 4), "float32") for _ in range(2)])
+    optimizer = make("Muon", MAIN, period=4, jit_compile=False)
+    assert moved_in_each_step(optimizer, weights, [[0, 1]] * 4) == [[0], [], [1], []]
 
 
 def test_a_matrix_counts_only_its_own_batches():
@@ -372,4 +378,4 @@ def test_a_v1_graph():
         session.run(v1.global_variables_initializer())
         for step in GRADIENTS:
             session.run(train, dict(zip(gradients, step, strict=True)))
-        assert_follows_numpy(session.run(weights), periods=[3, 3, 3], waits=[0, 1, 2])
+        assert_follows_numpy(session.run(weights), periods=[3, 3, 3], waits=[0, 2, 1])

@@ -29,6 +29,7 @@ from tfa_optreg.rules.traits import traits
 
 class _OneOrMoreTriples(Check):
     def clean(self, name: str, value: Value) -> Value:
+        value = value.tolist() if hasattr(value, "tolist") else value
         is_nested = is_list_like(value) and any(map(is_list_like, value))
         return clean(name, value, tuple[Coefficients, ...] if is_nested else Coefficients)
 
@@ -73,7 +74,7 @@ class Muon(OnMatrices):
     Each kernel is seen as its matrix of inputs by outputs, and each expert or group as one of its
     own. Biases, norms and embeddings take Adam's step.
 
-    With a `period` of k, m still takes every batch, with a momentum of at least 1 - 1 / k. But w
+    With a `period` of k, m still takes every batch, with a momentum of at least 1 - 0.5 / k. But w
     moves only at its turn, once in k batches, and then at k^0.75 times the rate.
 
     Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
@@ -82,7 +83,7 @@ class Muon(OnMatrices):
         epsilon: Added to |m|, and to the denominator of Adam's step.
         weight_decay: The share of each matrix that a step removes, multiplied by the rate.
         ns_steps: The number of Newton-Schulz iterations, which make x orthogonal.
-        ns_coeffs: The iteration's a, b and c, or a list with those of each iteration.
+        ns_coeffs: The iteration's a, b and c, or a list with those of each of the `ns_steps`.
         consistent_rms: If given, x is scaled by this times sqrt(max(inputs, outputs)) instead.
         adam_beta_1: The decay of the momentum in Adam's step.
         adam_beta_2: The decay of the second moment in Adam's step.
@@ -185,7 +186,7 @@ class Muon(OnMatrices):
 
         momentum = self.momentum
         if self.period > 1:  # Otherwise it could forget a batch before the matrix's turn.
-            momentum = ops.maximum(momentum, 1 - 1 / self.period)
+            momentum = ops.maximum(momentum, 1 - 0.5 / self.period)
         m = running_mean(state["m"], gradient, momentum)
 
         def at_turn() -> tuple[Array, State]:

@@ -322,11 +322,8 @@ def _update_by_turns(step: Step, params: Sequence[Param], numbers: Numbers) -> N
         if backend.is_eager():
             ready.append(param.settled(bool(is_turn)))
         else:
-            for condition, each in [
-                (is_turn, param.settled(True)),
-                (~is_turn, param.settled(False)),
-            ]:
-                backend.when(condition, functools.partial(step.run, tasks.update, [each], numbers))
+            backend.when(is_turn, functools.partial(run, [param.settled(True)]))
+            backend.when(~is_turn, functools.partial(run, [param.settled(False)]))
     run(ready)
 
 

@@ -20,9 +20,14 @@ class Rota:
 
     def first_wait(self, formula: Formula) -> int:
         period = formula.period
-        wait = min(range(period), key=lambda wait: self._weights[period, wait])
+        wait = min(_far_apart(period), key=lambda wait: self._weights[period, wait])
         self._weights[period, wait] += math.prod(formula.rule.variable_shape)
         return wait
+
+
+def _far_apart(period: int) -> list[int]:
+    """The waits in the order 0, 4, 2, 6, 1, ..., so that the model can settle after each turn."""
+    return sorted(range(period), key=lambda wait: f"{wait:b}"[::-1])
 
 
 def is_due(wait: Array) -> Array:

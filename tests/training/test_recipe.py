@@ -216,6 +216,14 @@ def test_the_summary_needs_no_compile(capsys):
     assert any("embedding (50, 32) Muon's Adam 4.44" in row for row in rows)
 
 
+def test_a_period_shows_in_the_summary_and_warns_in_a_short_run(capsys):
+    model = seeded(transformer)
+    tfa.recipe(model, 160, period=8).summary()
+    assert "Muon, period 8" in capsys.readouterr().out
+    with pytest.warns(UserWarning, match="only about 3 times in 100 steps"):
+        tfa.recipe(model, 100, period=32)
+
+
 def test_a_fit_that_ends_inside_the_warm_up_warns():
     model = recommender(keras)
     fit(model, tfa.recipe(model, 1000), epochs=1)

@@ -1,6 +1,7 @@
 """`recipe`: joins what a version of the recipe chooses with the user's own arguments."""
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 
 from tfa_optreg import backends, hosts
@@ -20,6 +21,7 @@ from tfa_optreg.training.recipes.choices import Part
 from tfa_optreg.training.recipes.staleness import Order, Review, Run
 
 _EXCLUDED = "exclude_layers"
+_FEWEST_PERIODS = 20
 
 
 def recipe(
@@ -64,6 +66,8 @@ def recipe(
     parts = order.survey(model)
     optimizer = order.make(run, model, parts)
     Review.attach(optimizer, order, model, parts)
+    if "period" in given:
+        _warn_if_few_periods(optimizer.period, steps)
     return optimizer
 
 
@@ -81,6 +85,15 @@ def _make(given: Config, api: str, run: Run, model: Model, parts: Sequence[Part]
     recipes_overrides = _grouped(_left_open(choices.overrides, stepper, given))
     editing.change(stepper, "overrides", [*users_overrides, *recipes_overrides])
     return optimizer
+
+
+def _warn_if_few_periods(period: int, steps: int) -> None:
+    if period > 1 and steps < _FEWEST_PERIODS * period:
+        warnings.warn(
+            f"With period={period}, a matrix moves only about {steps // period} times in {steps} "
+            "steps, which is too few to learn well. Choose a period of at most steps / 100.",
+            stacklevel=3,
+        )
 
 
 def _clean_version(given: Value) -> int:

@@ -161,7 +161,7 @@ def rate_at(done):
 
 def expected_matrix(index, period, wait, beta_2=None):
     weight, m, v = START[index].astype("float64"), 0, 0
-    momentum = max(ARGUMENTS["momentum"], 1 - 0.5 / period)
+    momentum = max(ARGUMENTS["momentum"], 1 - 1 / period)
     for done, gradients in enumerate(GRADIENTS):
         gradient = gradients[index]
         m = momentum * m + (1 - momentum) * gradient

@@ -74,7 +74,7 @@ class Muon(OnMatrices):
     Each kernel is seen as its matrix of inputs by outputs, and each expert or group as one of its
     own. Biases, norms and embeddings take Adam's step.
 
-    With a `period` of k, m still takes every batch, with a momentum of at least 1 - 0.5 / k. But w
+    With a `period` of k, m still takes every batch, with a momentum of at least 1 - 1 / k. But w
     moves only at its turn, once in k batches, and then at k^0.75 times the rate.
 
     Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
@@ -186,7 +186,7 @@ class Muon(OnMatrices):
 
         momentum = self.momentum
         if self.period > 1:  # Otherwise it could forget a batch before the matrix's turn.
-            momentum = ops.maximum(momentum, 1 - 0.5 / self.period)
+            momentum = ops.maximum(momentum, 1 - 1 / self.period)
         m = running_mean(state["m"], gradient, momentum)
 
         def at_turn() -> tuple[Array, State]:

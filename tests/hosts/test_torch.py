@@ -181,9 +181,8 @@ def test_small_state_on_a_mesh_trains_as_without_one():
             small = [
                 tfa.optimizers.Adam(0.01, state_dtype=form) for form in (None, "bfloat16", "int8")
             ]
-            return [
-                *small, tfa.optimizers.Lookahead(tfa.optimizers.LAMB(0.01, skip_nonfinite=True), 2)
-            ]
+            wrapped = tfa.optimizers.Lookahead(tfa.optimizers.LAMB(0.01, skip_nonfinite=True), 2)
+            return [*small, wrapped, tfa.optimizers.Muon(0.01, period=2)]
 
         expected = list(map(trained, optimizers()))
         keras.distribution.initialize()

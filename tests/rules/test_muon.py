@@ -57,7 +57,7 @@ def test_the_iteration_in_float32(shape, steps):
     matrix = ill_conditioned(*shape)
     result = newton_schulz.iterated(matrix, steps)
     assert result.dtype == "float32"
-    # Ten steps raise even the rounding of the input to 1.
+    # Each step more than triples the rounding errors in weak directions.
     assert_near(result, orthogonal(matrix.astype("float64"), steps), 3e-3 if steps[5:] else 1e-4)
 
 

@@ -35,7 +35,7 @@ _Result = TypeVar("_Result")
 MOST_VARIABLES_IN_A_CALL = 12
 MOST_WEIGHTS_IN_A_CALL = 2**18
 
-# Inside a step that XLA compiles as a whole, a smaller update gains nothing from being kept apart.
+# Inside a step that XLA compiles as a whole, a smaller update is not worth the longer compiling.
 FEWEST_WEIGHTS_TO_KEEP_APART = 2**18
 
 

@@ -53,6 +53,7 @@ def ill_conditioned(rows, columns, seed=0):
 
 @pytest.mark.parametrize("steps", [JORDANS, JORDANS[:1], JORDANS * 2, ONE_FOR_EACH_STEP], ids=len)
 @pytest.mark.parametrize("shape", [(1, 7), (20, 20), (90, 24), (513, 515), (512, 800)], ids=str)
+@pytest.mark.once
 def test_the_iteration_in_float32(shape, steps):
     matrix = ill_conditioned(*shape)
     result = newton_schulz.iterated(matrix, steps)

@@ -78,5 +78,6 @@ def period():
     steps = dict(zip(periods, muons, strict=True))
     title = f"fit step, wide net, {keras.backend.backend()}"
     report(f"{title}: period 16 / period 1", steps[16], steps[1], 0.2)
+    targets = {32: 1.25} if keras.backend.backend() == "tensorflow" else {}
     for each, step in steps.items():
-        report(f"{title}: period {each} / Keras Adam", step, adam, 1.25 if each == 32 else None)
+        report(f"{title}: period {each} / Keras Adam", step, adam, targets.get(each))

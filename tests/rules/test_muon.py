@@ -95,6 +95,9 @@ def test_rounded_products_take_no_shortcut(monkeypatch):
     matrix = (random.normal(size=(64, 1)) @ random.normal(size=(1, 256))).astype("float32")
     result = newton_schulz.iterated((matrix / np.linalg.norm(matrix)).view(Rounding), JORDANS * 2)
     assert np.linalg.norm(np.asarray(result), 2) < 1.3
+    exact = ill_conditioned(8, 20)
+    result = newton_schulz.iterated(exact, ONE_FOR_EACH_STEP)
+    assert_near(result, orthogonal(exact, ONE_FOR_EACH_STEP))
 
 
 def test_only_a_cpu_in_full_precision_counts_as_exact(monkeypatch):

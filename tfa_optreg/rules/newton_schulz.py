@@ -1,10 +1,11 @@
 """The Newton-Schulz iteration, which brings a matrix's singular values near 1.
 
-Each step is x = (a + b * x x' + c * (x x')^2) x. Two shortcuts spare multiplications: several
-steps on the Gram matrix x x' alone, and computing only one corner of a symmetric product. They need
-exact products, because they amplify the rounding of a GPU or a TPU.
+`_after_step` is its definition. Two shortcuts spare multiplications: several steps on the Gram
+matrix x x' alone, and computing only one corner of a symmetric product. They need exact products,
+because they amplify the rounding of a GPU or a TPU.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -29,10 +30,19 @@ def iterated(x: Array, steps: Sequence[Coefficients]) -> Array:
     rows, columns = ops.shape(x)[-2:]
     if rows > columns:  # The transpose has the smaller Gram matrix.
         return ops.matrix_transpose(iterated(ops.matrix_transpose(x), steps))
-    stays_on_gram = columns >= _OBLONG * rows and products.is_exact_on_cpu(x)
+    if not products.is_exact_on_cpu(x):
+        return functools.reduce(_after_step, steps, x)
+    stays_on_gram = columns >= _OBLONG * rows
     for group in _in_groups(steps, _MOST_STEPS_ON_ONE_GRAM if stays_on_gram else 1):
         x = _after_steps_on_gram(x, group)
     return x
+
+
+def _after_step(x: Array, coefficients: Coefficients) -> Array:
+    a, b, c = coefficients
+    gram = x @ ops.matrix_transpose(x)
+    polynomial = b * gram + c * gram @ gram if c else b * gram
+    return a * x + polynomial @ x
 
 
 def _in_groups(steps: Sequence[Coefficients], size: int) -> list[Sequence[Coefficients]]:
@@ -69,7 +79,7 @@ def _polynomial(gram: Array, coefficients: Coefficients) -> Array:
 def _symmetric_product(x: Array, y: Array) -> Array:
     """x y', where that is known to be symmetric. One corner is then the other's transpose."""
     rows = ops.shape(x)[-2]
-    if rows < _FEWEST_ROWS_TO_HALVE or not products.is_exact_on_cpu(x):
+    if rows < _FEWEST_ROWS_TO_HALVE:
         return x @ ops.matrix_transpose(y)
     x_top, x_bottom = x[..., : rows // 2, :], x[..., rows // 2 :, :]
     y_top, y_bottom = y[..., : rows // 2, :], y[..., rows // 2 :, :]

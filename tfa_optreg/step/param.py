@@ -74,9 +74,7 @@ class ReplicaView:
     def copy_of(self, variable: Variable) -> Variable:
         return variable
 
-    def copies_of(self, variables: Mapping[str, Variable]) -> Mapping[str, Variable]:
-        if self is ONLY_COPY:
-            return variables
+    def copies_of(self, variables: Mapping[str, Variable]) -> dict[str, Variable]:
         return {name: self.copy_of(variable) for name, variable in variables.items()}
 
 
@@ -128,12 +126,15 @@ class Param(NamedTuple):
 
     def on_replica(self, view: ReplicaView, gradient: Gradient = None) -> Param:
         """The same with one replica's copies of its variables."""
+        constraint = getattr(self.variable, "constraint", None)
+        if view is ONLY_COPY:
+            return self._replace(gradient=gradient, constraint=constraint)
         return self._replace(
             variable=view.copy_of(self.variable),
             slots=view.copies_of(self.slots),
             option_slots=view.copies_of(self.option_slots),
             gradient=gradient,
-            constraint=getattr(self.variable, "constraint", None),
+            constraint=constraint,
         )
 
     def with_gradient(self, gradient: Gradient) -> Param:

@@ -5,6 +5,7 @@ The rule stays the definition. Each kernel is tested against it, on real layers 
 
 import collections
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -69,7 +70,8 @@ def kernel_for(job: Job, param: Param) -> FusedKernel | None:
     kernel = TABLE.get(type(rule))
     if kernel is None or job.task is not tasks.update:
         return None
-    is_in_one_type = ops.dtype(param.variable) == ops.dtype(param.gradient) == param.dtype
+    has_working_type = ops.dtype(param.variable) == param.dtype
+    is_in_one_type = has_working_type and param.gradient.dtype == param.variable.dtype
     if not is_in_one_type or not _has_defaults(param.formula, apart_from=_KNOWN_IN_A_FORMULA):
         return None
     if not _has_defaults(rule, apart_from=_KNOWN_ARGUMENTS + kernel.arguments):
@@ -78,13 +80,16 @@ def kernel_for(job: Job, param: Param) -> FusedKernel | None:
 
 
 def _has_defaults(holder: Formula | Rule, apart_from: tuple[str, ...]) -> bool:
-    return _defaults(type(holder), apart_from).items() <= vars(holder).items()
+    read, defaults = _reader_and_defaults(type(holder), apart_from)
+    return bool(read(holder) == defaults)
 
 
 @fields.cached
-def _defaults(cls: Any, apart_from: tuple[str, ...]) -> dict[str, Value]:
+def _reader_and_defaults(cls: Any, apart_from: tuple[str, ...]) -> tuple[Callable[..., Any], Value]:
+    """One call reads all the other fields, because a step asks this for each variable."""
     others = [field for field in dataclasses.fields(cls) if field.name not in apart_from]
-    return {field.name: field.default for field in others}
+    read = operator.attrgetter(*(field.name for field in others))
+    return read, read(cls)  # A dataclass has its defaults as attributes.
 
 
 # Fused kernels. The function for each takes a rule that holds Python's floats, and variables that

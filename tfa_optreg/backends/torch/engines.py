@@ -70,8 +70,7 @@ def kernel_for(job: Job, param: Param) -> FusedKernel | None:
     kernel = TABLE.get(type(rule))
     if kernel is None or job.task is not tasks.update:
         return None
-    has_working_type = ops.dtype(param.variable) == param.dtype
-    is_in_one_type = has_working_type and param.gradient.dtype == param.variable.dtype
+    is_in_one_type = ops.dtype(param.variable) == ops.dtype(param.gradient) == param.dtype
     if not is_in_one_type or not _has_defaults(param.formula, apart_from=_KNOWN_IN_A_FORMULA):
         return None
     if not _has_defaults(rule, apart_from=_KNOWN_ARGUMENTS + kernel.arguments):

@@ -157,6 +157,11 @@ class Formula:
         """The number of steps from one of the variable's turns to the next."""
         return traits_of(self.rule).period(self.rule)
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether the variable rests in some steps, and so has a wait."""
+        return self.period > 1
+
     @functools.cached_property
     def by_turn(self) -> dict[bool, "Formula"]:
         """The formula for each value of `is_turn`."""

@@ -203,7 +203,7 @@ class Param(NamedTuple):
             self.rule_arrays == other.rule_arrays
             and self.option_arrays == other.option_arrays
             and self.is_random == other.is_random
-            and (self.formula.period > 1) == (other.formula.period > 1)
+            and self.formula.takes_turns == other.formula.takes_turns
         )
 
 

@@ -32,7 +32,7 @@ def can_stack(task: Task, formula: Formula) -> bool:
         return False
     # A user's code may branch on a value, and `vmap` would take both sides of an open turn.
     is_all_ours = is_built_in(type(rule)) and not formula.transforms
-    is_turn_settled = formula.period == 1 or formula.is_turn is not None
+    is_turn_settled = not formula.takes_turns or formula.is_turn is not None
     is_unpacked = not formula.packings and not formula.rounds_at_random
     return is_all_ours and is_turn_settled and is_unpacked
 

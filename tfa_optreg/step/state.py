@@ -298,7 +298,7 @@ class _Maker:
                 slots[RANDOM_STREAM] = self._make(
                     RANDOM_STREAM, stream, (), counter_dtype, variable
                 )
-            if param.formula.period > 1:
+            if param.formula.takes_turns:
                 wait = self._rota.first_wait(param.formula)
                 slots[WAIT] = self._make(WAIT, wait, (), counter_dtype, variable)
         return param._replace(slots=slots, option_slots=option_slots)

@@ -315,7 +315,7 @@ def _update_by_turns(step: Step, params: Sequence[Param], numbers: Numbers) -> N
     run = functools.partial(step.run, tasks.update, numbers=numbers)
     ready = []
     for param in params:
-        if param.formula.period == 1 or not backend.when_skips_work:
+        if not param.formula.takes_turns or not backend.when_skips_work:
             ready.append(param)
             continue
         is_turn = turns.is_due(backend.scalar(param.slots[WAIT]))

@@ -223,7 +223,7 @@ def _rule_name(line: Sequence[Node], variable: Variable) -> str:
     if param.is_float8_scale:
         return "float8 scale"
     rule = param.formula.rule
-    if param.formula.period > 1:
+    if param.formula.takes_turns:
         return f"{node.kind}, period {param.formula.period}"
     part = traits_of(rule).part_in_use(rule)
     return node.kind if part is None else f"{node.kind}'s {part}"

@@ -197,7 +197,7 @@ def perform(task: Task, formula: Formula, stored: Inputs, word: str = "int32") -
     done = stored.numbers["done"] if own_count is None else ops.cast(own_count, dtype)
     random_key = _random_key(stored, word)
     numbers = stored.numbers | {"done": done, "random_key": random_key}
-    wait = stored.state.get(WAIT) if formula.period > 1 else None
+    wait = stored.state.get(WAIT) if formula.takes_turns else None
     if wait is not None:
         numbers |= turns.numbers_for(formula, wait, done)
 

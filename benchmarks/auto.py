@@ -28,10 +28,12 @@ RATE_RATIO = 3  # Between neighbours in the search for AdamW's rate.
 
 def adamw(run, rate):
     """With a warm-up and a cosine, unless ReduceLROnPlateau is the program's schedule."""
+    decay = min(0.01, 0.0003 / rate)  # Weights stay below 1 / decay, and raw targets need more.
     if run.fit is not program.on_plateau:
         rising = math.ceil(0.05 * run.steps)
-        rate = keras.optimizers.schedules.CosineDecay(0.0, run.steps - rising, 0.0, None, rate, rising)
-    return keras.optimizers.AdamW(rate, weight_decay=0.01, beta_2=0.99, global_clipnorm=1.0)
+        cosine = keras.optimizers.schedules.CosineDecay
+        rate = cosine(0.0, run.steps - rising, warmup_target=rate, warmup_steps=rising)
+    return keras.optimizers.AdamW(rate, weight_decay=decay, beta_2=0.99, global_clipnorm=1.0)
 
 
 def schedule_free(run):
@@ -124,7 +126,9 @@ def main():
             print(f"{len(scores)}/{len(names)} {verdicts.line(name, scores[name])}", flush=True)
     if set(arguments.optimizers) == {AUTO, *RIVALS}:
         verdicts.write(scores, arguments.out)
-        print("", verdicts.totals(scores), f"The table and the plot are in {arguments.out}", sep="\n")
+        print(
+            "", verdicts.totals(scores), f"The table and the plot are in {arguments.out}", sep="\n"
+        )
 
 
 if __name__ == "__main__":

@@ -127,6 +127,8 @@ OPTIONAL: dict[str, str] = {
     "_sharded_container": "telling that a variable is a shard",
     "_save_slice_info": "the same for a v1 partitioned variable",
     "_resolve_auto_jit_compile": "keeping a rule that is slow inside XLA out of it",
+    "_batch_size": "telling Auto the size of a tf.data.Dataset's batches",
+    "_input_dataset": "the same, where batching is not its last step",
     "_graph_key": "refusing an optimizer of another graph",
     "_trackable": "restoring through a legacy LossScaleOptimizer",
     "_nodes_by_depth": "reading a Functional model's blocks without tracing it",

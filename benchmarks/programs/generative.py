@@ -80,7 +80,9 @@ class _Gan(keras.Model):
     @staticmethod
     def _net(inputs, outputs, activation):
         hidden = [layers.Dense(128, "leaky_relu") for _ in range(2)]
-        return keras.Sequential([keras.Input((inputs,)), *hidden, layers.Dense(outputs, activation)])
+        return keras.Sequential(
+            [keras.Input((inputs,)), *hidden, layers.Dense(outputs, activation)]
+        )
 
     def compile(self, d_optimizer, g_optimizer):
         super().compile()

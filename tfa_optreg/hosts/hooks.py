@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -64,3 +65,15 @@ def calling_batch_hooks(callback_list: Any) -> Iterator[None]:
 def nest_of(library: ModuleType) -> ModuleType:
     """The module with `flatten` and `map_structure`, for nested lists, tuples and dicts."""
     return library.tree if hosts.is_keras3(library) else importlib.import_module("tensorflow").nest
+
+
+def batch_size_of(data: Any) -> int | None:
+    """That of a data set which makes its own batches, where it shows without reading one."""
+    while data is not None:
+        size = getattr(data, "batch_size", getattr(data, "_batch_size", None))
+        if hasattr(data, "element_spec") and hasattr(size, "numpy"):  # tf.data keeps a tensor.
+            size = size.numpy()
+        if isinstance(size, numbers.Integral):
+            return int(size)
+        data = getattr(data, "_input_dataset", None)
+    return None

@@ -36,6 +36,7 @@ from tfa_optreg.protocols import Config, Optimizer, Value, Variable, is_variable
 from tfa_optreg.registry import calling, configs, names
 from tfa_optreg.registry.decoupled_decay import DecoupledWeightDecayExtension
 from tfa_optreg.rules import fields
+from tfa_optreg.rules.auto import Auto
 from tfa_optreg.rules.averages import AveragedOptimizerWrapper, MovingAverage
 from tfa_optreg.rules.base import Rule, WrapperRule, defines
 from tfa_optreg.rules.groups import MultiOptimizer
@@ -52,6 +53,7 @@ from tfa_optreg.step.settings import EXCLUSIONS, RATE, Settings
 from tfa_optreg.step.stepper import RuleStepper, Stepper
 from tfa_optreg.step.wrappers import WrapperStepper
 from tfa_optreg.training import fitting, sam
+from tfa_optreg.training.recipes.planner import Planner
 from tfa_optreg.training.sam import SamMethods, SamStepper, StatelessSamMethods, sam_in
 
 _made: dict[tuple[type[Rule], str], type[Ours]] = {}
@@ -169,6 +171,8 @@ def _rule_stepper(rule: type[Rule], host: Host, optimizer: Ours, given: Config) 
         doubts.warn_about(settings, name, host.saves_configs, given[saved_selectors.WAS_SAVED])
     stepper = RuleStepper(settings, host, given["name"])
     stepper.surroundings.note_config(given)
+    if issubclass(rule, Auto):
+        stepper.planner = Planner(stepper)
     return stepper
 
 

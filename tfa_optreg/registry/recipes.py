@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from tfa_optreg import backends, hosts
 from tfa_optreg.checks import Period, Positive, clean
@@ -10,77 +11,109 @@ from tfa_optreg.hosts.base import ApiOptimizer
 from tfa_optreg.hosts.facade import loader_of, stepper_of
 from tfa_optreg.parts.selectors import Selection, Selectors
 from tfa_optreg.protocols import Config, Model, Value, Variable
+from tfa_optreg.registry.classes import optimizer_class
 from tfa_optreg.registry.create import create_optimizer
 from tfa_optreg.registry.schedules import schedule_class
+from tfa_optreg.rules import fields
+from tfa_optreg.rules.adam import Adam
+from tfa_optreg.rules.auto import Auto
+from tfa_optreg.rules.muon import Muon
 from tfa_optreg.rules.rates import WarmupStableDecay
 from tfa_optreg.step import editing, surroundings
 from tfa_optreg.step.settings import MULTIPLIER, RATE, Override, overridden_at
 from tfa_optreg.step.stepper import Stepper
-from tfa_optreg.training.recipes import VERSIONS
+from tfa_optreg.training.parts import anatomy_of
+from tfa_optreg.training.recipes import version_1
 from tfa_optreg.training.recipes.choices import Part
+from tfa_optreg.training.recipes.planner import Planner
 from tfa_optreg.training.recipes.staleness import Order, Review, Run
 
 _EXCLUDED = "exclude_layers"
 _FEWEST_PERIODS = 20
+_VERSIONS = [1, 2]
 
 
 def recipe(
     model: Model,
-    steps: int,
+    steps: int | None = None,
     *,
+    epochs: int | None = None,
     pretrained: Value = None,
     version: int | None = None,
     rate_factor: float = 1.0,
     **arguments: Value,
 ) -> ApiOptimizer:
-    """An optimizer for this model and a run of this length, which needs no tuning.
+    """`"auto"` for a loop of your own: an optimizer for this model, which needs no tuning.
 
-        model.compile(tfa.recipe(model, steps=10_000), loss)
+        optimizer = tfa.recipe(model, steps=10_000, epochs=20)
 
-    It is an ordinary Muon or Adam with a schedule. Its `summary()` shows what was chosen.
+    Its `summary()` shows what was chosen.
 
     Args:
         model: A built model of either Keras.
         steps: The number of steps in the whole run: epochs times batches, divided by any
-            `gradient_accumulation_steps`. The rate falls to nearly 0 by then.
+            `gradient_accumulation_steps`. The rate falls to 0 by then. Version 1 needs it.
+        epochs: How often the run passes through its data, which sets the weight decay.
         pretrained: By default, the weights' values tell which layers are trained, also if they are
             loaded after this call. To say it yourself, give False, True for all but a new head, or
             the trained layers, as in `pretrained=backbone`.
-        version: Pins the choices, which a later release may improve. The default is the latest, 1.
+        version: 2 gives an `Auto`, and 1 an ordinary Muon or Adam with a schedule. The default is
+            2, unless `arguments` has a `learning_rate` or something that only those classes take.
         rate_factor: Scales every rate, and keeps the schedule.
         **arguments: The optimizer's, such as `state_dtype="int8"`. Each replaces the recipe's
-            choice, so `learning_rate` replaces the schedule. With a selector, as in `overrides`,
-            it does so for the chosen variables.
+            choice. With a selector, as in `overrides`, it does so for the chosen variables.
     """
     host = hosts.of_model(model)
-    steps = clean("steps", steps, Period)
     rate_factor = clean("rate_factor", rate_factor, Positive)
-    version = _clean_version(version)
     api = arguments.pop("host", None) or ("legacy" if backends.in_v1_graph() else host.name)
     given = _clean_arguments(arguments)
     if RATE in given and rate_factor != 1:
         raise TypeError("learning_rate replaces the rate that rate_factor scales. Give only one.")
+    if _clean_version(version, given) == 2:
+        run_arguments = {"steps": steps, "epochs": epochs, "pretrained": pretrained}
+        return _auto(model, api, given | run_arguments | {"rate_factor": rate_factor})
+    if steps is None or epochs is not None:
+        raise TypeError(
+            "Version 1 of the recipe, which a learning_rate or an argument of Muon or Adam asks "
+            f"for, needs steps and takes no epochs. Received: steps={steps!r}, epochs={epochs!r}"
+        )
 
-    run = Run(steps, version, rate_factor)
+    run = Run(clean("steps", steps, Period), 1, rate_factor)
     order = Order(run, pretrained, given.get(_EXCLUDED, ()), functools.partial(_make, given, api))
     parts = order.survey(model)
     optimizer = order.make(run, model, parts)
     Review.attach(optimizer, order, model, parts)
     if "period" in given:
-        _warn_if_few_periods(optimizer.period, steps)
+        _warn_if_few_periods(optimizer.period, run.steps)
     return optimizer
 
 
+def _auto(model: Model, api: str, arguments: Config) -> ApiOptimizer:
+    anatomy_of(model)  # It says what to do with a model that is not built.
+    optimizer: ApiOptimizer = optimizer_class(Auto, hosts.clean_name(api))(**arguments)
+    stepper = _attached(optimizer, model)
+    cast(Planner, stepper.planner).review(model.trainable_variables)  # To raise now, if at all.
+    if optimizer.period and optimizer.steps:
+        _warn_if_few_periods(optimizer.period, optimizer.steps)
+    return optimizer
+
+
+def _attached(optimizer: ApiOptimizer, model: Model) -> Stepper:
+    """So that `summary` and custom loops need no `compile`."""
+    stepper = stepper_of(optimizer)
+    surroundings.attach_model(stepper, model)
+    loader_of(optimizer).note_model(is_all_it_trains=True)
+    return stepper
+
+
 def _make(given: Config, api: str, run: Run, model: Model, parts: Sequence[Part]) -> ApiOptimizer:
-    choices = VERSIONS[run.version](parts, run.steps)
+    choices = version_1.choose(parts, run.steps)
     scaled = choices.schedule._replace(peak=run.rate_factor * choices.schedule.peak)
     schedule = schedule_class(WarmupStableDecay, hosts.clean_name(api))
     chosen = {RATE: schedule(**scaled.arguments(run.steps)), **choices.arguments}
     optimizer = _make_optimizer(choices.rule, chosen, given, api)
 
-    stepper = stepper_of(optimizer)
-    surroundings.attach_model(stepper, model)  # So `summary` and custom loops need no `compile`.
-    loader_of(optimizer).note_model(is_all_it_trains=True)
+    stepper = _attached(optimizer, model)
     users_overrides = editing.present_overrides(stepper)
     recipes_overrides = _grouped(_left_open(choices.overrides, stepper, given))
     editing.change(stepper, "overrides", [*users_overrides, *recipes_overrides])
@@ -96,13 +129,22 @@ def _warn_if_few_periods(period: int, steps: int) -> None:
         )
 
 
-def _clean_version(given: Value) -> int:
-    version: int = max(VERSIONS) if given is None else clean("version", given, Period)
-    if version not in VERSIONS:
+def _clean_version(given: Value, arguments: Config) -> int:
+    if given is None:
+        return 1 if _is_for_version_1(arguments) else 2
+    version: int = clean("version", given, Period)
+    if version not in _VERSIONS:
         raise ValueError(
-            f"version must be one of {list(VERSIONS)} in this release. Received: version={given!r}"
+            f"version must be one of {_VERSIONS} in this release. Received: version={given!r}"
         )
     return version
+
+
+def _is_for_version_1(arguments: Config) -> bool:
+    """Its `learning_rate` replaces the schedule, and in a v1 graph no weight can be read."""
+    of_classes = fields.annotations(Muon).keys() | fields.annotations(Adam).keys()
+    only_its = of_classes - fields.annotations(Auto).keys() | {RATE}
+    return backends.in_v1_graph() or not only_its.isdisjoint(arguments)
 
 
 def _clean_arguments(arguments: Config) -> Config:

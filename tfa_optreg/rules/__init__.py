@@ -10,6 +10,7 @@ from tfa_optreg.rules.adamax import Adamax
 from tfa_optreg.rules.adan import Adan
 from tfa_optreg.rules.ademamix import AdEMAMix
 from tfa_optreg.rules.adopt import ADOPT
+from tfa_optreg.rules.auto import Auto
 from tfa_optreg.rules.averages import SWA, AveragedOptimizerWrapper, MovingAverage
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.rules.cocob import COCOB
@@ -51,6 +52,7 @@ BUILT_IN: tuple[type[Rule], ...] = (
     Adan,
     AdEMAMix,
     ADOPT,
+    Auto,
     COCOB,
     ConditionalGradient,
     Ftrl,

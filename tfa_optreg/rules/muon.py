@@ -23,7 +23,7 @@ from tfa_optreg.rules import newton_schulz
 from tfa_optreg.rules.base import Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
 from tfa_optreg.rules.newton_schulz import Coefficients
-from tfa_optreg.rules.pieces import moment_slots, moments, running_mean, unbiased
+from tfa_optreg.rules.pieces import looking_ahead, moment_slots, moments, running_mean, unbiased
 from tfa_optreg.rules.traits import traits
 
 
@@ -42,12 +42,14 @@ Batches: TypeAlias = Annotated[int, InRange(1, 256, whole=True, shapes_code=True
 
 # A step for k batches is k to this power times as long: between the root of k, by which their
 # noise adds up, and k, by which their signal does.
-_GROWTH = 0.75
+BATCHES_POWER = 0.75
+
+COEFFICIENTS: Coefficients = (3.4445, -4.775, 2.0315)
 
 
 def _rate(rule: "Muon") -> Array:
     """That of the present step, which is for several batches at a turn, and 0 between turns."""
-    return rule.learning_rate * rule._batches**_GROWTH  # noqa: SLF001
+    return rule.learning_rate * rule._batches**BATCHES_POWER  # noqa: SLF001
 
 
 def _decay_argument(rule: "Muon") -> str:
@@ -101,7 +103,7 @@ class Muon(OnMatrices):
     weight_decay: Rate = 0.0
     nesterov: bool = True
     ns_steps: Repeats = 5
-    ns_coeffs: OneOrMoreTriples = (3.4445, -4.775, 2.0315)
+    ns_coeffs: OneOrMoreTriples = COEFFICIENTS
     consistent_rms: Positive | None = None
     adam_beta_1: Fraction = 0.9
     adam_beta_2: Fraction = 0.999
@@ -148,9 +150,7 @@ class Muon(OnMatrices):
         """The momentum corrected for bias, and with `nesterov` one step ahead."""
         if not self.nesterov:
             return unbiased(m, decay, step)
-        m_hat = unbiased(m, decay, step + 1)
-        gradient_hat = unbiased(gradient, decay, step)
-        return running_mean(m_hat, gradient_hat, decay)
+        return looking_ahead(m, gradient, decay, step)
 
     def orthogonal(self, x: Array) -> Array:
         """The matrix `x`, or each in a stack, with its singular values brought near 1."""

@@ -24,6 +24,13 @@ def unbiased(mean: Array, decay: Array, step: Array) -> Array:
     return mean * (1 / (1 - decay**step))
 
 
+def looking_ahead(m: Array, gradient: Array, decay: Array, step: Array) -> Array:
+    """Nesterov's momentum, corrected for bias."""
+    m_hat = unbiased(m, decay, step + 1)
+    gradient_hat = unbiased(gradient, decay, step)
+    return running_mean(m_hat, gradient_hat, decay)
+
+
 def moments(state: State, gradient: Array, beta_1: Array, beta_2: Array) -> tuple[Array, Array]:
     """Adam's running means of the gradient and of its square."""
     m = running_mean(state["m"], gradient, beta_1)

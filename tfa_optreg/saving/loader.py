@@ -187,6 +187,7 @@ class _Load:
         root, saved = self._root, self.saved
         if saved.has_former_defaults is not None and self._needs_variables():
             root.follow_defaults(saved.has_former_defaults)
+        self._resume_plans()
         variables = self._loader.model_variables()
         if variables and not self._has_come_before_weights(variables):
             root.make_state(variables)
@@ -194,6 +195,14 @@ class _Load:
             self._wait()
         else:
             self._apply()
+
+    def _resume_plans(self) -> None:
+        """First, because they say which slots there are."""
+        if self.saved.is_foreign_to(self._root.kinds()):
+            return
+        for place, node in enumerate(self._root.tree()):
+            if isinstance(node, Stepper) and node.planner and place in self.saved.plans:
+                node.planner.resume(self.saved.plans[place])
 
     def _needs_variables(self) -> bool:
         if self.saved.is_foreign_to(self._root.kinds()):

@@ -15,7 +15,7 @@ import numpy as np
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
-from tfa_optreg.protocols import Variable
+from tfa_optreg.protocols import Config, Variable
 from tfa_optreg.saving.identity import Description, describe_variables
 from tfa_optreg.step import packing
 from tfa_optreg.step.settings import RATE
@@ -94,6 +94,7 @@ class SavedState:
             to have been frozen.
         signatures: Of its arguments, if the format has them. See `configuration.py`.
         has_former_defaults: See `Surroundings`. None if the format does not say.
+        plans: Each Auto's choices, by its place in the tree.
         raw_arrays: The list that it was read from, if it was one.
         links: Gives the variables that the route itself identifies, of those that exist by now.
         is_checkpoint: Whether it is from a `tf.train.Checkpoint`, whose links are certain.
@@ -109,6 +110,7 @@ class SavedState:
     awaits_variables: bool = False
     signatures: Mapping[ArgumentKey, Sequence[str]] | None = None
     has_former_defaults: bool | None = None
+    plans: Mapping[int, Config] = dataclasses.field(default_factory=dict)
     raw_arrays: Sequence[SavedArray] = ()
     links: Callable[[], Links] = dict
     is_checkpoint: bool = False
@@ -156,7 +158,9 @@ def write(
         "entries": [[*key, ops.shape(listed.variable)] for key, listed in state],
         "signatures": [[*key, found] for key, found in signatures.items()],
     }
-    yield as_array(manifest)
+    planners = [(place, getattr(node, "planner", None)) for place, node in enumerate(nodes)]
+    plans = [[place, planner.record()] for place, planner in planners if planner is not None]
+    yield as_array(manifest | {"plans": plans} if plans else manifest)
 
 
 def listed_state(
@@ -230,6 +234,7 @@ def read(arrays: Sequence[SavedArray]) -> SavedState:
         ]
         shapes = dict(_entries_of(manifest))
         signatures = _signatures_of(manifest)
+        plans = dict(manifest.get("plans", ()))
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(f"its manifest cannot be read ({error!r})") from None
     _check_shapes(arrays, [*shapes.values(), (len(variables), FINGERPRINT_SIZE), arrays[-1].shape])
@@ -241,6 +246,7 @@ def read(arrays: Sequence[SavedArray]) -> SavedState:
         fingerprints.read(),
         signatures=signatures,
         has_former_defaults=manifest.get("has_former_defaults", True),
+        plans=plans,
         raw_arrays=arrays,
     )
 

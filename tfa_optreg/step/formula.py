@@ -25,7 +25,7 @@ from tfa_optreg.transforms.base import Transform, has_hook
 #                     less than its step, and for a wrapper's rule it includes the inner step.
 #                     `perform` puts the variable's own count here, if it has one.
 #   "gradient_scale"  what `global_clipnorm` multiplies by, from `step.py`
-#   "rate_factor"     the variable's multiplier, from `Step.job`
+#   "lr_multiplier"   the variable's multiplier, from `Step.job`
 #   "random_key"      from `perform`. None for a variable that has no random stream.
 #   "_is_turn"        from `perform`, for a rule with a period
 #   "_batches"        from there too: how many this step is for, which is 0 between turns
@@ -43,7 +43,7 @@ LARGEST_GRADIENT = {"float32": 1e14, "float64": 1e140}
 DECAY_ARGUMENTS = ("weight_decay", "adam_weight_decay")
 
 
-RATE_FACTOR = "rate_factor"
+RATE_FACTOR = "lr_multiplier"
 
 _GIVEN_LATER = "given with each step"
 
@@ -75,7 +75,7 @@ class Formula:
         rule: What `Rule.for_variable` gave. Under LowRank, it was shown the projected shape.
         decays: False for a variable that is excluded from weight decay.
         decay_follows_rate: Whether the option `weight_decay` is multiplied by the rate.
-        has_multiplier: Whether the numbers hold a "rate_factor" for it.
+        has_multiplier: Whether the numbers hold a "lr_multiplier" for it.
         clips_value: Whether they hold a "clipvalue".
         clips_norm: Whether they hold a "clipnorm".
         packings: How its slots are stored in fewer bits, if they are.

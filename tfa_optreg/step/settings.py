@@ -42,6 +42,8 @@ class Settings:
         decay_follows_rate: False under Addons' decay extension.
         reference_rate: The optimizer's rate at which overridden rates are as they were given. At
             any other they are in proportion. 0 if they do not follow the optimizer's rate.
+        chosen: Auto's choices for each variable, which yield to all other overrides. They are
+            state, so no config holds them.
     """
 
     rule: Rule
@@ -49,6 +51,7 @@ class Settings:
     undecayed: tuple[Selector, ...] = ()
     decay_follows_rate: bool = True
     reference_rate: float = 0.0
+    chosen: tuple[Override, ...] = ()
 
     @classmethod
     def of(cls, rule_class: type[Rule], arguments: Mapping[str, Value]) -> Settings:
@@ -127,7 +130,9 @@ class Settings:
         return dataclasses.replace(self.replaced(**changes), undecayed=undecayed)
 
     def _selecting(self) -> list[str]:
-        return list(dict.fromkeys(fields.selecting(Options) + fields.selecting(type(self.rule))))
+        names = dict.fromkeys(fields.selecting(Options) + fields.selecting(type(self.rule)))
+        values = self.values()
+        return [name for name in names if isinstance(values[name], tuple)]  # One may be a flag.
 
     # Overrides
 
@@ -142,7 +147,8 @@ class Settings:
         }
 
     def all_overrides(self) -> list[Override]:
-        return [each for listed in self.overrides_by_argument().values() for each in listed]
+        given = [each for listed in self.overrides_by_argument().values() for each in listed]
+        return [*given, *self.chosen]
 
     def overrides_rate(self, by_number: bool = False) -> bool:
         rates = [arguments[RATE] for _, arguments in self.options.overrides if RATE in arguments]

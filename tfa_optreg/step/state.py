@@ -147,6 +147,8 @@ class Store:
 
     def add(self, param: Param) -> None:
         """Makes its slots, in place of any that its variable had."""
+        if self.has(param.variable):
+            self._maker.forget_slots_of(param.variable)
         self._params[self._backend.key(param.variable)] = self._maker.with_slots(param)
 
     def has_slots_for(self, param: Param) -> bool:
@@ -306,6 +308,12 @@ class _Maker:
     def made(self) -> list[tuple[Variable, Variable | None]]:
         """Each slot with its owner, oldest first."""
         return list(self._made)
+
+    def forget_slots_of(self, variable: Variable) -> None:
+        for slot, owner in self._made:
+            if owner is variable:
+                del self._initial_by_id[id(slot)]
+        self._made = [(slot, owner) for slot, owner in self._made if owner is not variable]
 
     def initial_value(self, made: Variable) -> float | Variable:
         return self._initial_by_id.get(id(made), 0)

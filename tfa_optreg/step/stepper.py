@@ -102,6 +102,25 @@ class Recipe(Protocol):
     def before_load(self, section: Any) -> None: ...
 
 
+class Planner(Protocol):
+    """What makes Auto's choices, and keeps them in `Settings.chosen`."""
+
+    def review(self, variables: Sequence[Variable]) -> None:
+        """Chooses for these variables, unless the run has begun."""
+
+    def after_build(self) -> None: ...
+
+    def before_first_step(self, variables: Sequence[Variable]) -> None: ...
+
+    def record(self) -> Config:
+        """The choices, as a manifest holds them."""
+
+    def resume(self, record: Config) -> None: ...
+
+    def findings(self) -> list[str]:
+        """Sentences for `summary`."""
+
+
 class Stepper(Node):
     """Its subclasses are `RuleStepper`, those in `wrappers.py` and `groups.py`, and SAM's.
 
@@ -133,6 +152,7 @@ class Stepper(Node):
         self.compiled_code: CompiledCode = {}
         self.waiting_load: WaitingLoad | None = None
         self.recipe: Recipe | None = None
+        self.planner: Planner | None = None
         self._optimizer: weakref.ref[Optimizer] | None = None  # Weak, because it holds us.
         self._warned: set[str] = set()
         for stepper in self.steppers()[1:]:
@@ -143,6 +163,9 @@ class Stepper(Node):
         stepper = self
         if self.recipe is not None and not self.has_stepped:
             stepper = self.recipe.before_first_step(request.variables)
+        is_unwatched = not self.state.is_empty() and not fits.is_in_progress()
+        if self.planner is not None and not self.has_stepped and is_unwatched:
+            self.planner.before_first_step(request.variables)
         stepper.build(request.variables)
         if fits.is_in_progress():  # Its loop looks at the weights, and less often.
             return stepper.apply(request)
@@ -257,7 +280,8 @@ class Stepper(Node):
         self, variables: Sequence[Variable], more_selectors: Iterable[Selector] = ()
     ) -> list[VariablePath]:
         """The variables' paths, ready for the rule and for its selectors."""
-        selectors = [*self.selectors(), *more_selectors]
+        chosen = [selector for selector, _ in self.settings.chosen]
+        selectors = [*self.selectors(), *chosen, *more_selectors]
         return self.surroundings.paths(variables, selectors, self._needs_anatomy(selectors))
 
     def _needs_anatomy(self, selectors: Iterable[Selector]) -> bool:
@@ -333,10 +357,15 @@ class Stepper(Node):
 
     def _make_slots(self, new: Sequence[Variable]) -> None:
         self.reread_model()  # The new variables may be those of a new head.
+        planner = self.planner if self.state.is_empty() else None
+        if planner is not None:
+            planner.review(new)
         settings = self.settings
         for variable, path in zip(new, self.paths(new), strict=True):
             self.state.add(param_for(variable, path, settings))
         self.state.make_shared(settings.rule, settings.options)
+        if planner is not None:
+            planner.after_build()
 
     def reread_model(self) -> None:
         """Treats each known variable as what it is in the present model."""

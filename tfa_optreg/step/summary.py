@@ -16,7 +16,7 @@ from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.step import requests, stepper
 from tfa_optreg.step.arguments import decayed_rate
 from tfa_optreg.step.node import Node
-from tfa_optreg.step.settings import RATE
+from tfa_optreg.step.settings import RATE, overridden_at
 from tfa_optreg.step.stepper import Stepper
 from tfa_optreg.step.wrappers import OuterStepper
 from tfa_optreg.text import aligned
@@ -37,6 +37,8 @@ def text(root: Stepper, expand: bool) -> str:
 def _header(root: Stepper) -> list[str]:
     trainers = [node for node in root.tree() if not node.inners]
     found = [f'Optimizer: "{root.name}"']
+    for planner in filter(None, (each.planner for each in root.steppers())):
+        found += planner.findings()
     for trainer in trainers:
         whose = f" of {trainer.kind}" if len(trainers) > 1 else ""
         found.append(f"Learning rate{whose}: {_rate(trainer)}")
@@ -75,7 +77,8 @@ def _schedule(node: Node) -> str:
     parts = [_of_schedule(given, node.backend)] if is_function(given) else []
     if node.rate_schedule_arguments():
         parts.append(_of_arguments(node.rate_schedule_arguments(), node.backend))
-    return ", ".join(parts) or "none"
+    is_planned = isinstance(node, Stepper) and node.planner is not None
+    return ", ".join(parts) or ("its own" if is_planned else "none")
 
 
 def _clipping(root: Stepper) -> str:
@@ -187,6 +190,9 @@ def _cells(root: Stepper, path: VariablePath) -> _Cells:
     if isinstance(trainer, Stepper):
         param = trainer.state.param_of(variable)
         multiplier = param.multiplier
+        if trainer.planner is not None and isinstance(multiplier, float | None):
+            factor = param.overridden.get("rate_factor", trainer.get("rate_factor"))
+            multiplier = factor * (1.0 if multiplier is None else multiplier)
         transforms = [applied.name for applied in param.formula.transforms]
     decay = root.weight_decay_of(variable)
     overrides = [_overrides(node, variable) for node in line if isinstance(node, Stepper)]
@@ -223,16 +229,18 @@ def _rule_name(line: Sequence[Node], variable: Variable) -> str:
     if param.is_float8_scale:
         return "float8 scale"
     rule = param.formula.rule
-    if param.formula.takes_turns:
-        return f"{node.kind}, period {param.formula.period}"
     part = traits_of(rule).part_in_use(rule)
-    return node.kind if part is None else f"{node.kind}'s {part}"
+    name = node.kind if part is None else f"{node.kind}'s {part}"
+    return f"{name}, period {param.formula.period}" if param.formula.takes_turns else name
 
 
 def _overrides(stepper: Stepper, variable: Variable) -> str:
     """The decay has its own column. A rate is shown as it is now, in proportion."""
     param = stepper.state.param_of(variable)
     shown = {name: value for name, value in param.overridden.items() if name != "weight_decay"}
+    if stepper.planner is not None:  # Its own choices are in the other columns.
+        users = overridden_at(param.path, stepper.settings.options.overrides)
+        shown = {name: value for name, value in shown.items() if name in users}
     reference = stepper.settings.reference_rate
     if reference and isinstance(shown.get(RATE), float):
         shown[RATE] *= _next_rate(stepper) / reference

@@ -143,8 +143,9 @@ class Surroundings:
 
     def paths_for_config(self, known: Sequence[Variable]) -> SavedPaths:
         """The list that a new config's selections refer to."""
-        if self._saved_paths.paths:
-            return self._saved_paths
+        return self._saved_paths if self._saved_paths.paths else self.paths_of(known)
+
+    def paths_of(self, known: Sequence[Variable]) -> SavedPaths:
         in_model_order: bool | None = self.built_model() is not None
         if in_model_order and self._host.weights_keep_order:
             in_model_order = None  # On such a host, a silent config is read as in model order.
@@ -155,6 +156,9 @@ class Surroundings:
     def take_resolver(self, known: Sequence[Variable]) -> Resolver:
         """Gives up the saved paths, for what gives the config's selectors their meaning."""
         saved, self._saved_paths = self._saved_paths, SavedPaths()
+        return self.resolver(saved, known)
+
+    def resolver(self, saved: SavedPaths, known: Sequence[Variable]) -> Resolver:
         if saved.in_model_order is None and self._host.weights_keep_order:
             saved = saved._replace(in_model_order=True)
         model = self.built_model()

@@ -7,7 +7,7 @@ import contextlib
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, TypeGuard
 
@@ -20,7 +20,7 @@ from tfa_optreg.hosts.facade import (
     stepper_of,
     synced_stepper_of,
 )
-from tfa_optreg.protocols import Model, Scope, Value, Varying
+from tfa_optreg.protocols import Config, Model, Scope, Value, Varying
 from tfa_optreg.rules.rates import WarmupStableDecay
 from tfa_optreg.step import fits, outside_changes, requests, schedules
 from tfa_optreg.step.averages import (
@@ -33,8 +33,10 @@ from tfa_optreg.step.node import Node
 from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers
 from tfa_optreg.training import averages, skips
 from tfa_optreg.training.recipes import staleness
+from tfa_optreg.training.recipes.fits import FitReader, before_batch
 
-# The index of `callbacks` among the arguments of `fit`, in either Keras.
+# Indices among the arguments of `fit`, in either Keras.
+_BATCH_SIZE_POSITION = 2
 _CALLBACKS_POSITION = 5
 
 # The models with a schedule-free optimizer whose latest training was by `train_on_batch`.
@@ -80,8 +82,10 @@ def _fit(original: Callable[..., Value], model: Model, /, *args: Value, **kwargs
     staleness.review(model)
     roots = holders.steppers_of(model)
     is_by_position = len(args) > _CALLBACKS_POSITION
-    given = args[_CALLBACKS_POSITION] if is_by_position else kwargs.get("callbacks")
-    fit = _Fit(model, roots, given)
+    given = _argument(args, kwargs, _CALLBACKS_POSITION, "callbacks")
+    data = _argument(args, kwargs, 0, "x")
+    batch_size = _argument(args, kwargs, _BATCH_SIZE_POSITION, "batch_size")
+    fit = _Fit(model, roots, given, data, batch_size)
 
     with _training(model, roots, fit), fit.running() as callbacks:
         if is_by_position:
@@ -96,6 +100,7 @@ def _train_on_batch(
 ) -> Value:
     """Does the work of the callbacks of a `fit`, since this method takes none."""
     staleness.review_before_batch(model)
+    before_batch(model, _argument(args, kwargs, 0, "x"))
     roots = holders.steppers_of(model)
     with _training(model, roots), contextlib.ExitStack() as scopes:
         for root in roots:
@@ -106,6 +111,10 @@ def _train_on_batch(
     if skip_watch is not None:
         skip_watch.count(1)
     return logs
+
+
+def _argument(args: Sequence[Value], kwargs: Config, position: int, name: str) -> Value:
+    return args[position] if len(args) > position else kwargs.get(name)
 
 
 def _prepare_for_batch(model: Model, root: Stepper) -> None:
@@ -145,6 +154,8 @@ class _Fit:
     Args:
         roots: The steppers of our optimizers in the model, if it has any.
         given: The `callbacks` that `fit` was given: None, nested lists or a `CallbackList`.
+        data: Its `x`.
+        batch_size: As it was given.
     """
 
     # These three are made once the user's callbacks have begun.
@@ -152,7 +163,9 @@ class _Fit:
     _schedule_watch: "_ScheduleWatch"
     _skip_watch: skips.SkipWatch | None
 
-    def __init__(self, model: Model, roots: list[Stepper], given: Any) -> None:
+    def __init__(
+        self, model: Model, roots: list[Stepper], given: Any, data: Value, batch_size: int | None
+    ) -> None:
         self._model = model
         self._host = hosts.of_model(model)
         self._given = given
@@ -161,6 +174,7 @@ class _Fit:
         listed = given.callbacks if self._is_callback_list else given
         self.callbacks = sorted(hooks.nest_of(library).flatten(listed or []), key=_turn_of)
 
+        self._reader = FitReader(model, data, batch_size, self.callbacks)
         self._has_ours = bool(roots)
         self._judges_averages = any(isinstance(each, JudgesAverages) for each in self.callbacks)
         is_skip_watched = skips.SkipWatch.of(model, roots) is not None
@@ -234,6 +248,7 @@ class _Fit:
     def _before_train_begin(self, logs: Value = None) -> None:
         _trained_on_batches.discard(self._model)
         holders.attach(self._model)
+        self._reader.before_training(self._params)
         self._notice_changed_weights(is_between_steps=False)
         self._note_fit(is_in_fit=True)
         self._counts_before = _scheduled_counts(self._model)
@@ -256,6 +271,7 @@ class _Fit:
         epochs, batches = self._params.get("epochs"), self._params.get("steps")
         batches_to_come = (epochs - epoch) * batches if epochs and batches else None
         self._schedule_watch.before_epoch(batches_to_come)
+        self._reader.before_epoch(epoch)
 
     def _after_epoch_begin(self, epoch: int, logs: Value = None) -> None:
         self._notice_changed_weights(is_between_steps=True)
@@ -269,6 +285,7 @@ class _Fit:
 
     def _before_epoch_end(self, epoch: int, logs: Value = None) -> None:
         self._count_steps()
+        self._reader.after_epoch()
         self._notice_changed_weights(is_between_steps=True)
         self.show_evaluation_weights()
         self._earlier_best = [stopper.best_weights for stopper in self._stoppers_on_averages()]
@@ -306,6 +323,7 @@ class _Fit:
         self._host.sync(self._model)
         lora.revive(self._host, self._model)
         staleness.review(self._model)
+        self._reader.review()
         self._note_fit(is_in_fit=True)  # Again, since the recipe may have chosen anew.
         for stepper in holders.steppers_of(self._model):
             requests.check_tree(stepper)  # On JAX, an error in a step loses the model's weights.

@@ -1,14 +1,9 @@
-"""What `tfa.recipe` chooses. `registry/recipes.py` makes the optimizer from that.
+"""What `"auto"` and `tfa.recipe` choose.
 
 `survey.py` describes a model as a list of parts, and `trained.py` tells which of them are trained.
-Each version is a function from those parts and a run's length to `Choices`. A released version's
-results never change, so a better recipe is a new file, and the shared files may only gain facts.
-`staleness.py` chooses again if the model changes before the first step.
+Each version is a function from those parts and the run to its choices. A released version's results
+never change, so a better recipe is a new file, and the shared files may only gain facts.
+
+For version 2, `fits.py` reads the run, and `planner.py` gives the choices to an Auto. For version 1,
+`registry/recipes.py` makes a Muon or an Adam, and `staleness.py` replaces it if the model changes.
 """
-
-from collections.abc import Callable, Sequence
-
-from tfa_optreg.training.recipes import version_1
-from tfa_optreg.training.recipes.choices import Choices, Part
-
-VERSIONS: dict[int, Callable[[Sequence[Part], int], Choices]] = {1: version_1.choose}

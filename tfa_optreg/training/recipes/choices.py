@@ -17,6 +17,7 @@ class Part:
     Attributes:
         fan_in: A matrix's number of inputs, or a table's number of rows. It is 1 for a vector.
         fan_out: A matrix's number of outputs, or a table's width.
+        positions: How often a matrix is applied to one example, as at each pixel or word.
         depth: Its level, from 0 for the stem. None if no output needs it.
         is_excluded: Whether the user's `exclude_layers` keeps it from Muon's step.
     """
@@ -32,6 +33,7 @@ class Part:
     is_trainable: bool
     is_excluded: bool
     is_pretrained: bool = False
+    positions: int = 1
 
     @property
     def is_table(self) -> bool:

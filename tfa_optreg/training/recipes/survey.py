@@ -8,6 +8,7 @@ import numpy as np
 
 from tfa_optreg import hosts, ops
 from tfa_optreg.checks import clean
+from tfa_optreg.parts.layers import Branch, tree_of
 from tfa_optreg.parts.selectors import Selector, Selectors, VariablePath, matches
 from tfa_optreg.protocols import Model, Value
 from tfa_optreg.step import doubts
@@ -21,6 +22,8 @@ _OUTPUTS_OF_A_VOCABULARY = 10_000
 
 # Frozen trained matrices with less than this share of all matrices' weights are no backbone.
 _SHARE_OF_A_BACKBONE = 0.1
+
+_ASSUMED_LENGTH = 32  # Of an axis that the model leaves open.
 
 
 def survey(model: Model, pretrained: Value, excluded_by: Sequence[Selector]) -> list[Part]:
@@ -36,22 +39,25 @@ def survey(model: Model, pretrained: Value, excluded_by: Sequence[Selector]) -> 
     key = host.backend.key
     trainable = set(map(key, model.trainable_variables))
     batch_norm = host.library.layers.BatchNormalization
+    lines = {key: line for line in tree_of(host, model).descent() for key in line[-1].own}
     parts = []
     for path in paths:
         variable, record = path.variable, path.anatomy
         shape = ops.shape(variable)
         inputs, outputs = record.axes[:2] if record.axes else ((), range(len(shape)))
+        fan_in = math.prod(shape[axis] for axis in inputs)
         part = Part(
             variable,
             record.role,
             size=math.prod(shape),
-            fan_in=math.prod(shape[axis] for axis in inputs),
+            fan_in=fan_in,
             fan_out=math.prod(shape[axis] for axis in outputs),
             depth=record.depth,
             is_in_head=record.is_in_head,
             is_in_batch_norm=any(issubclass(cls, batch_norm) for cls in record.layers),
             is_trainable=key(variable) in trainable,
             is_excluded=matches(excluded_by, path),
+            positions=_positions(lines.get(key(variable), ()), fan_in),
         )
         parts.append(part)
     if not trainable:
@@ -67,6 +73,24 @@ def _paths(model: Model, chosen_by: Sequence[Selector]) -> list[VariablePath]:
     return surroundings.paths(list(anatomy_of(model)), chosen_by, reads_model=True)
 
 
+def _positions(line: Sequence[Branch], fan_in: int) -> int:
+    """From the shape that a layer was built for. `line` leads from the model down to the layer."""
+    layers = [branch.layer for branch in line]
+    recurrent = [layer for layer in layers if hasattr(layer, "cell")]
+    if not layers or not fan_in:
+        return 1
+    layer = (recurrent or layers)[-1]
+    shape = (layer.get_build_config() or {}).get("input_shape") or ()
+    if not all(isinstance(size, int | None) for size in shape):
+        return 1
+    sizes = [size or _ASSUMED_LENGTH for size in shape[1:]]
+    if recurrent:
+        return math.prod(sizes[:1])
+    # A convolution reads each input once for every tap of its kernel.
+    taps = np.prod(getattr(layer, "kernel_size", 1)) / np.prod(getattr(layer, "strides", 1))
+    return max(int(math.prod(sizes) * taps / fan_in), 1)
+
+
 # Which parts are pretrained
 
 
@@ -77,8 +101,8 @@ def _pretrained_flags(model: Model, parts: Sequence[Part], given: Value) -> list
     if not is_flag:
         return _chosen_as_pretrained(model, clean("pretrained", given, Selectors))
     is_pretrained = clean("pretrained", given, bool)
-    has_new_head = _has_new_head(parts)
-    return [is_pretrained and not (part.is_in_head and has_new_head) for part in parts]
+    is_head_new = has_new_head(parts)
+    return [is_pretrained and not (part.is_in_head and is_head_new) for part in parts]
 
 
 def _chosen_as_pretrained(model: Model, selectors: Sequence[Selector]) -> list[bool]:
@@ -111,7 +135,7 @@ def _is_fine_tuning(parts: Sequence[Part], trained: set[Part]) -> bool:
     return trained_size > _SHARE_OF_A_BACKBONE * sum(part.size for part in matrices)
 
 
-def _has_new_head(parts: Sequence[Part]) -> bool:
+def has_new_head(parts: Sequence[Part]) -> bool:
     """A backbone without a head ends inside its last block, and a language model keeps its own."""
     head = [part for part in parts if part.is_in_head and part.role == "matrix"]
     hidden_depths = {part.depth for part in parts if part.is_hidden_matrix}

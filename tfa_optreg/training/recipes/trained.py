@@ -32,6 +32,15 @@ WHAT_TO_PASS = (
 )
 
 
+class InDoubt(ValueError):
+    """The weights do not show whether they are trained."""
+
+    def __init__(self, finding: str) -> None:
+        danger = "the rates for new weights would destroy trained ones"
+        super().__init__(f"{finding}, and {danger}. {WHAT_TO_PASS}")
+        self.finding = finding
+
+
 class _Verdict(enum.Enum):
     FRESH = enum.auto()
     LIKELY_FRESH = enum.auto()  # Unless a later layer is trained.
@@ -80,7 +89,8 @@ def trained_parts(model: Model, parts: Sequence[Part]) -> set[Part]:
     host = hosts.of_model(model)
     if host.backend.in_v1_graph():
         raise ValueError(f"In a v1 graph, a session may load the weights later. {WHAT_TO_PASS}")
-    by_key = {host.backend.key(part.variable): part for part in parts}
+    # A weight that is made inside a traced step has no value yet, and so is new.
+    by_key = {host.backend.key(p.variable): p for p in parts if host.backend.has_value(p.variable)}
     held: dict[Branch, list[Part]] = {}
     for key, branch in tree_of(host, model).holders().items():
         if key in by_key and by_key[key].size:
@@ -216,10 +226,7 @@ def _settle(left_open: Sequence[_Layer], layers: Sequence[_Layer], is_partly_dra
         doubtful = with_matrices if is_most or is_partly_loaded else []
     if doubtful:
         names = [layer.name for layer in doubtful[:5]]
-        raise ValueError(
-            f"The weights of {names} do not show whether they are trained, and the rates for new "
-            f"weights would destroy trained ones. {WHAT_TO_PASS}"
-        )
+        raise InDoubt(f"The weights of {names} do not show whether they are trained")
 
 
 def _are_most(some: Sequence[_Layer], layers: Sequence[_Layer]) -> bool:

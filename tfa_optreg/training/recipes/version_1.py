@@ -23,13 +23,13 @@ def choose(parts: Sequence[Part], steps: int) -> Choices:
     length = max(steps, _FEWEST_STEPS) / _REFERENCE_STEPS
     if any(part.is_pretrained for part in parts):
         return _for_fine_tuning(parts, length)
-    kind = _kind_of(parts)
+    kind = kind_of(parts)
     if kind.is_shallow:
         return _for_shallow_models(parts, kind, length)
     return _for_deep_models(parts, kind, length)
 
 
-def _momentum(length: float) -> float:
+def momentum(length: float) -> float:
     """A short run cannot wait for a long average."""
     return 1 - 0.17 / math.sqrt(length)
 
@@ -59,7 +59,7 @@ def _overrides(
 _RATE_OF_A_PLAIN_TABLE = 0.028
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
     """What kind of model the parts make."""
 
     has_hidden_matrices: bool
@@ -79,11 +79,11 @@ class _Kind(NamedTuple):
         return self.is_transformer and not self.has_head
 
 
-def _kind_of(parts: Sequence[Part]) -> _Kind:
+def kind_of(parts: Sequence[Part]) -> Kind:
     trained = [part for part in parts if part.is_trainable]
     weights = sum(part.size for part in trained)
     weights_in_tables = sum(part.size for part in trained if part.is_table)
-    return _Kind(
+    return Kind(
         has_hidden_matrices=any(part.is_hidden_matrix for part in trained),
         is_transformer=_has_transformer_block(parts),
         has_head=any(part.is_in_head for part in parts),
@@ -98,11 +98,11 @@ def _has_transformer_block(parts: Sequence[Part]) -> bool:
     return any(matrices_at[norm.depth] >= 3 for norm in norms)
 
 
-def _is_lazy(part: Part, kind: _Kind) -> bool:
+def is_lazy(part: Part, kind: Kind) -> bool:
     return _is_large_table(part) and not kind.has_tied_table  # Logits make its gradient dense.
 
 
-def _adams_rate(part: Part, kind: _Kind) -> float:
+def adams_rate(part: Part, kind: Kind) -> float:
     """Adam moves every weight alike, so a matrix's effect grows with its inputs."""
     if part.is_table:
         return _rate_of_table(part, kind)
@@ -116,8 +116,8 @@ def _adams_rate(part: Part, kind: _Kind) -> float:
     return 0.3 / math.sqrt(fan_in)  # In a linear model, the head has all the work.
 
 
-def _rate_of_table(part: Part, kind: _Kind) -> float:
-    if _is_lazy(part, kind):
+def _rate_of_table(part: Part, kind: Kind) -> float:
+    if is_lazy(part, kind):
         return 0.007
     if kind.has_tied_table:
         return min(3 / part.fan_out, 0.2)
@@ -125,16 +125,16 @@ def _rate_of_table(part: Part, kind: _Kind) -> float:
     return 0.2 if kind.is_transformer else _RATE_OF_A_PLAIN_TABLE
 
 
-def _for_deep_models(parts: Sequence[Part], kind: _Kind, length: float) -> Choices:
+def _for_deep_models(parts: Sequence[Part], kind: Kind, length: float) -> Choices:
     """Muon. Its step already shrinks with the root of the fan-in, so one rate serves all widths."""
     peak = 0.045
 
     def rate_of(part: Part) -> float:
         takes_muons_step = part.is_hidden_matrix and not part.is_excluded
-        return peak if takes_muons_step else _adams_rate(part, kind)
+        return peak if takes_muons_step else adams_rate(part, kind)
 
     def arguments_of(part: Part) -> Config:
-        if _is_lazy(part, kind):
+        if is_lazy(part, kind):
             return {"lazy_update": True, "adam_beta_1": 0.0, "adam_beta_2": 0.999}
         return {}
 
@@ -144,7 +144,7 @@ def _for_deep_models(parts: Sequence[Part], kind: _Kind, length: float) -> Choic
         "@head": kind.has_head,
     }
     arguments = {
-        "momentum": rounded(min(_momentum(length), 0.95)),
+        "momentum": rounded(min(momentum(length), 0.95)),
         "weight_decay": rounded(0.1 / math.sqrt(length)),
         "adam_beta_1": 0.9,
         "adam_beta_2": 0.99,
@@ -156,15 +156,15 @@ def _for_deep_models(parts: Sequence[Part], kind: _Kind, length: float) -> Choic
     return Choices("Muon", schedule, arguments, _overrides(parts, peak, rate_of, arguments_of))
 
 
-def _for_shallow_models(parts: Sequence[Part], kind: _Kind, length: float) -> Choices:
+def _for_shallow_models(parts: Sequence[Part], kind: Kind, length: float) -> Choices:
     """AdamW, for recommenders and linear models. Muon gains nothing there."""
     peak = _RATE_OF_A_PLAIN_TABLE
 
     def rate_of(part: Part) -> float:
-        return _adams_rate(part, kind)
+        return adams_rate(part, kind)
 
     def arguments_of(part: Part) -> Config:
-        if _is_lazy(part, kind):
+        if is_lazy(part, kind):
             # Without momentum and with a long memory, Adam on a row is nearly Adagrad.
             return {"lazy_update": True, "beta_1": 0.0, "beta_2": 0.999, "weight_decay": 0.0}
         is_decayed = part.is_table or part.is_hidden_matrix
@@ -199,7 +199,7 @@ def _for_fine_tuning(parts: Sequence[Part], length: float) -> Choices:
         if part.role == "adapter":
             return 1.0 / width
         if not part.is_pretrained:
-            return _rate_of_new_part(part)
+            return rate_of_new_part(part)
         levels_below_last = last_depth - (part.depth or 0)
         return peak * _SHARE_AT_THE_STEM ** (levels_below_last / max(last_depth, 1))
 
@@ -210,7 +210,7 @@ def _for_fine_tuning(parts: Sequence[Part], length: float) -> Choices:
         return arguments
 
     arguments = {
-        "beta_1": rounded(min(_momentum(length), 0.9)),
+        "beta_1": rounded(min(momentum(length), 0.9)),
         "beta_2": 0.99,
         "weight_decay": 0.01,
         "global_clipnorm": 1.0,
@@ -219,7 +219,7 @@ def _for_fine_tuning(parts: Sequence[Part], length: float) -> Choices:
     return Choices("Adam", schedule, arguments, _overrides(parts, peak, rate_of, arguments_of))
 
 
-def _rate_of_new_part(part: Part) -> float:
+def rate_of_new_part(part: Part) -> float:
     if part.role != "matrix":
         return 1.0 / _NARROWEST
     fan_in = max(part.fan_in, _NARROWEST)

@@ -1,0 +1,262 @@
+"""The maths of `"auto"`. Saved runs resume with these numbers, so they never change."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, NamedTuple, TypeAlias
+
+from typing_extensions import Self
+
+from tfa_optreg import ops
+from tfa_optreg.checks import Epsilon, Fraction, NonNegative, Period, Positive, Rate, clean
+from tfa_optreg.ops import Array
+from tfa_optreg.parts.selectors import Selecting, Selectors, anatomy_at, matches
+from tfa_optreg.protocols import Value
+from tfa_optreg.rules import newton_schulz
+from tfa_optreg.rules.base import Slot, State
+from tfa_optreg.rules.matrices import OnMatrices, axes_of, shape_as_matrices
+from tfa_optreg.rules.muon import BATCHES_POWER, COEFFICIENTS, Batches
+from tfa_optreg.rules.pieces import (
+    divide_or_zero,
+    is_zero,
+    looking_ahead,
+    moment_slots,
+    running_mean,
+    unbiased,
+)
+from tfa_optreg.rules.traits import traits
+
+DEFAULT_RATE = 0.003
+DEFAULT_DECAY = 0.04
+
+_FALLING_SHARE = 0.6
+_SHARE_WITHOUT_AN_END = 0.3
+_WARMUP_STEPS = 20.0
+_STEPS_OF_AN_UNKNOWN_EPOCH = 300.0
+_FIRST_SIZE_OF_A_TABLE = 0.05  # That of Keras's initializer.
+
+
+class Course(NamedTuple):
+    """Where a run is going. These are Auto's shared slots, which each `fit` sets.
+
+    Attributes:
+        end: The count of steps at which the rate has fallen to 0, or 0 if no end is known.
+        falling_steps: How many steps that fall takes.
+        epoch_steps: The steps in which the data repeats, or 0 if that is not known.
+    """
+
+    end: float = 0
+    falling_steps: float = 0
+    epoch_steps: float = 0
+
+    @classmethod
+    def between(cls, start: int, end: int, epoch_steps: float) -> "Course":
+        return cls(end, _FALLING_SHARE * (end - start), epoch_steps)
+
+
+class _FlagOrSelectors(Selecting):
+    def clean(self, name: str, value: Value) -> Value:
+        if value is None:
+            return None
+        is_flag = isinstance(value, int) or getattr(value, "dtype", None) == "bool"
+        return clean(name, value, bool if is_flag else Selectors)
+
+
+Pretrained: TypeAlias = Annotated[Value, _FlagOrSelectors()]
+
+
+@traits(
+    is_faster_stacked=lambda rule: not rule.uses_adam,
+    period=lambda rule: 1 if rule.uses_adam else rule.period,
+    part_in_use=lambda rule: "Adam" if rule.uses_adam else "Muon",
+    shared_arguments=("steps", "epochs"),
+    move_depends_on_weight=True,
+    can_be_projected=False,
+    has_lazy_tables=True,
+)
+@dataclass(frozen=True)
+class Auto(OnMatrices):
+    """Needs no tuning: the recipe chooses its rules and rates from the model and from `fit`.
+
+        g = g / max(1, |g|)
+        u = Muon's step for a matrix with a period, and NAdam's for any other variable
+        u = u * min(1, sqrt(2 * recent mean of |g|^2 / whole mean of |g|^2))
+        u = u * growth, in the head
+        d = u + weight_decay * (1 + a term for data that repeats) * w
+        w = w - learning_rate * rate_factor * schedule * d      (Muon's d is partly a running mean)
+
+    Its `summary()` says what was chosen. Without a model, every variable takes NAdam's step.
+
+    Args:
+        learning_rate: Scales all rates. In fine-tuning it is the peak rate of the last trained
+            block, and the recipe replaces this default with its own.
+        steps: The steps of the whole run, for a loop of your own or several calls of `fit`.
+        epochs: The epochs of the whole run, for the same cases.
+        pretrained: By default, the weights' values tell which layers are trained. To say it
+            yourself, give False, True for all but a new head, or the trained layers.
+        rate_factor: Scales all rates, whatever the recipe has chosen.
+        weight_decay: Scales all decay, which spares biases and norms. 0 turns it off.
+        period: The batches for each of Muon's steps on a hidden matrix. By default the recipe
+            chooses it, or NAdam.
+        exclude_layers: Selectors of matrices that must take NAdam's step.
+        beta_1: The decay of the momentum. The recipe lowers this default for a short run.
+        weights_per_target: The model's weights for each target in a batch, which sets the decay
+            for data that repeats. The recipe gives it.
+        is_head: Whether a variable's rate may grow to reach large targets. The recipe gives it.
+    """
+
+    learning_rate: Rate = DEFAULT_RATE
+    steps: Period | None = field(default=None, kw_only=True)
+    epochs: Period | None = field(default=None, kw_only=True)
+    pretrained: Pretrained = field(default=None, kw_only=True)
+    rate_factor: Positive = field(default=1.0, kw_only=True)
+    weight_decay: Rate = field(default=DEFAULT_DECAY, kw_only=True)
+    period: Batches | None = field(default=None, kw_only=True)
+    exclude_layers: Selectors = field(default=None, kw_only=True)
+    beta_1: Fraction = field(default=0.92, kw_only=True)
+    beta_2: Fraction = field(default=0.99, kw_only=True)
+    epsilon: Epsilon = field(default=1e-8, kw_only=True)
+    weights_per_target: NonNegative = field(default=0.0, kw_only=True)
+    is_head: bool = field(default=False, kw_only=True)
+
+    # `for_variable` sets these.
+    uses_adam = True
+    _first_size = 1.0  # The root mean square that such a variable usually starts with.
+
+    # With a period, each step sets these.
+    _is_turn = True
+    _batches = 1
+
+    def for_variable(self, path: str, shape: tuple[int, ...]) -> Self:
+        rule = super().for_variable(path, shape)
+        if anatomy_at(path, shape).role == "embedding":
+            return rule.knowing(_first_size=_FIRST_SIZE_OF_A_TABLE)
+        if not rule.is_matrix:
+            return rule
+        inputs = shape_as_matrices(shape, axes_of(rule))[-2]
+        uses_adam = self.period is None or matches(self.exclude_layers, path)
+        first_size = 1 / math.sqrt(max(inputs, 1))
+        return rule.knowing(uses_adam=uses_adam, supports_lazy=uses_adam, _first_size=first_size)
+
+    def slots(self) -> list[Slot]:
+        of_muon = [Slot("m", kind="momentum"), Slot("trend", kind="momentum")]
+        scalars = ["recent_square", "mean_square", *(["growth"] if self.is_head else [])]
+        return (moment_slots() if self.uses_adam else of_muon) + [
+            Slot(name, ()) for name in scalars
+        ]
+
+    def shared_slots(self) -> list[Slot]:
+        steps = self.steps or 0
+        course = Course.between(0, steps, steps / self.epochs if self.epochs else 0)
+        return [Slot(name, (), float(value)) for name, value in course._asdict().items()]
+
+    def effective_rate(self, shared: State, step: Array) -> Array:
+        return self.learning_rate * self.rate_factor * schedule(shared, self.optimizer_step(step))
+
+    def update(
+        self, weight: Array, gradient: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
+        norm = ops.norm(gradient)
+        gradient = gradient / ops.maximum(norm, 1.0)
+        fade, slots = _fading(state, ops.square(ops.minimum(norm, 1.0)), step)
+        moved_by = self._adam if self.uses_adam else self._muon
+        moved, further_slots = moved_by(weight, gradient, fade, state, step)
+        return moved, slots | further_slots
+
+    def _adam(
+        self, weight: Array, gradient: Array, fade: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
+        m = running_mean(state["m"], gradient, self.beta_1)
+        v = running_mean(state["v"], ops.square(gradient), self.beta_2)
+        m_hat = looking_ahead(m, gradient, self.beta_1, step)
+        u = m_hat / (ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon)
+        slots = {"m": m, "v": v}
+
+        factor = fade
+        if self.is_head:
+            slots["growth"] = _growth(state, gradient)
+            # Once it has grown, its steps must stay in proportion to it.
+            factor = fade * ops.maximum(ops.exp(slots["growth"]), self._size(weight) / 4)
+        d = factor * u + self._decay(weight, state, step) * weight
+        return weight - self.effective_rate(state, step) * d, slots
+
+    def _muon(
+        self, weight: Array, gradient: Array, fade: Array, state: State, step: Array
+    ) -> tuple[Array, State]:
+        momentum = ops.maximum(self.beta_1, 1 - 1 / self.period)
+        m = running_mean(state["m"], gradient, momentum)
+
+        def at_turn() -> tuple[Array, Array]:
+            u = self.on_each_matrix(_orthogonal, running_mean(m, gradient, momentum))
+            d = fade * u + self._decay(weight, state, step) * weight
+            # The mean over the last third of the run takes over. It calms the weights as averaging
+            # them would, and leaves only one set of them for validation and batch norm.
+            trend = running_mean(state["trend"], d, ops.maximum(1 - 3 * self.period / step, 0.0))
+            blend = running_mean(trend, d, 0.9 * step / (step + 300))
+            rate = self.effective_rate(state, step) * self._batches**BATCHES_POWER
+            return weight - rate * blend, trend
+
+        moved, trend = ops.cond(self._is_turn, at_turn, lambda: (weight, state["trend"]))
+        return moved, {"m": m, "trend": trend}
+
+    def _size(self, weight: Array) -> Array:
+        """In multiples of its usual start."""
+        return ops.sqrt(ops.mean(ops.square(weight))) / self._first_size
+
+    def _decay(self, weight: Array, state: State, step: Array) -> Array:
+        """The share of the weight that decays, before the rate."""
+        plain = 0.0 if self.is_head else 1.0
+        if is_zero(self.weights_per_target):
+            return self.weight_decay * plain
+        noise = _noise_of_data(self.weights_per_target, state, self.optimizer_step(step))
+        if self.uses_adam:
+            pull = ops.minimum(noise, 1.0) / self._first_size
+        else:
+            pull = ops.minimum(2 * noise, 0.2)
+        # The pull stops growing with the weight, so that it does not depend on the data's scale.
+        for_repeats = pull / ops.maximum(self._size(weight), 1.0)
+        return self.weight_decay * (plain + for_repeats / DEFAULT_DECAY)
+
+
+def schedule(course: State, step: Array) -> Array:
+    """The share of its peak that the rate has at a step, which counts from 1."""
+    end, done = course["end"], step - 1
+    warmup_steps = ops.where(end > 0, ops.clip(0.05 * end, 1.0, _WARMUP_STEPS), _WARMUP_STEPS)
+    risen = ops.minimum(step / warmup_steps, 1.0)
+    not_fallen = ops.minimum((end - done) / ops.maximum(course["falling_steps"], 1.0), 1.0)
+    risen_again = ops.minimum((step - end) / _WARMUP_STEPS, 1.0)
+    share = ops.where(done < end, risen * not_fallen, _SHARE_WITHOUT_AN_END * risen_again)
+    return share * (1 + done / 250) ** -0.3
+
+
+def _orthogonal(matrix: Array) -> Array:
+    inputs, outputs = ops.shape(matrix)[-2:]
+    x = divide_or_zero(matrix, ops.norm(matrix, (-2, -1), keepdims=True))
+    return max(1, outputs / inputs) ** 0.5 * newton_schulz.iterated(x, [COEFFICIENTS] * 5)
+
+
+def _fading(state: State, square: Array, step: Array) -> tuple[Array, State]:
+    """Steps shrink with a gradient that has gone. Otherwise logits would grow for ever."""
+    recent = running_mean(state["recent_square"], square, 0.98)
+    mean = running_mean(state["mean_square"], square, 1 - 1 / step)
+    ratio = divide_or_zero(unbiased(recent, 0.98, step), mean)
+    return ops.sqrt(ops.minimum(2 * ratio, 1.0)), {"recent_square": recent, "mean_square": mean}
+
+
+def _growth(state: State, gradient: Array) -> Array:
+    """The logarithm of a factor that rises for as long as the gradient keeps its direction."""
+    m = state["m"]
+    cosine = divide_or_zero(ops.sum(gradient * m), ops.norm(gradient) * ops.norm(m))
+    return ops.clip(state["growth"] + 0.05 * (cosine - 0.6), 0.0, 12.0)
+
+
+def _noise_of_data(weights_per_target: Array, course: State, step: Array) -> Array:
+    """The size of Adam's mean step that the chance of a finite sample would explain.
+
+    A decay of that size leaves only what the data bears out, as the square-root lasso does. It
+    sets in as the data repeats.
+    """
+    known = course["epoch_steps"]
+    epoch_steps = ops.where(known > 0, known, _STEPS_OF_AN_UNKNOWN_EPOCH)
+    epochs = (step - 1) / epoch_steps
+    crowding = ops.minimum(weights_per_target / epoch_steps, 16.0)
+    return 0.7 * ops.sqrt(crowding / epoch_steps) * epochs / (epochs + 2)

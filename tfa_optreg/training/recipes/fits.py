@@ -1,0 +1,107 @@
+"""Reads the run from a call of `fit` or `train_on_batch`, and tells each Auto in the model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tfa_optreg import hosts
+from tfa_optreg.hosts import holders, hooks
+from tfa_optreg.protocols import Config, Model, Value
+from tfa_optreg.step.stepper import RuleStepper
+from tfa_optreg.training.recipes.planner import Outlook, Planner
+
+_KERAS_BATCH_SIZE = 32
+
+
+class FitReader:
+    """Follows one `fit`.
+
+    Args:
+        data: Its `x`.
+        batch_size: As it was given.
+        callbacks: The user's.
+    """
+
+    def __init__(
+        self, model: Model, data: Value, batch_size: int | None, callbacks: Sequence[Any]
+    ) -> None:
+        self._model = model
+        self._planners = _planners_of(model)
+        self._data, self._batch_size = data, batch_size
+        classes = hosts.of_model(model).library.callbacks
+        self._may_stop = any(isinstance(each, classes.EarlyStopping) for each in callbacks)
+        self._is_steered = any(isinstance(c, classes.LearningRateScheduler) for c in callbacks)
+        self._params: Config = {}
+        self._has_course = False
+        self._counts_before_epoch: dict[Planner, int] = {}
+
+    def before_training(self, params: Config) -> None:
+        """Before the user's callbacks, one of which may load state that these choices made."""
+        self._params = params
+        if not self._planners:
+            return
+        is_arrays = _rows_of(self._model, self._data) is not None
+        batch_size = hooks.batch_size_of(self._data) or self._batch_size
+        batch_size = batch_size or (_KERAS_BATCH_SIZE if is_arrays else None)
+        outlook = self._outlook(epoch=0, epoch_batches=params.get("steps"))
+        for planner in self._planners.values():
+            planner.expect(batch_size, outlook, _is_adversarial(self._model))
+        self.review()
+
+    def review(self) -> None:
+        """Again after the user's callbacks have begun, since one may have loaded weights."""
+        _review(self._model, self._planners)
+
+    def before_epoch(self, epoch: int) -> None:
+        """The course is set once, as soon as an epoch's length is known."""
+        if self._has_course:
+            return
+        for planner in self._planners.values():
+            counted = planner.epoch_batches() if epoch else None
+            epoch_batches = self._params.get("steps") or counted
+            planner.steer(self._outlook(epoch, epoch_batches))
+            self._has_course = epoch_batches is not None
+            self._counts_before_epoch[planner] = planner.count()
+
+    def after_epoch(self) -> None:
+        """Before the user's callbacks, so that a checkpoint has the length."""
+        if self._has_course:
+            return
+        for planner, count in self._counts_before_epoch.items():
+            planner.note_epoch(planner.count() - count)
+
+    def _outlook(self, epoch: int, epoch_batches: int | None) -> Outlook:
+        epochs = (self._params.get("epochs") or 1) - epoch
+        is_known = self._params.get("epochs") is not None  # A ready CallbackList may have none.
+        return Outlook(epochs, epoch_batches, self._may_stop or not is_known, self._is_steered)
+
+
+def before_batch(model: Model, data: Value) -> None:
+    """Before a `train_on_batch`. Only an optimizer's first one looks at anything."""
+    planners = {key: each for key, each in _planners_of(model).items() if not key.has_stepped}
+    for planner in planners.values():
+        planner.expect(_rows_of(model, data), None, _is_adversarial(model))
+    _review(model, planners)
+
+
+def _planners_of(model: Model) -> dict[RuleStepper, Planner]:
+    steppers = holders.rule_steppers_of(model)
+    return {each: each.planner for each in steppers if isinstance(each.planner, Planner)}
+
+
+def _review(model: Model, planners: dict[RuleStepper, Planner]) -> None:
+    """One that has no variables yet will choose when it gets them."""
+    for stepper, planner in planners.items():
+        planner.review(stepper.state.unretired_variables())
+
+
+def _rows_of(model: Model, data: Value) -> int | None:
+    """None unless the data is arrays."""
+    leaves = hooks.nest_of(hosts.of_model(model).library).flatten(data)
+    shape = getattr(leaves[0], "shape", None) if leaves else None
+    return shape[0] if shape else None
+
+
+def _is_adversarial(model: Model) -> bool:
+    """Whether it has optimizers of its own for two or more nets. Keras adds one that is unused."""
+    compiled = getattr(model, "optimizer", None)
+    return sum(each is not compiled for each in holders.optimizers_of(model)) > 1

@@ -1,0 +1,285 @@
+"""Gives an `Auto` its plan: the choices of `version_2.py`, and the course of each `fit`.
+
+Until its first step it chooses anew whenever the model or the run has changed. From then on the
+choices are part of its saved state.
+"""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, cast
+
+from tfa_optreg import hosts
+from tfa_optreg.parts.layers import tree_of
+from tfa_optreg.parts.selectors import Selection, Selector
+from tfa_optreg.protocols import Config, Model, Variable
+from tfa_optreg.rules.auto import DEFAULT_RATE, Auto, Course
+from tfa_optreg.step import editing, saved_selectors
+from tfa_optreg.step.settings import RATE, Override, overridden_at
+from tfa_optreg.step.state import fingerprint
+from tfa_optreg.step.stepper import RuleStepper
+from tfa_optreg.training.recipes import version_2
+from tfa_optreg.training.recipes.choices import Part
+from tfa_optreg.training.recipes.survey import survey
+from tfa_optreg.training.recipes.trained import WHAT_TO_PASS, InDoubt
+from tfa_optreg.training.recipes.version_2 import Plan, Run
+
+_ADAMS_RATE = 0.001
+_NEVER = 10**15
+
+
+class Outlook(NamedTuple):
+    """What a `fit` has still to do.
+
+    Attributes:
+        epoch_batches: The batches of an epoch, or None if that is not known.
+        may_stop: Whether a callback may end it early.
+        is_steered: Whether a callback has a schedule of its own for the rate.
+    """
+
+    epochs: int
+    epoch_batches: int | None
+    may_stop: bool
+    is_steered: bool
+
+
+class Planner:
+    """Belongs to one stepper, which calls it through `Stepper.planner`."""
+
+    def __init__(self, stepper: RuleStepper) -> None:
+        self._stepper: RuleStepper = weakref.proxy(stepper)  # Weak, because it holds us.
+        self._backend = stepper.backend
+        self._run = Run()
+        self._findings: list[str] = []
+        self._own_rate = DEFAULT_RATE  # Any other is the user's.
+        self._surveyed: tuple[Hashable, list[Part]] | None = None
+        self._waiting_record: Config | None = None
+        self._has_loaded_plan = False
+        self._waiting_course: Course | None = None
+
+    @property
+    def _rule(self) -> Auto:
+        return cast(Auto, self._stepper.settings.rule)
+
+    @property
+    def _batches_in_a_step(self) -> int:
+        return self._stepper.settings.options.gradient_accumulation_steps or 1
+
+    def count(self) -> int:
+        return int(self._backend.numpy(self._stepper.iterations))
+
+    # Choosing
+
+    def expect(self, batch_size: int | None, outlook: Outlook | None, is_adversarial: bool) -> None:
+        """Notes the run that is about to begin. `review` acts on it."""
+        steps = None
+        if outlook is not None and outlook.epoch_batches:
+            epochs = self._rule.epochs or outlook.epochs
+            likely_epochs = min(epochs, 20) if outlook.may_stop else epochs
+            steps = likely_epochs * outlook.epoch_batches // self._batches_in_a_step
+        rows = batch_size and batch_size * self._batches_in_a_step
+        self._run = Run(rows, steps, is_adversarial)
+
+    def review(self, variables: Sequence[Variable]) -> None:
+        """Chooses for these variables, unless the run has begun."""
+        if not variables or self._stepper.has_stepped or self._backend.in_v1_graph():
+            return
+        with self._outside_step():
+            if self._waiting_record is not None:
+                self._resume(self._waiting_record, variables)
+            if not (self._has_loaded_plan and self.count()):
+                self._choose(variables)
+
+    def before_first_step(self, variables: Sequence[Variable]) -> None:
+        """For a loop of the user's own, in which weights may have been loaded since the build."""
+        is_stateless = self._backend.has_stateless_steps and not self._backend.is_eager()
+        if not is_stateless and len(self._backend.replica_views(variables)) == 1:
+            self.review(variables)
+            return
+        if self._surveyed is None or self._has_loaded_plan:
+            return
+        looks, parts = self._surveyed
+        with self._outside_step():
+            is_stale = self._looks_of([part.variable for part in parts]) != looks
+        if is_stale and self._rule.pretrained is None:
+            raise ValueError(
+                "The model's weights have changed since Auto was built, and inside this step it "
+                f"cannot choose again. Build it after loading the weights. {WHAT_TO_PASS}"
+            )
+
+    def _outside_step(self) -> contextlib.AbstractContextManager[object]:
+        if not self._backend.has_stateless_steps or self._backend.is_eager():
+            return self._backend.creating()
+        # In an empty scope, a variable has its own value, and not the one that is being traced.
+        scopes = contextlib.ExitStack()
+        scopes.enter_context(self._backend.creating())
+        scopes.enter_context(hosts.keras("keras3").library.StatelessScope())
+        return scopes
+
+    def _choose(self, variables: Sequence[Variable]) -> None:
+        model = self._stepper.surroundings.model()
+        if model is None:
+            return
+        run = self._run._replace(steps=self._rule.steps or self._run.steps)
+        try:
+            plan = version_2.choose(self._parts(_models_with(variables, model)), run, self._rule)
+        except InDoubt as doubt:
+            finding = f"{doubt.finding}, so all take Adam's step at its usual rate."
+            self._stepper.warn_once("in doubt", f"{finding} {WHAT_TO_PASS}")
+            plan = Plan(_ADAMS_RATE, {}, [finding])
+        self._adopt(plan.rate, self._as_overrides(plan), plan.findings)
+
+    def _parts(self, models: Sequence[Model]) -> list[Part]:
+        """A survey reads every weight, so it is kept for as long as they look the same."""
+        host = hosts.of_model(models[0])
+        weights = [weight for model in models for weight in host.weights_of(model)]
+        looks = self._looks_of(weights)
+        if self._surveyed is None or self._surveyed[0] != looks:
+            rule = self._rule
+            parts = [
+                p for model in models for p in survey(model, rule.pretrained, rule.exclude_layers)
+            ]
+            self._surveyed = self._looks_of([part.variable for part in parts]), parts
+        return self._surveyed[1]
+
+    def _looks_of(self, variables: Sequence[Variable]) -> Hashable:
+        """They change with a load, with freezing, and with the arguments of a survey."""
+        backend = self._backend
+        looks = []
+        for variable in variables:
+            sample = fingerprint(backend.readable(variable)) if variable.trainable else 0.0
+            looks.append((backend.key(variable), backend.numpy(sample).tobytes()))
+        return self._rule.pretrained, self._rule.exclude_layers, frozenset(looks)
+
+    def _as_overrides(self, plan: Plan) -> list[Override]:
+        """One for all variables that are treated alike."""
+        users_overrides = self._stepper.settings.options.overrides
+        paths = self._stepper.paths([part.variable for part in plan.arguments])
+        groups: dict[tuple[tuple[str, Hashable], ...], list[Variable]] = {}
+        for (part, arguments), path in zip(plan.arguments.items(), paths, strict=True):
+            if RATE in overridden_at(path, users_overrides):  # That rate is meant as it stands.
+                arguments = arguments | {"rate_factor": self._rule.rate_factor}
+            groups.setdefault(tuple(arguments.items()), []).append(part.variable)
+        return [Override(Selection(tuple(group)), dict(pairs)) for pairs, group in groups.items()]
+
+    def _adopt(self, rate: float, chosen: Sequence[Override], findings: list[str]) -> None:
+        stepper = self._stepper
+        if self._rule.learning_rate == self._own_rate != rate:
+            editing.change(stepper, RATE, rate)
+        self._own_rate, self._findings = rate, findings
+        stepper.arguments.replace_fixed(dataclasses.replace(stepper.settings, chosen=tuple(chosen)))
+        stepper.renew_params_of(stepper.state.variables())
+
+    # The course of a run
+
+    def steer(self, outlook: Outlook) -> None:
+        """Lets the rate fall to the end of this `fit`, unless that resumes the present course."""
+        count, present = self.count(), self._course()
+        epoch_steps = (outlook.epoch_batches or 0) / self._batches_in_a_step or present.epoch_steps
+        given_end = self._rule.steps or round((self._rule.epochs or 0) * epoch_steps)
+        end = count + round(outlook.epochs * epoch_steps)
+        if outlook.may_stop:
+            course = Course(epoch_steps=epoch_steps)
+        elif outlook.is_steered or self._stepper.settings.has_schedule():
+            course = Course(_NEVER, epoch_steps=epoch_steps)
+        elif count < given_end:
+            course = Course.between(0, given_end, epoch_steps)
+        elif outlook.epoch_batches is None:
+            course = Course(epoch_steps=epoch_steps)
+        elif count < present.end and abs(end - present.end) < epoch_steps:
+            course = present
+        else:
+            course = Course.between(count, end, epoch_steps)
+        self._set_course(course)
+
+    def note_epoch(self, steps: int) -> None:
+        """For data of unknown length."""
+        self._set_course(self._course()._replace(epoch_steps=steps))
+
+    def epoch_batches(self) -> int | None:
+        """As far as they have been counted."""
+        return round(self._course().epoch_steps * self._batches_in_a_step) or None
+
+    def after_build(self) -> None:
+        course, self._waiting_course = self._waiting_course, None
+        if course is None and self._stepper.settings.has_schedule():
+            course = self._course()._replace(end=_NEVER)
+        if course is not None:
+            self._set_course(course)
+
+    def _course(self) -> Course:
+        shared = self._stepper.state.shared()
+        if not shared:
+            return self._waiting_course or Course(*(s.initial for s in self._rule.shared_slots()))
+        with self._backend.creating():
+            return Course(*(float(self._backend.numpy(shared[name])) for name in Course._fields))
+
+    def _set_course(self, course: Course) -> None:
+        shared = self._stepper.state.shared()
+        if not shared:
+            self._waiting_course = course
+            return
+        with self._backend.creating():
+            for name, value in course._asdict().items():
+                self._backend.set_value(shared[name], float(value))
+
+    # Saving
+
+    def record(self) -> Config:
+        """The choices, as a manifest holds them."""
+        if self._waiting_record is not None:
+            return self._waiting_record
+        stepper = self._stepper
+        known = stepper.known_variables()
+        chosen = saved_selectors.to_config(stepper.settings.chosen, stepper.paths(known))
+        paths = stepper.surroundings.paths_of(known).as_config()
+        return {"rate": self._own_rate, "chosen": chosen, "findings": self._findings, **paths}
+
+    def resume(self, record: Config) -> None:
+        """Takes up saved choices, before the state that was made for them is loaded."""
+        if not self._stepper.has_stepped:
+            self._waiting_record = record
+            known = self._stepper.known_variables()
+            if known:
+                self._resume(record, known)
+
+    def _resume(self, record: Config, variables: Sequence[Variable]) -> None:
+        surroundings = self._stepper.surroundings
+        saved_paths = saved_selectors.SavedPaths.from_config(record)
+        resolver = surroundings.resolver(saved_paths, self._stepper.known_variables(variables))
+        pairs: list[tuple[Selector, Config]] = saved_selectors.from_config(record["chosen"])
+        chosen = [Override(resolver.resolve(selector), own) for selector, own in pairs]
+        self._waiting_record, self._has_loaded_plan = None, True
+        self._adopt(record["rate"], chosen, record["findings"])
+
+    # In words
+
+    def findings(self) -> list[str]:
+        found = self._findings or [_WITHOUT_A_MODEL]
+        end, falling_steps, epoch_steps = self._course()
+        if end >= _NEVER / 2:
+            found = [*found, "Your own schedule steers the rate."]
+        elif self.count() <= end > 0:
+            start = end - falling_steps
+            found = [*found, f"The rate falls to 0 between steps {start:,.0f} and {end:,.0f}."]
+        else:
+            found = [*found, "No end is known, so the rate stays low enough to stop at any step."]
+        if epoch_steps:
+            found.append(f"The data repeats every {epoch_steps:,.0f} steps, which sets the decay.")
+        return found
+
+
+_WITHOUT_A_MODEL = "No model is known, so all takes Adam's step. Use tfa.recipe(model) to give one."
+
+
+def _models_with(variables: Sequence[Variable], model: Model) -> list[Model]:
+    """The model itself, or those inside it that a `train_step` of its own trains, as in a GAN."""
+    host = hosts.of_model(model)
+    if host.is_stock(type(model).train_step):
+        return [model]
+    keys = set(map(host.backend.key, variables))
+    children = tree_of(host, model).children
+    inner = [child for child in children if child.is_model and keys & child.variables.keys()]
+    have_all = keys <= {key for child in inner for key in child.variables}
+    return [child.layer for child in inner] if have_all else [model]

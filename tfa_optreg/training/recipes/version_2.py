@@ -1,0 +1,195 @@
+"""The second recipe, which chooses for `rules/auto.py`. docs/recipe.md has it as a table."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tfa_optreg.protocols import Config
+from tfa_optreg.rules.auto import DEFAULT_RATE, Auto
+from tfa_optreg.training.recipes import version_1
+from tfa_optreg.training.recipes.choices import Part, rounded
+from tfa_optreg.training.recipes.survey import has_new_head
+
+_ASSUMED_BATCH_SIZE = 32
+_ASSUMED_STEPS = 1000
+
+
+class Run(NamedTuple):
+    """What is known of a run before its first step. Any of it may be None."""
+
+    batch_size: int | None = None
+    steps: int | None = None
+    is_adversarial: bool = False
+
+
+class Plan(NamedTuple):
+    """What the recipe has chosen.
+
+    Attributes:
+        rate: The optimizer's, unless the user has given one.
+        arguments: Those of `Auto` that differ for each part.
+        findings: Sentences for `summary`.
+    """
+
+    rate: float
+    arguments: dict[Part, Config]
+    findings: list[str]
+
+
+def choose(parts: Sequence[Part], run: Run, given: Auto) -> Plan:
+    """`given` has the user's arguments."""
+    batch_size, steps = run.batch_size or _ASSUMED_BATCH_SIZE, run.steps or _ASSUMED_STEPS
+    kind = version_1.kind_of(parts)
+    is_fine_tuning = any(part.is_pretrained for part in parts)
+    matrices = [part for part in parts if part.is_hidden_matrix and not part.is_excluded]
+    matrices = [part for part in matrices if not is_fine_tuning and not kind.is_shallow]
+    if given.period is None:
+        matrices, period = _affordable(matrices, parts, batch_size, steps)
+    else:
+        period = given.period
+
+    if is_fine_tuning:
+        rate, rates = _fine_tuning_rates(parts, steps)
+    else:
+        rate = DEFAULT_RATE
+        rates = {
+            part: _MUONS_RATE if part in matrices else _adams_rate(part, kind) for part in parts
+        }
+
+    may_grow = not is_fine_tuning or has_new_head(parts)
+    crowding = _weights_per_target(parts, batch_size)
+    momentum = rounded(min(version_1.momentum(max(steps, 50) / 250), Auto.beta_1))
+    arguments = {}
+    for part in parts:
+        own: Config = {
+            "rate_factor": rounded(given.rate_factor * rates[part] / rate),
+            "period": period if part in matrices else None,
+            "is_head": part.is_in_head and may_grow,
+        }
+        if given.beta_1 == Auto.beta_1:
+            own["beta_1"] = momentum
+        if version_1.is_lazy(part, kind):
+            own |= {"lazy_update": True, "weight_decay": 0.0}
+            own |= {} if part.is_pretrained else {"beta_1": 0.0, "beta_2": 0.999}
+        elif part.role not in ("matrix", "embedding"):
+            own["weight_decay"] = 0.0
+        elif not part.is_pretrained:
+            own["weights_per_target"] = given.weights_per_target or crowding
+        arguments[part] = own
+
+    findings = [_of_weights(parts), _of_run(run), _of_rules(parts, kind, matrices, period)]
+    return Plan(rounded(rate), arguments, findings)
+
+
+def _weights_per_target(parts: Sequence[Part], batch_size: int) -> float:
+    """An output counts less than an example, since classes are one target and pixels are alike."""
+    heads = [part for part in parts if part.is_in_head and part.role == "matrix"]
+    targets = sum(part.positions * math.sqrt(part.fan_out) for part in heads)
+    targets = targets or max(part.positions for part in parts)
+    weights = sum(part.size for part in parts if part.is_trainable)
+    return rounded(weights / (batch_size * targets))
+
+
+# Rates
+
+_MUONS_RATE = 0.045
+_NARROWEST = 64  # A narrower pretrained model gets the rate of one this wide.
+_SHARE_AT_THE_STEM = 0.6
+
+
+def _adams_rate(part: Part, kind: version_1.Kind) -> float:
+    is_plain_table = part.is_table and not kind.is_transformer and not version_1.is_lazy(part, kind)
+    return 0.014 if is_plain_table else version_1.adams_rate(part, kind)
+
+
+def _fine_tuning_rates(parts: Sequence[Part], steps: int) -> tuple[float, dict[Part, float]]:
+    """That of the last trained block, and each part's."""
+    pretrained = [part for part in parts if part.is_pretrained]
+    fan_ins = [part.fan_in for part in pretrained if part.role == "matrix"]
+    width = max(statistics.median_low(fan_ins or [0]), _NARROWEST)
+    shrinking = (max(steps, 50) / 250) ** -0.25
+    peak = 0.085 / width
+    last_depth = max(part.depth or 0 for part in pretrained)
+
+    def rate_of(part: Part) -> float:
+        if part.role == "adapter":
+            return 1.0 / max(width, 256)
+        if not part.is_pretrained:
+            return version_1.rate_of_new_part(part)
+        levels_below_last = last_depth - (part.depth or 0)
+        return peak * _SHARE_AT_THE_STEM ** (levels_below_last / max(last_depth, 1))
+
+    return shrinking * peak, {part: shrinking * rate_of(part) for part in parts}
+
+
+# What Muon costs, in multiplications
+
+_OVERHEAD_OF_A_STEP = 20e6  # What Keras itself spends, as if it were arithmetic.
+_OVERHEAD_OF_A_TURN = 1e6
+_COST_OF_ADAM = 100  # For each weight. It waits for memory.
+_AFFORDABLE_SHARE = 0.2  # Of a step with Adam.
+_LONGEST_PERIOD = 32
+_FEWEST_TURNS = 25
+
+
+def _affordable(
+    matrices: Sequence[Part], parts: Sequence[Part], batch_size: int, steps: int
+) -> tuple[list[Part], int]:
+    """The matrices that take Muon's step, and their period. The costliest are left to Adam."""
+    trained = [part for part in parts if part.is_trainable]
+    products = sum(3 * batch_size * p.positions * p.size for p in trained if p.role == "matrix")
+    step_cost = _OVERHEAD_OF_A_STEP + products + _COST_OF_ADAM * sum(p.size for p in trained)
+    longest = min(max(steps // _FEWEST_TURNS, 1), _LONGEST_PERIOD)
+    kept = sorted((part for part in matrices if part.is_trainable), key=_cost_of_turn)
+    while kept:
+        period = math.ceil(sum(map(_cost_of_turn, kept)) / (_AFFORDABLE_SHARE * step_cost))
+        if period <= longest:
+            return kept, period
+        kept.pop()
+    return [], 1
+
+
+def _cost_of_turn(part: Part) -> float:
+    """Of five Newton-Schulz steps, on the matrix or else on its Gram matrix."""
+    side = min(part.fan_in, part.fan_out)
+    cube = side**2 * part.size / max(part.fan_in, part.fan_out, 1)
+    on_matrix = 5 * (2 * side * part.size + cube)
+    on_gram = 4 * side * part.size + 14 * cube
+    return min(on_matrix, on_gram) + _OVERHEAD_OF_A_TURN
+
+
+# In words
+
+
+def _of_weights(parts: Sequence[Part]) -> str:
+    trained = sum(part.size for part in parts if part.is_pretrained)
+    if not trained:
+        return "The model is new."
+    total = sum(part.size for part in parts)
+    return f"{trained:,} of the model's {total:,} weights are trained already, and get low rates."
+
+
+def _of_run(run: Run) -> str:
+    batches = run.batch_size or f"{_ASSUMED_BATCH_SIZE} (assumed)"
+    steps = f"{run.steps:,}" if run.steps else f"{_ASSUMED_STEPS:,} (assumed)"
+    return f"The choices are for {steps} steps on batches of {batches}."
+
+
+def _of_rules(
+    parts: Sequence[Part], kind: version_1.Kind, matrices: Sequence[Part], period: int
+) -> str:
+    hidden = sum(part.is_hidden_matrix and part.is_trainable for part in parts)
+    if matrices:
+        how_often = "at every batch" if period == 1 else f"once in {period} batches, to save time"
+        return (
+            f"{len(matrices)} of {hidden} hidden matrices take Muon's step {how_often}. "
+            "The rest takes Adam's."
+        )
+    if any(part.is_pretrained for part in parts):
+        reason = "gains little on trained weights"
+    elif kind.is_shallow:
+        reason = "gains nothing on tables and linear models"
+    else:
+        reason = "would take too long for such matrices in so few or so small batches"
+    return f"All takes Adam's step, because Muon's {reason}."

@@ -14,12 +14,13 @@ SECTIONS_IN = {
     "first_steps": ["first", "shapes", "importing"],
     "epochs": ["fit", "metrics", "period"],
     "peaks": ["memory"],
+    "auto_steps": ["auto_step"],
     "floors": ["floors"],
     "on_jax": ["optax_adam"],
     "on_torch": ["pytorch"],
 }
 MODULES = {section: module for module, sections in SECTIONS_IN.items() for section in sections}
-NEEDING_OTHER_PACKAGES = ("addons", "optax_adam", "pytorch")
+NEEDING_OTHER_PACKAGES = ("addons", "optax_adam", "pytorch", "auto_step")
 DEFAULT = [section for section in MODULES if section not in NEEDING_OTHER_PACKAGES]
 
 if unknown := set(sys.argv[1:]) - set(MODULES):

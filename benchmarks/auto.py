@@ -54,7 +54,7 @@ class Record:
         self.program = functools.cache(PROGRAMS[name])
 
     def score(self, label, seed, make_optimizer):
-        """`make_optimizer` takes the program. A seed fixes its split, its weights and its batches."""
+        """`make_optimizer` takes the program. A seed fixes the split, weights and batches."""
         by_seed = self.scores.setdefault(label, {})
         if str(seed) not in by_seed:
             run = self.program(seed)

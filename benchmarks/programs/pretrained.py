@@ -89,7 +89,7 @@ def _image_program(images, labels, seed):
         return keras.Model(given, layers.Dense(10)(features))
 
     parts = split(grey, labels, seed, 500, most=960)
-    return Program(build_model, on_logits(), *parts, 32, 1, first_rate=0.001)
+    return Program(build_model, on_logits(), *parts, 16, 1, first_rate=0.001)
 
 
 def images_near(seed):

@@ -68,7 +68,7 @@ Pretrained: TypeAlias = Annotated[Value, _FlagOrSelectors()]
     is_faster_stacked=lambda rule: not rule.uses_adam,
     period=lambda rule: 1 if rule.uses_adam else rule.period,
     part_in_use=lambda rule: "Adam" if rule.uses_adam else "Muon",
-    shared_arguments=("steps", "epochs"),
+    shared_arguments=("steps", "epochs", "adversarial"),
     move_depends_on_weight=True,
     can_be_projected=False,
     has_lazy_tables=True,
@@ -93,6 +93,8 @@ class Auto(OnMatrices):
         epochs: The epochs of the whole run, for the same cases.
         pretrained: By default, the weights' values tell which layers are trained. To say it
             yourself, give False, True for all but a new head, or the trained layers.
+        adversarial: Whether it trains one of a GAN's nets. By default `fit` and
+            `train_on_batch` tell.
         rate_factor: Scales all rates, whatever the recipe has chosen.
         weight_decay: Scales all decay, which spares biases and norms. 0 turns it off.
         period: The batches for each of Muon's steps on a hidden matrix. By default the recipe
@@ -108,6 +110,7 @@ class Auto(OnMatrices):
     steps: Period | None = field(default=None, kw_only=True)
     epochs: Period | None = field(default=None, kw_only=True)
     pretrained: Pretrained = field(default=None, kw_only=True)
+    adversarial: bool | None = field(default=None, kw_only=True)
     rate_factor: Positive = field(default=1.0, kw_only=True)
     weight_decay: Rate = field(default=DEFAULT_DECAY, kw_only=True)
     period: Batches | None = field(default=None, kw_only=True)
@@ -208,12 +211,12 @@ class Auto(OnMatrices):
         if is_zero(self.weights_per_target):
             return self.weight_decay * plain
         noise = _noise_of_data(self.weights_per_target, state, self.optimizer_step(step))
+        # Its pull stops growing with the weight, so that it does not depend on the data's scale.
+        size = self._size(weight)
         if self.uses_adam:
-            pull = ops.minimum(noise, 1.0) / self._first_size
+            for_repeats = ops.minimum(noise, 1.0) / self._first_size / ops.maximum(size, 1.0)
         else:
-            pull = ops.minimum(2 * noise, 0.2)
-        # The pull stops growing with the weight, so that it does not depend on the data's scale.
-        for_repeats = pull / ops.maximum(self._size(weight), 1.0)
+            for_repeats = ops.minimum(2.8 * noise, 0.25) / ops.maximum(size, 1.4)
         return self.weight_decay * (plain + for_repeats / DEFAULT_DECAY)
 
 
@@ -253,10 +256,10 @@ def _noise_of_data(weights_per_target: Array, course: State, step: Array) -> Arr
     """The size of Adam's mean step that the chance of a finite sample would explain.
 
     A decay of that size leaves only what the data bears out, as the square-root lasso does. It
-    sets in as the data repeats.
+    counts for more where the model has many weights for each target, and as the data repeats.
     """
     known = course["epoch_steps"]
     epoch_steps = ops.where(known > 0, known, _STEPS_OF_AN_UNKNOWN_EPOCH)
     epochs = (step - 1) / epoch_steps
-    crowding = ops.minimum(weights_per_target / epoch_steps, 16.0)
-    return 0.7 * ops.sqrt(crowding / epoch_steps) * epochs / (epochs + 2)
+    crowding = ops.minimum(weights_per_target / epoch_steps, 10.0)
+    return 0.27 * crowding / ops.sqrt(epoch_steps) * epochs / (epochs + 2)

@@ -19,6 +19,7 @@ class Part:
         fan_out: A matrix's number of outputs, or a table's width.
         positions: How often a matrix is applied to one example, as at each pixel or word.
         depth: Its level, from 0 for the stem. None if no output needs it.
+        spread: The deviation of a pretrained matrix's values, and otherwise 0.
         is_excluded: Whether the user's `exclude_layers` keeps it from Muon's step.
     """
 
@@ -34,6 +35,7 @@ class Part:
     is_excluded: bool
     is_pretrained: bool = False
     positions: int = 1
+    spread: float = 0.0
 
     @property
     def is_table(self) -> bool:

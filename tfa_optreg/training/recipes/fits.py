@@ -7,7 +7,7 @@ from tfa_optreg import hosts
 from tfa_optreg.hosts import holders, hooks
 from tfa_optreg.protocols import Config, Model, Value
 from tfa_optreg.step.stepper import RuleStepper
-from tfa_optreg.training.recipes.planner import Outlook, Planner
+from tfa_optreg.training.recipes.planner import Outlook, Planner, unstarted
 
 _KERAS_BATCH_SIZE = 32
 
@@ -44,7 +44,8 @@ class FitReader:
         batch_size = batch_size or (_KERAS_BATCH_SIZE if is_arrays else None)
         outlook = self._outlook(epoch=0, epoch_batches=params.get("steps"))
         for planner in self._planners.values():
-            planner.expect(batch_size, outlook, _is_adversarial(self._model))
+            planner.expect(batch_size, outlook)
+        _note_rivals_inside(self._model)
         self.review()
 
     def review(self) -> None:
@@ -78,8 +79,12 @@ class FitReader:
 def before_batch(model: Model, data: Value) -> None:
     """Before a `train_on_batch`. Only an optimizer's first one looks at anything."""
     planners = {key: each for key, each in _planners_of(model).items() if not key.has_stepped}
+    if not planners:
+        return
     for planner in planners.values():
-        planner.expect(_rows_of(model, data), None, _is_adversarial(model))
+        planner.expect(_rows_of(model, data))
+    _note_rivals_inside(model)
+    _note_rivals_around(model)
     _review(model, planners)
 
 
@@ -101,7 +106,21 @@ def _rows_of(model: Model, data: Value) -> int | None:
     return shape[0] if shape else None
 
 
-def _is_adversarial(model: Model) -> bool:
-    """Whether it has optimizers of its own for two or more nets. Keras adds one that is unused."""
+def _note_rivals_inside(model: Model) -> None:
+    """A GAN has optimizers of its own for two nets. Keras adds one more, which is unused."""
     compiled = getattr(model, "optimizer", None)
-    return sum(each is not compiled for each in holders.optimizers_of(model)) > 1
+    if sum(each is not compiled for each in holders.optimizers_of(model)) > 1:
+        for planner in _planners_of(model).values():
+            planner.has_rival = True
+
+
+def _note_rivals_around(model: Model) -> None:
+    """A discriminator has a model around it, which waits to train the generator through it."""
+    host = hosts.of_model(model)
+    for stepper in unstarted():
+        outer = stepper.surroundings.model()
+        if outer is None or outer is model or hosts.of_model(outer) is not host:
+            continue
+        if any(layer is model for layer in host.layers(outer)):
+            for planner in (_planners_of(model) | _planners_of(outer)).values():
+                planner.has_rival = True

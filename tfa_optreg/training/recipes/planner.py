@@ -26,7 +26,10 @@ from tfa_optreg.training.recipes.trained import WHAT_TO_PASS, InDoubt
 from tfa_optreg.training.recipes.version_2 import Plan, Run
 
 _ADAMS_RATE = 0.001
+_LIKELY_EPOCHS = 20  # With EarlyStopping, users ask for far more epochs than they expect.
 _NEVER = 10**15
+
+_steppers: weakref.WeakSet[RuleStepper] = weakref.WeakSet()
 
 
 class Outlook(NamedTuple):
@@ -45,18 +48,25 @@ class Outlook(NamedTuple):
 
 
 class Planner:
-    """Belongs to one stepper, which calls it through `Stepper.planner`."""
+    """Belongs to one stepper, which calls it through `Stepper.planner`.
+
+    Attributes:
+        has_rival: Whether another optimizer seems to train against its own, as in a GAN.
+    """
 
     def __init__(self, stepper: RuleStepper) -> None:
         self._stepper: RuleStepper = weakref.proxy(stepper)  # Weak, because it holds us.
         self._backend = stepper.backend
-        self._run = Run()
+        self.has_rival = False
+        self._batch_size: int | None = None
+        self._steps: int | None = None
         self._findings: list[str] = []
         self._own_rate = DEFAULT_RATE  # Any other is the user's.
         self._surveyed: tuple[Hashable, list[Part]] | None = None
         self._waiting_record: Config | None = None
         self._has_loaded_plan = False
         self._waiting_course: Course | None = None
+        _steppers.add(stepper)
 
     @property
     def _rule(self) -> Auto:
@@ -71,15 +81,14 @@ class Planner:
 
     # Choosing
 
-    def expect(self, batch_size: int | None, outlook: Outlook | None, is_adversarial: bool) -> None:
+    def expect(self, batch_size: int | None, outlook: Outlook | None = None) -> None:
         """Notes the run that is about to begin. `review` acts on it."""
-        steps = None
+        self._batch_size = batch_size and batch_size * self._batches_in_a_step
+        self._steps = None
         if outlook is not None and outlook.epoch_batches:
             epochs = self._rule.epochs or outlook.epochs
-            likely_epochs = min(epochs, 20) if outlook.may_stop else epochs
-            steps = likely_epochs * outlook.epoch_batches // self._batches_in_a_step
-        rows = batch_size and batch_size * self._batches_in_a_step
-        self._run = Run(rows, steps, is_adversarial)
+            likely_epochs = min(epochs, _LIKELY_EPOCHS) if outlook.may_stop else epochs
+            self._steps = likely_epochs * outlook.epoch_batches // self._batches_in_a_step
 
     def review(self, variables: Sequence[Variable]) -> None:
         """Chooses for these variables, unless the run has begun."""
@@ -121,9 +130,11 @@ class Planner:
         model = self._stepper.surroundings.model()
         if model is None:
             return
-        run = self._run._replace(steps=self._rule.steps or self._run.steps)
+        rule = self._rule
+        is_adversarial = self.has_rival if rule.adversarial is None else rule.adversarial
+        run = Run(self._batch_size, rule.steps or self._steps, is_adversarial)
         try:
-            plan = version_2.choose(self._parts(_models_with(variables, model)), run, self._rule)
+            plan = version_2.choose(self._parts(_models_with(variables, model)), run, rule)
         except InDoubt as doubt:
             finding = f"{doubt.finding}, so all take Adam's step at its usual rate."
             self._stepper.warn_once("in doubt", f"{finding} {WHAT_TO_PASS}")
@@ -271,6 +282,11 @@ class Planner:
 
 
 _WITHOUT_A_MODEL = "No model is known, so all takes Adam's step. Use tfa.recipe(model) to give one."
+
+
+def unstarted() -> list[RuleStepper]:
+    """The steppers of all Autos that have taken no step."""
+    return [stepper for stepper in _steppers if not stepper.has_stepped]
 
 
 def _models_with(variables: Sequence[Variable], model: Model) -> list[Model]:

@@ -1,4 +1,4 @@
-"""All that a recipe may know of a model: no names, and of its values only what is trained."""
+"""What a recipe may know of a model: no names, and of its values only what is trained, and how large."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfa_optreg import hosts, ops
+from tfa_optreg.backends.base import Backend
 from tfa_optreg.checks import clean
 from tfa_optreg.parts.layers import Branch, tree_of
 from tfa_optreg.parts.selectors import Selector, Selectors, VariablePath, matches
@@ -64,7 +65,14 @@ def survey(model: Model, pretrained: Value, excluded_by: Sequence[Selector]) -> 
         raise ValueError("All of the model's weights are frozen. Thaw some before the recipe.")
     flags = _pretrained_flags(model, parts, pretrained)
     pairs = zip(parts, flags, strict=True)
-    return [dataclasses.replace(part, is_pretrained=flag) for part, flag in pairs]
+    return [_as_pretrained(host.backend, part) if flag else part for part, flag in pairs]
+
+
+def _as_pretrained(backend: Backend, part: Part) -> Part:
+    has_spread = part.role == "matrix" and part.size and "float" in ops.dtype(part.variable)
+    values = backend.numpy(backend.readable(part.variable)) if has_spread else 0.0
+    spread = float(np.std(np.asarray(values, "float32")))
+    return dataclasses.replace(part, is_pretrained=True, spread=spread)
 
 
 def _paths(model: Model, chosen_by: Sequence[Selector]) -> list[VariablePath]:

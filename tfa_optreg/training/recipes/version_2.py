@@ -16,7 +16,7 @@ _ASSUMED_STEPS = 1000
 
 
 class Run(NamedTuple):
-    """What is known of a run before its first step. Any of it may be None."""
+    """What is known of a run before its first step. None stands for unknown."""
 
     batch_size: int | None = None
     steps: int | None = None
@@ -39,6 +39,8 @@ class Plan(NamedTuple):
 
 def choose(parts: Sequence[Part], run: Run, given: Auto) -> Plan:
     """`given` has the user's arguments."""
+    if run.is_adversarial and not any(part.is_pretrained for part in parts):
+        return _for_a_game(parts)
     batch_size, steps = run.batch_size or _ASSUMED_BATCH_SIZE, run.steps or _ASSUMED_STEPS
     kind = version_1.kind_of(parts)
     is_fine_tuning = any(part.is_pretrained for part in parts)
@@ -82,6 +84,13 @@ def choose(parts: Sequence[Part], run: Run, given: Auto) -> Plan:
     return Plan(rounded(rate), arguments, findings)
 
 
+def _for_a_game(parts: Sequence[Part]) -> Plan:
+    """Each net's gradient turns as the other learns, so momentum and bold steps overshoot."""
+    arguments = {part: {"beta_1": 0.0, "weight_decay": 0.0} for part in parts}
+    finding = "It is one of a GAN's nets, so all takes Adam's step without momentum or decay."
+    return Plan(0.0015, arguments, [finding])
+
+
 def _weights_per_target(parts: Sequence[Part], batch_size: int) -> float:
     """An output counts less than an example, since classes are one target and pixels are alike."""
     heads = [part for part in parts if part.is_in_head and part.role == "matrix"]
@@ -94,7 +103,7 @@ def _weights_per_target(parts: Sequence[Part], batch_size: int) -> float:
 # Rates
 
 _MUONS_RATE = 0.045
-_NARROWEST = 64  # A narrower pretrained model gets the rate of one this wide.
+_ASSUMED_MATRICES = 20  # Where only tables are pretrained.
 _SHARE_AT_THE_STEM = 0.6
 
 
@@ -106,10 +115,13 @@ def _adams_rate(part: Part, kind: version_1.Kind) -> float:
 def _fine_tuning_rates(parts: Sequence[Part], steps: int) -> tuple[float, dict[Part, float]]:
     """That of the last trained block, and each part's."""
     pretrained = [part for part in parts if part.is_pretrained]
-    fan_ins = [part.fan_in for part in pretrained if part.role == "matrix"]
-    width = max(statistics.median_low(fan_ins or [0]), _NARROWEST)
+    matrices = [part for part in pretrained if part.role == "matrix"]
+    width = _median([min(part.fan_in, part.fan_out) for part in matrices], otherwise=256)
+    spread = _median([part.spread for part in matrices], otherwise=width**-0.5)
+    count = len(matrices) or _ASSUMED_MATRICES
+    # A step should change the output little. Its parts add up within a matrix, and over them all.
+    peak = min(8.5 * spread / (width * math.sqrt(count)), 0.04 / count, DEFAULT_RATE)
     shrinking = (max(steps, 50) / 250) ** -0.25
-    peak = 0.085 / width
     last_depth = max(part.depth or 0 for part in pretrained)
 
     def rate_of(part: Part) -> float:
@@ -121,6 +133,10 @@ def _fine_tuning_rates(parts: Sequence[Part], steps: int) -> tuple[float, dict[P
         return peak * _SHARE_AT_THE_STEM ** (levels_below_last / max(last_depth, 1))
 
     return shrinking * peak, {part: shrinking * rate_of(part) for part in parts}
+
+
+def _median(values: Sequence[float], otherwise: float) -> float:
+    return statistics.median_low([value for value in values if value] or [otherwise])
 
 
 # What Muon costs, in multiplications

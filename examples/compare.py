@@ -2,8 +2,8 @@
 
 python examples/compare.py [NAME ...] [--tasks TASK ...] [--seeds 3] [--out comparison]
 
-The default NAME is "recipe", which runs as it is. Any other is an optimizer's name, and its rate is
-tuned first. Writes table.md, losses.png and shares.png.
+The default NAME is "recipe", which runs as it is, and "recipe1" is its version 1. Any other is an
+optimizer's name, and its rate is tuned first. Writes table.md, losses.png and shares.png.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from tasks import TASKS
 import tfa_optreg as tfa
 
 RECIPE = "recipe"
+FIRST_RECIPE = "recipe1"
 DEFAULT_TASKS = ["transformer", "table", "recommender"]  # They need only the extra "examples".
 SHARES = [0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 1.0, 1.4, 2.0]  # The lengths to try, over a full run's.
 
@@ -34,7 +35,15 @@ USUAL_ARGUMENTS = {
 
 
 def is_recipe(name):
-    return name.strip().lower() == RECIPE
+    return name.strip().lower() in (RECIPE, FIRST_RECIPE)
+
+
+def recipe_for(name, task, period, model, steps):
+    arguments = {"pretrained": task.is_pretrained} | ({"period": period} if period else {})
+    if name.strip().lower() == FIRST_RECIPE:
+        return tfa.recipe(model, steps, version=1, **arguments)
+    epochs = math.ceil(steps * task.batch_size / len(task.train[1]))
+    return tfa.recipe(model, steps, epochs=epochs, **arguments)
 
 
 def with_rate(name, settings):
@@ -59,8 +68,7 @@ def first_rate(name):
 def candidate(name, task, adamw_settings, period):
     """How to make the optimizer from a model and a number of steps, and its rate in words."""
     if is_recipe(name):
-        further = {} if period is None else {"period": period}
-        return functools.partial(tfa.recipe, pretrained=task.is_pretrained, **further), "its own"
+        return functools.partial(recipe_for, name, task, period), "its own"
     start = first_rate(name)
     if start is None:
         return lambda model, steps: tfa.create_optimizer(name), "none"

@@ -67,8 +67,12 @@ def nest_of(library: ModuleType) -> ModuleType:
     return library.tree if hosts.is_keras3(library) else importlib.import_module("tensorflow").nest
 
 
-def batch_size_of(data: Any) -> int | None:
+def batch_size_of(library: ModuleType, data: Any) -> int | None:
     """That of a data set which makes its own batches, where it shows without reading one."""
+    specs = nest_of(library).flatten(getattr(data, "element_spec", ()))
+    shape = getattr(specs[0], "shape", None) if specs else None
+    if shape is not None and shape.rank and shape[0]:
+        return int(shape[0])
     while data is not None:
         size = getattr(data, "batch_size", getattr(data, "_batch_size", None))
         if hasattr(data, "element_spec") and hasattr(size, "numpy"):  # tf.data keeps a tensor.

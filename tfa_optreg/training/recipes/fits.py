@@ -40,7 +40,8 @@ class FitReader:
         if not self._planners:
             return
         is_arrays = _rows_of(self._model, self._data) is not None
-        batch_size = hooks.batch_size_of(self._data) or self._batch_size
+        library = hosts.of_model(self._model).library
+        batch_size = hooks.batch_size_of(library, self._data) or self._batch_size
         batch_size = batch_size or (_KERAS_BATCH_SIZE if is_arrays else None)
         outlook = self._outlook(epoch=0, epoch_batches=params.get("steps"))
         for planner in self._planners.values():

@@ -188,8 +188,10 @@ class Planner:
         """Lets the rate fall to the end of this `fit`, unless that resumes the present course."""
         count, present = self.count(), self._course()
         epoch_steps = (outlook.epoch_batches or 0) / self._batches_in_a_step or present.epoch_steps
-        given_end = self._rule.steps or round((self._rule.epochs or 0) * epoch_steps)
         end = count + round(outlook.epochs * epoch_steps)
+        if self._rule.steps and self._rule.epochs:  # Keras's epoch may be any number of batches.
+            epoch_steps = self._rule.steps / self._rule.epochs
+        given_end = self._rule.steps or round((self._rule.epochs or 0) * epoch_steps)
         if outlook.may_stop:
             course = Course(epoch_steps=epoch_steps)
         elif outlook.is_steered or self._stepper.settings.has_schedule():

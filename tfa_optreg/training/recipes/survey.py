@@ -1,4 +1,4 @@
-"""What a recipe may know of a model: no names, and of its values only what is trained, and how large."""
+"""What a recipe may know of a model: no names, and of its values only what is trained."""
 
 import dataclasses
 import math

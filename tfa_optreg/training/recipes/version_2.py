@@ -141,10 +141,10 @@ def _median(values: Sequence[float], otherwise: float) -> float:
 
 # What Muon costs, in multiplications
 
-_OVERHEAD_OF_A_STEP = 20e6  # What Keras itself spends, as if it were arithmetic.
-_OVERHEAD_OF_A_TURN = 1e6
+_OVERHEAD_OF_A_STEP = 15e6  # What Keras itself spends, as if it were arithmetic.
+_OVERHEAD_OF_A_TURN = 1.5e6
 _COST_OF_ADAM = 100  # For each weight. It waits for memory.
-_AFFORDABLE_SHARE = 0.2  # Of a step with Adam.
+_AFFORDABLE_SHARE = 0.16  # Of a step with Adam.
 _LONGEST_PERIOD = 32
 _FEWEST_TURNS = 25
 

@@ -260,6 +260,6 @@ def _noise_of_data(weights_per_target: Array, course: State, step: Array) -> Arr
     """
     known = course["epoch_steps"]
     epoch_steps = ops.where(known > 0, known, _STEPS_OF_AN_UNKNOWN_EPOCH)
-    epochs = (step - 1) / epoch_steps
+    repeats = ops.maximum(step / epoch_steps - 1, 0.0)
     crowding = ops.minimum(weights_per_target / epoch_steps, 10.0)
-    return 0.27 * crowding / ops.sqrt(epoch_steps) * epochs / (epochs + 2)
+    return 0.27 * crowding / ops.sqrt(epoch_steps) * repeats / (repeats + 0.6)

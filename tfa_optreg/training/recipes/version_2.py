@@ -55,9 +55,8 @@ def choose(parts: Sequence[Part], run: Run, given: Auto) -> Plan:
         rate, rates = _fine_tuning_rates(parts, steps)
     else:
         rate = DEFAULT_RATE
-        rates = {
-            part: _MUONS_RATE if part in matrices else _adams_rate(part, kind) for part in parts
-        }
+        rates = {part: _adams_rate(part, kind) for part in parts}
+        rates |= {part: _muons_rate(part, batch_size) for part in matrices}
 
     may_grow = not is_fine_tuning or has_new_head(parts)
     crowding = _weights_per_target(parts, batch_size)
@@ -105,6 +104,13 @@ def _weights_per_target(parts: Sequence[Part], batch_size: int) -> float:
 _MUONS_RATE = 0.045
 _ASSUMED_MATRICES = 20  # Where only tables are pretrained.
 _SHARE_AT_THE_STEM = 0.6
+
+
+def _muons_rate(part: Part, batch_size: int) -> float:
+    """A gradient from many examples, tokens or pixels bears a longer step."""
+    rows = min(max(batch_size * part.positions, 256), 2048)
+    boldness: float = (rows / 256) ** 0.25
+    return _MUONS_RATE * boldness
 
 
 def _adams_rate(part: Part, kind: version_1.Kind) -> float:

@@ -275,6 +275,16 @@ def test_a_case_of_format_3_resumes_with_the_meaning_that_it_had(host, case, rou
         assert not model.optimizer.stochastic_rounding
 
 
+@pytest.mark.parametrize("host", support.NEW_HOSTS)
+@pytest.mark.slow
+def test_a_recipe_without_a_version_resumes_the_run_that_version_1_began(host, folder):
+    model = record_format_3_cases.compiled("recipe", host, support.library(host))
+    model.load_weights(str(folder / f"3/{host}-recipe.keras"))
+    models.fit(model)
+    expected = np.load(folder / "3/expected.npz")[f"{host}-recipe"]
+    assert_close([record_format_3_cases.flat(model)], [expected], 1e-4)
+
+
 @pytest.mark.parametrize("name", support.RULES)
 def test_every_rule_has_a_record_of_its_format_and_keeps_to_it(name):
     recorded, present = (

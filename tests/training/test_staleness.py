@@ -1,10 +1,10 @@
-"""A recipe follows what happens to its model between `tfa.recipe` and the first step."""
+"""Version 1 follows what happens to its model between `tfa.recipe` and the first step."""
 
 import pytest
 
 import tfa_optreg as tfa
 from tests import support
-from tests.fixtures.record_recipe import choices
+from tests.fixtures.record_recipe import choices, version_1
 from tests.support import HOSTS, NEW_HOSTS, assert_same, library
 from tests.training.test_trained import X, Y, low_rank, net, nudge, with_table
 
@@ -13,7 +13,7 @@ STEPS = 8
 
 
 def compiled(model, steps=STEPS, **arguments):
-    model.compile(tfa.recipe(model, steps, **arguments), "mse")
+    model.compile(version_1(model, steps, **arguments), "mse")
     return model
 
 
@@ -30,7 +30,7 @@ def trained(keras=keras):
 
 
 def fine_tuning(model, steps=STEPS):
-    return choices(tfa.recipe(model, steps, pretrained=model))
+    return choices(version_1(model, steps, pretrained=model))
 
 
 def step(optimizer, model):
@@ -53,7 +53,7 @@ def test_weights_that_are_loaded_after_compile_train_as_if_loaded_before(host, t
 @pytest.mark.slow
 def test_it_chooses_again_inside_a_loss_scale():
     model = net()
-    optimizer = tfa.recipe(model, STEPS)
+    optimizer = version_1(model, STEPS)
     model.compile(keras.mixed_precision.LossScaleOptimizer(optimizer), "mse")
     model.optimizer.build(model.trainable_variables)
     model.set_weights(trained().get_weights())
@@ -65,7 +65,7 @@ def test_it_chooses_again_inside_a_loss_scale():
 @support.slow_after_the_first(NEW_HOSTS)
 def test_a_loop_of_ones_own_gets_the_rates_for_what_was_loaded(host):
     model = net(library(host))
-    optimizer = tfa.recipe(model, STEPS)
+    optimizer = version_1(model, STEPS)
     model.set_weights(trained(library(host)).get_weights())
     if keras.backend.backend() == "jax":
         optimizer.build(model.trainable_variables)
@@ -78,10 +78,10 @@ def test_a_loop_of_ones_own_gets_the_rates_for_what_was_loaded(host):
 
 def test_a_step_of_another_recipe_is_not_taken_for_a_load():
     model = keras.Sequential([keras.Input((16,)), keras.layers.Dense(8)])
-    first, second = tfa.recipe(model, STEPS), tfa.recipe(model, STEPS)
+    first, second = version_1(model, STEPS), version_1(model, STEPS)
     for optimizer in (first, second):
         step(optimizer, model)
-    assert choices(second) == choices(tfa.recipe(model, STEPS, pretrained=False))
+    assert choices(second) == choices(version_1(model, STEPS, pretrained=False))
 
 
 @support.slow_after_the_first(NEW_HOSTS)
@@ -148,12 +148,12 @@ def test_a_frozen_backbone_may_be_loaded_after_compile():
     for layer, source in zip(backbone, trained().layers, strict=False):
         layer.set_weights(source.get_weights())
     fit(model)
-    assert choices(model.optimizer) == choices(tfa.recipe(model, STEPS, pretrained=backbone))
+    assert choices(model.optimizer) == choices(version_1(model, STEPS, pretrained=backbone))
 
 
 def test_an_explicit_pretrained_holds_through_a_load():
     model = net()
-    optimizer = tfa.recipe(model, STEPS, pretrained=model.layers[0])
+    optimizer = version_1(model, STEPS, pretrained=model.layers[0])
     before = choices(optimizer)
     model.set_weights(trained().get_weights())
     step(optimizer, model)
@@ -163,7 +163,7 @@ def test_an_explicit_pretrained_holds_through_a_load():
 @pytest.mark.parametrize("obstacle", ["inside another", "have been set"])
 def test_where_it_cannot_choose_again_it_raises_before_a_step(obstacle):
     model = net()
-    optimizer = tfa.recipe(model, STEPS)
+    optimizer = version_1(model, STEPS)
     if obstacle == "inside another":
         optimizer = tfa.optimizers.Lookahead(optimizer)
     else:
@@ -179,7 +179,7 @@ def test_where_it_cannot_choose_again_it_raises_before_a_step(obstacle):
 @pytest.mark.slow
 def test_lora_after_the_recipe_gets_its_rates_or_raises_once_the_run_has_begun():
     model = trained()
-    optimizer = tfa.recipe(model, STEPS)
+    optimizer = version_1(model, STEPS)
     model.layers[0].enable_lora(2)
     model.compile(optimizer, "mse")
     fit(model)
@@ -213,11 +213,11 @@ def test_a_compiled_loop_on_jax_steps_unless_weights_were_loaded_late():
         return jax.jit(optimizer.stateless_apply)(state, weights, weights)
 
     model = net()
-    optimizer = tfa.recipe(model, STEPS)
+    optimizer = version_1(model, STEPS)
     model.set_weights(trained().get_weights())
     with pytest.raises(ValueError, match="Call tfa"):
         stateless_step(optimizer, model)
-    [kernel, *_], _ = stateless_step(tfa.recipe(model, STEPS), model)
+    [kernel, *_], _ = stateless_step(version_1(model, STEPS), model)
     assert (kernel != model.get_weights()[0]).any()
 
 

@@ -6,9 +6,8 @@ import random
 import numpy as np
 import pytest
 
-import tfa_optreg as tfa
 from tests import support
-from tests.fixtures.record_recipe import choices
+from tests.fixtures.record_recipe import choices, version_1
 from tests.support import HOSTS, NEW_HOSTS, assert_same, library
 from tfa_optreg.training.recipes import trained as evidence
 from tfa_optreg.training.recipes.trained import Sign
@@ -38,7 +37,7 @@ def reloaded_as(twin, model):
 
 
 def assert_told(model, pretrained):
-    assert choices(tfa.recipe(model, 100)) == choices(tfa.recipe(model, 100, pretrained=pretrained))
+    assert choices(version_1(model, 100)) == choices(version_1(model, 100, pretrained=pretrained))
 
 
 def low_rank(rows, columns):
@@ -143,8 +142,8 @@ def test_weights_that_show_nothing_raise():
     build = functools.partial(net, use_bias=False, kernel_initializer="random_normal")
     for model in (reloaded_as(build(seed=1), build()), own_net("random_normal", has_bias=False)):
         with pytest.raises(ValueError, match=r"do not show.*pretrained=False"):
-            tfa.recipe(model, 100)
-        assert type(tfa.recipe(model, 100, pretrained=False)).__name__ == "Muon"
+            version_1(model, 100)
+        assert type(version_1(model, 100, pretrained=False)).__name__ == "Muon"
 
 
 @pytest.mark.parametrize("host", NEW_HOSTS)

@@ -126,16 +126,16 @@ class NewStyleFacade(Facade):
         Args:
             store: The optimizer's part of a `.keras` or `.weights.h5` file.
         """
+        keys = set(store.keys())
+        arrays = _arrays_in(store, keys)
         recipe = recipe_of(self)
         if recipe is not None:
-            recipe.before_load(store)  # It may give this optimizer another stepper and loader.
-        keys = set(store.keys())
+            recipe.before_load(store, arrays)  # It may give us another stepper and loader.
         if not keys:  # The model was never compiled.
             return
         # This raises if Keras's loader could not be patched. Our state would precede its weights.
         private.find(self._host.library, private.LOAD_STATE)
         stepper, loader = stepper_of(self), loader_of(self)
-        arrays = _arrays_in(store, keys)
         saved_name = self._host.saved_name(store)
         if _LENGTH not in keys and _is_of_stock_optimizer(self._host, saved_name, stepper.name):
             arrays = positional_lists.as_ours(str(saved_name), stepper, arrays)

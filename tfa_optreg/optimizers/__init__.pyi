@@ -27,6 +27,7 @@ from tfa_optreg.optimizers.keras3 import Adamax as Adamax
 from tfa_optreg.optimizers.keras3 import AdamW as AdamW
 from tfa_optreg.optimizers.keras3 import Adan as Adan
 from tfa_optreg.optimizers.keras3 import AdEMAMix as AdEMAMix
+from tfa_optreg.optimizers.keras3 import Auto as Auto
 from tfa_optreg.optimizers.keras3 import AveragedOptimizerWrapper as AveragedOptimizerWrapper
 from tfa_optreg.optimizers.keras3 import ConditionalGradient as ConditionalGradient
 from tfa_optreg.optimizers.keras3 import CyclicalLearningRate as CyclicalLearningRate

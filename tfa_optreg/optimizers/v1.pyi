@@ -252,6 +252,31 @@ class Adan(_Base):
         **options: Unpack[_Options],
     ) -> None: ...
 
+class Auto(_Base):
+    def __init__(
+        self,
+        learning_rate: _Varying = 0.003,
+        name: str = "Auto",
+        *,
+        input_axes: Mapping[Any, Any] | Sequence[Any] | None = None,
+        output_splits: Mapping[Any, Any] | Sequence[Any] | None = None,
+        steps: int | None = None,
+        epochs: int | None = None,
+        pretrained: float | None = None,
+        adversarial: float | None = None,
+        rate_factor: float = 1.0,
+        weight_decay: _Varying = 0.04,
+        period: int | None = None,
+        exclude_layers: Any = None,
+        beta_1: _Varying = 0.92,
+        beta_2: _Varying = 0.99,
+        epsilon: float = 1e-08,
+        weights_per_target: float = 0.0,
+        is_head: bool = False,
+        exclude_from_weight_decay: Any = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
 class COCOB(_Base):
     def __init__(
         self,

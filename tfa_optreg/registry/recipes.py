@@ -26,7 +26,7 @@ from tfa_optreg.training.parts import anatomy_of
 from tfa_optreg.training.recipes import version_1
 from tfa_optreg.training.recipes.choices import Part
 from tfa_optreg.training.recipes.planner import Planner
-from tfa_optreg.training.recipes.staleness import Order, Review, Run
+from tfa_optreg.training.recipes.staleness import Migration, Order, Review, Run
 
 _EXCLUDED = "exclude_layers"
 _FEWEST_PERIODS = 20
@@ -69,17 +69,21 @@ def recipe(
     given = _clean_arguments(arguments)
     if RATE in given and rate_factor != 1:
         raise TypeError("learning_rate replaces the rate that rate_factor scales. Give only one.")
+    steps = steps if steps is None else clean("steps", steps, Period)
+    run = Run(steps or 0, 1, rate_factor)
+    order = Order(run, pretrained, given.get(_EXCLUDED, ()), functools.partial(_make, given, api))
     if _clean_version(version, given) == 2:
         run_arguments = {"steps": steps, "epochs": epochs, "pretrained": pretrained}
-        return _auto(model, api, given | run_arguments | {"rate_factor": rate_factor})
+        auto = _auto(model, api, given | run_arguments | {"rate_factor": rate_factor})
+        if version is None:
+            stepper_of(auto).recipe = Migration(auto, order, model)
+        return auto
     if steps is None or epochs is not None:
         raise TypeError(
             "Version 1 of the recipe, which a learning_rate or an argument of Muon or Adam asks "
             f"for, needs steps and takes no epochs. Received: steps={steps!r}, epochs={epochs!r}"
         )
 
-    run = Run(clean("steps", steps, Period), 1, rate_factor)
-    order = Order(run, pretrained, given.get(_EXCLUDED, ()), functools.partial(_make, given, api))
     parts = order.survey(model)
     optimizer = order.make(run, model, parts)
     Review.attach(optimizer, order, model, parts)

@@ -99,7 +99,8 @@ class Recipe(Protocol):
     def save(self, section: Any) -> None:
         """Adds to the optimizer's part of a `.keras` or `.weights.h5` file."""
 
-    def before_load(self, section: Any) -> None: ...
+    def before_load(self, section: Any, arrays: Sequence[Any]) -> None:
+        """`arrays` are the state that the section holds."""
 
 
 class Planner(Protocol):

@@ -97,7 +97,9 @@ class Planner:
         with self._outside_step():
             if self._waiting_record is not None:
                 self._resume(self._waiting_record, variables)
-            if not (self._has_loaded_plan and self.count()):
+            # A load brings its count only after the state has been made.
+            is_resumed = self._has_loaded_plan and (self._stepper.state.is_empty() or self.count())
+            if not is_resumed:
                 self._choose(variables)
 
     def before_first_step(self, variables: Sequence[Variable]) -> None:

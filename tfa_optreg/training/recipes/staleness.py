@@ -1,4 +1,4 @@
-"""Keeps a recipe's choices true to a model that changes after they were made.
+"""Keeps version 1's choices true to a model that changes after they were made.
 
 Weights may be loaded later, or LoRA enabled. Until its first step, the optimizer then becomes the
 one that the recipe would choose now. A load of this very run's state is a resume, and gets the
@@ -21,6 +21,8 @@ from tfa_optreg.hosts.facade import loader_of, recipe_of, stepper_of
 from tfa_optreg.parts.paths import path_of
 from tfa_optreg.parts.selectors import Selector
 from tfa_optreg.protocols import Config, Model, Value, Variable
+from tfa_optreg.saving import manifest
+from tfa_optreg.saving.manifest import SavedArray
 from tfa_optreg.step import measuring, schedules, surroundings
 from tfa_optreg.step.state import fingerprint
 from tfa_optreg.step.stepper import Stepper
@@ -267,7 +269,7 @@ class Review:
             record["pretrained"] = [part.is_pretrained for part in self._parts.values()]
         section[_KEY_IN_FILES] = np.frombuffer(json.dumps(record).encode(), "uint8")
 
-    def before_load(self, section: FileSection) -> None:
+    def before_load(self, section: FileSection, arrays: Sequence[SavedArray]) -> None:
         """Takes up the choices of the file's run, if that is this one and is not over."""
         model = self._model()
         if model is None or not self._goes_by_values or self._stepper.has_stepped:
@@ -280,6 +282,55 @@ class Review:
         if self._is_of_unfinished_run(record) and len(flags) == len(self._parts):
             pairs = zip(self._parts.values(), flags, strict=True)
             self._choose(model, [dataclasses.replace(part, is_pretrained=f) for part, f in pairs])
+
+
+class Migration:
+    """Lets `tfa.recipe` without a version resume a run that it began as version 1, in format 3.
+
+    At such a load its Auto becomes the optimizer that the same call gave then.
+    """
+
+    def __init__(self, optimizer: ApiOptimizer, order: Order, model: Model) -> None:
+        self._optimizer = weakref.ref(optimizer)  # Weak, because it holds us.
+        self._model = weakref.ref(model)
+        self._order = order
+
+    def before_first_step(self, variables: Sequence[Variable]) -> Stepper:
+        optimizer: ApiOptimizer = self._optimizer()
+        return stepper_of(optimizer)
+
+    def save(self, section: FileSection) -> None:
+        """An Auto's choices are in its manifest."""
+
+    def before_load(self, section: FileSection, arrays: Sequence[SavedArray]) -> None:
+        optimizer: ApiOptimizer = self._optimizer()
+        model, order = self._model(), self._order
+        if model is None or not manifest.ends_list(arrays):
+            return
+        saved = manifest.read(arrays)
+        counts = [array for key, array in saved.arrays_of(None).items() if key.family == "count"]
+        is_unfinished = any(0 < count.read() < order.run.steps for count in counts)
+        if saved.signatures is not None or not is_unfinished:  # Format 4 brought the signatures.
+            return
+        with holders.strategy_scope(model):
+            former = order.make(order.run, model, self._former_parts(model))
+            if not saved.is_foreign_to(stepper_of(former).kinds()):
+                _set_up_like(former, optimizer, model)
+                facade.become(optimizer, former)
+
+    def _former_parts(self, model: Model) -> list[Part]:
+        """Then only LoRA and frozen layers told that a model is pretrained."""
+        order = self._order
+        if order.pretrained is not None:
+            return order.survey(model)
+        parts = survey(model, False, order.excluded_by)
+        has_lora = any(part.role == "adapter" for part in parts)
+        frozen = [part for part in parts if not part.is_trainable]
+        has_frozen_layers = any(
+            part.is_hidden_matrix or (part.role == "norm" and part.is_in_batch_norm)
+            for part in frozen
+        )
+        return survey(model, has_lora or has_frozen_layers, order.excluded_by)
 
 
 def _too_late(reason: str) -> ValueError:

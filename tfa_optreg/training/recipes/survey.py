@@ -109,8 +109,8 @@ def _pretrained_flags(model: Model, parts: Sequence[Part], given: Value) -> list
     if not is_flag:
         return _chosen_as_pretrained(model, clean("pretrained", given, Selectors))
     is_pretrained = clean("pretrained", given, bool)
-    is_head_new = has_new_head(parts)
-    return [is_pretrained and not (part.is_in_head and is_head_new) for part in parts]
+    has_new_head = _has_new_head(parts)
+    return [is_pretrained and not (part.is_in_head and has_new_head) for part in parts]
 
 
 def _chosen_as_pretrained(model: Model, selectors: Sequence[Selector]) -> list[bool]:
@@ -143,7 +143,7 @@ def _is_fine_tuning(parts: Sequence[Part], trained: set[Part]) -> bool:
     return trained_size > _SHARE_OF_A_BACKBONE * sum(part.size for part in matrices)
 
 
-def has_new_head(parts: Sequence[Part]) -> bool:
+def _has_new_head(parts: Sequence[Part]) -> bool:
     """A backbone without a head ends inside its last block, and a language model keeps its own."""
     head = [part for part in parts if part.is_in_head and part.role == "matrix"]
     hidden_depths = {part.depth for part in parts if part.is_hidden_matrix}

@@ -9,7 +9,6 @@ from tfa_optreg.protocols import Config
 from tfa_optreg.rules.auto import DEFAULT_RATE, Auto
 from tfa_optreg.training.recipes import version_1
 from tfa_optreg.training.recipes.choices import Part, rounded
-from tfa_optreg.training.recipes.survey import has_new_head
 
 _ASSUMED_BATCH_SIZE = 32
 _ASSUMED_STEPS = 1000
@@ -58,7 +57,7 @@ def choose(parts: Sequence[Part], run: Run, given: Auto) -> Plan:
         rates = {part: _adams_rate(part, kind) for part in parts}
         rates |= {part: _muons_rate(part, batch_size) for part in matrices}
 
-    may_grow = not is_fine_tuning or has_new_head(parts)
+    may_grow = not is_fine_tuning or _has_new_task(parts)
     crowding = _weights_per_target(parts, batch_size)
     momentum = rounded(min(version_1.momentum(max(steps, 50) / 250), Auto.beta_1))
     arguments = {}
@@ -126,7 +125,8 @@ def _fine_tuning_rates(parts: Sequence[Part], steps: int) -> tuple[float, dict[P
     spread = _median([part.spread for part in matrices], otherwise=width**-0.5)
     count = len(matrices) or _ASSUMED_MATRICES
     # A step should change the output little. Its parts add up within a matrix, and over them all.
-    peak = min(8.5 * spread / (width * math.sqrt(count)), 0.04 / count, DEFAULT_RATE)
+    highest = 0.008 if _has_new_task(parts) else 0.002
+    peak = min(8.5 * spread / (width * math.sqrt(count)), 0.04 / count, highest)
     shrinking = (max(steps, 50) / 250) ** -0.25
     last_depth = max(part.depth or 0 for part in pretrained)
 
@@ -139,6 +139,10 @@ def _fine_tuning_rates(parts: Sequence[Part], steps: int) -> tuple[float, dict[P
         return peak * _SHARE_AT_THE_STEM ** (levels_below_last / max(last_depth, 1))
 
     return shrinking * peak, {part: shrinking * rate_of(part) for part in parts}
+
+
+def _has_new_task(parts: Sequence[Part]) -> bool:
+    return any(part.is_in_head and not part.is_pretrained for part in parts)
 
 
 def _median(values: Sequence[float], otherwise: float) -> float:

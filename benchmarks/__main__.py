@@ -15,12 +15,13 @@ SECTIONS_IN = {
     "epochs": ["fit", "metrics", "period"],
     "peaks": ["memory"],
     "auto_steps": ["auto_step"],
+    "auto_parts": ["auto_parts"],
     "floors": ["floors"],
     "on_jax": ["optax_adam"],
     "on_torch": ["pytorch"],
 }
 MODULES = {section: module for module, sections in SECTIONS_IN.items() for section in sections}
-NEEDING_OTHER_PACKAGES = ("addons", "optax_adam", "pytorch", "auto_step")
+NEEDING_OTHER_PACKAGES = ("addons", "optax_adam", "pytorch", "auto_step", "auto_parts")
 DEFAULT = [section for section in MODULES if section not in NEEDING_OTHER_PACKAGES]
 
 if unknown := set(sys.argv[1:]) - set(MODULES):

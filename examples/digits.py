@@ -1,6 +1,6 @@
-"""Trains on scikit-learn's digits with an optimizer chosen by name, saves, loads and resumes.
+"""Trains on scikit-learn's digits with "auto" and with "Novograd", saves, loads and resumes.
 
-python examples/digits.py [--optimizer Novograd] [--usr_dir examples/my_optimizers]
+python examples/digits.py [--optimizer NAME ...] [--usr_dir examples/my_optimizers]
 """
 
 import argparse
@@ -36,26 +36,34 @@ def build_model(optimizer):
     return model
 
 
+def accuracy_with(optimizer):
+    keras.utils.set_random_seed(0)
+    train, test = data()
+    model = build_model(optimizer)
+    model.fit(*train, epochs=10, verbose=0)
+    if hasattr(model.optimizer, "summary"):  # Keras's own optimizers have none.
+        model.optimizer.summary()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/digits.keras")
+        model = keras.models.load_model(f"{folder}/digits.keras")
+    step = int(model.optimizer.iterations.numpy())
+    print(f"Loaded {type(model.optimizer).__name__} at step {step}. Resuming.\n")
+    model.fit(*train, initial_epoch=10, epochs=20, verbose=0)
+    _, accuracy = model.evaluate(*test, verbose=0)
+    return accuracy
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--optimizer", default="Novograd")
+    parser.add_argument("--optimizer", nargs="+", default=["auto", "Novograd"])
     parser.add_argument("--usr_dir", help="a package folder that registers optimizers of your own")
     arguments = parser.parse_args()
     if arguments.usr_dir:
         tfa_optreg.import_usr_dir(arguments.usr_dir)
 
-    keras.utils.set_random_seed(0)
-    train, test = data()
-    model = build_model(arguments.optimizer)
-    model.fit(*train, epochs=10, verbose=2)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(f"{folder}/digits.keras")
-        model = keras.models.load_model(f"{folder}/digits.keras")
-    step = int(model.optimizer.iterations.numpy())
-    print(f"Loaded {type(model.optimizer).__name__} at step {step}. Resuming.")
-    model.fit(*train, initial_epoch=10, epochs=20, verbose=2)
-    _, accuracy = model.evaluate(*test, verbose=0)
-    print(f"Held-out accuracy: {accuracy:.3f}")
+    accuracies = {name: accuracy_with(name) for name in arguments.optimizer}
+    for name, accuracy in accuracies.items():
+        print(f"Held-out accuracy with {name}: {accuracy:.3f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a longer period of Muon's, or a shorter iteration, costs in loss under tfa.recipe.
+"""What a longer period of Muon's, or a shorter iteration, costs in loss under recipe version 1.
 
 python examples/periods.py [--tasks TASK ...] [--periods 1 4 16] [--iterations NAME ...]
 """
@@ -39,7 +39,7 @@ ITERATIONS = {
 
 
 def measure(task, seeds, **arguments):
-    make_optimizer = functools.partial(tfa.recipe, **arguments)
+    make_optimizer = functools.partial(tfa.recipe, version=1, **arguments)
     results = [runs.run(task, make_optimizer, task.steps, seed) for seed in seeds]
     losses = [result.loss for result in results]
     seconds = np.median([result.seconds for result in results])

@@ -8,6 +8,7 @@ import pytest
 
 import tfa_optreg as tfa
 from tests import support
+from tests.fixtures.models import flat
 from tests.fixtures.record_recipe import choices, recommender
 from tests.hosts import test_saving
 from tests.support import HOSTS, NEW_HOSTS, assert_same, library
@@ -117,11 +118,7 @@ def test_a_callback_that_lowers_the_rate_lowers_every_step(host):
     stilling = {"monitor": "loss", "factor": 1e-6, "patience": 0, "min_delta": 1e9}
     plateau = library(host).callbacks.ReduceLROnPlateau(**stilling)
     seen = []
-    watch = library(host).callbacks.LambdaCallback(
-        on_epoch_end=lambda *_: seen.append(
-            np.concatenate([w.ravel() for w in model.get_weights()])
-        )
-    )
+    watch = library(host).callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(flat(model)))
     fit(model, 4, callbacks=[plateau, watch])
     second, third, _ = np.abs(np.diff(seen, axis=0)).max(1)
     assert second > 1e-3 and third < 1e-6
@@ -151,9 +148,7 @@ def test_a_discriminator_and_the_model_around_it_are_a_gan(told):
 @pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.parametrize("host", NEW_HOSTS)
-@pytest.mark.filterwarnings(
-    "ignore:The call of 'gan"
-)  # A summary looks for the whole model's head.
+@pytest.mark.filterwarnings("ignore:The call of 'gan")  # A summary looks for its head.
 def test_a_model_with_two_optimizers_of_its_own_is_a_gan(host, told):
     keras, tf = library(host), support.tf
 

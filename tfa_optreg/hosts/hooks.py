@@ -74,7 +74,7 @@ def batch_size_of(library: ModuleType, data: Any) -> int | None:
     if shape is not None and shape.rank and shape[0]:
         return int(shape[0])
     while data is not None:
-        size = getattr(data, "batch_size", getattr(data, "_batch_size", None))
+        size: Any = getattr(data, "batch_size", getattr(data, "_batch_size", None))
         if hasattr(data, "element_spec") and hasattr(size, "numpy"):  # tf.data keeps a tensor.
             size = size.numpy()
         if isinstance(size, numbers.Integral):

@@ -147,9 +147,13 @@ class Auto(OnMatrices):
             Slot(name, ()) for name in scalars
         ]
 
-    def shared_slots(self) -> list[Slot]:
+    def first_course(self) -> Course:
+        """As far as the arguments tell it."""
         steps = self.steps or 0
-        course = Course.between(0, steps, steps / self.epochs if self.epochs else 0)
+        return Course.between(0, steps, steps / self.epochs if self.epochs else 0)
+
+    def shared_slots(self) -> list[Slot]:
+        course = self.first_course()
         return [Slot(name, (), float(value)) for name, value in course._asdict().items()]
 
     def effective_rate(self, shared: State, step: Array) -> Array:
@@ -185,16 +189,15 @@ class Auto(OnMatrices):
     def _muon(
         self, weight: Array, gradient: Array, fade: Array, state: State, step: Array
     ) -> tuple[Array, State]:
-        momentum = ops.maximum(self.beta_1, 1 - 1 / self.period)
+        period: Array = self.period
+        momentum = ops.maximum(self.beta_1, 1 - 1 / period)
         m = running_mean(state["m"], gradient, momentum)
 
         def at_turn() -> tuple[Array, Array]:
             u = self.on_each_matrix(_orthogonal, running_mean(m, gradient, momentum))
             d = fade * u + self._decay(weight, state, step) * weight
-            # The mean over the last third of the run takes over. It calms the weights as averaging
-            # them would, and leaves only one set of them for validation and batch norm.
-            trend = running_mean(state["trend"], d, ops.maximum(1 - 3 * self.period / step, 0.0))
-            blend = running_mean(trend, d, 0.9 * step / (step + 300))
+            trend = running_mean(state["trend"], d, ops.maximum(1 - 3 * period / step, 0.0))
+            blend = running_mean(trend, d, _share_of_trend(step))
             rate = self.effective_rate(state, step) * self._batches**BATCHES_POWER
             return weight - rate * blend, trend
 
@@ -235,6 +238,15 @@ def _orthogonal(matrix: Array) -> Array:
     inputs, outputs = ops.shape(matrix)[-2:]
     x = divide_or_zero(matrix, ops.norm(matrix, (-2, -1), keepdims=True))
     return max(1, outputs / inputs) ** 0.5 * newton_schulz.iterated(x, [COEFFICIENTS] * 5)
+
+
+def _share_of_trend(step: Array) -> Array:
+    """The mean move over the last third of the run takes over from the latest move.
+
+    That calms the weights as averaging them would, and leaves one set of them for validation,
+    checkpoints and batch norm.
+    """
+    return 0.9 * step / (step + 300)
 
 
 def _fading(state: State, square: Array, step: Array) -> tuple[Array, State]:

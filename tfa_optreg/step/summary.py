@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
@@ -239,7 +239,7 @@ def _overrides(stepper: Stepper, variable: Variable) -> str:
     param = stepper.state.param_of(variable)
     shown = {name: value for name, value in param.overridden.items() if name != "weight_decay"}
     if stepper.planner is not None:  # Its own choices are in the other columns.
-        users = overridden_at(param.path, stepper.settings.options.overrides)
+        users = overridden_at(cast(VariablePath, param.path), stepper.settings.options.overrides)
         shown = {name: value for name, value in shown.items() if name in users}
     reference = stepper.settings.reference_rate
     if reference and isinstance(shown.get(RATE), float):

@@ -226,7 +226,7 @@ class Planner:
     def _course(self) -> Course:
         shared = self._stepper.state.shared()
         if not shared:
-            return self._waiting_course or Course(*(s.initial for s in self._rule.shared_slots()))
+            return self._waiting_course or self._rule.first_course()
         with self._backend.creating():
             return Course(*(float(self._backend.numpy(shared[name])) for name in Course._fields))
 

@@ -123,8 +123,9 @@ def train(optimizer, weights, steps, source=gradients):
 
 @grid([MAIN])
 def test_converges(name, host):
-    more = {"ConditionalGradient": {"lambda_": 5.0}, "Prodigy": {"d0": 1e-3}}.get(name, {})
-    optimizer, weights, targets = make(name, MAIN, **more), start(MAIN), gradients(0)
+    more = {"ConditionalGradient": {"lambda_": 5.0}, "Prodigy": {"d0": 1e-3}}
+    more["Auto"] = {"learning_rate": 0.1, "steps": 150}  # Without a model, it chooses no rates.
+    optimizer, weights, targets = make(name, MAIN, **more.get(name, {})), start(MAIN), gradients(0)
 
     def errors(_=None):
         return [weight - target for weight, target in zip(values(weights), targets, strict=True)]

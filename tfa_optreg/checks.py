@@ -40,7 +40,8 @@ class InRange(Check):
 
     def clean(self, name: str, value: Value) -> Value:
         value = _as_python_number(value)
-        if self.varies and _can_vary(value):
+        is_layer = hasattr(value, "trainable_weights")  # It is callable, but no schedule.
+        if self.varies and _can_vary(value) and not is_layer:
             return value
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be {self}. Received: {name}={value!r}")

@@ -6,6 +6,7 @@ from benchmarks.programs import generative, images, pretrained, sequences, table
 DEVELOPMENT = [
     tables.cancer,
     tables.diabetes,
+    tables.small_inputs,
     tables.concrete,
     tables.house_prices,
     tables.churn,

@@ -29,6 +29,12 @@ def diabetes(seed):
     return Program(_dense_net(x, [64, 64], 1), "mse", *split(standardized(x), y, seed), 32, 200)
 
 
+def small_inputs(seed):
+    """The same data as scikit-learn gives it, with inputs near 0.05."""
+    x, y = datasets.load_diabetes(return_X_y=True)
+    return Program(_dense_net(x, [64, 64], 1), "mse", *split(x, y, seed), 32, 100)
+
+
 def concrete(seed):
     """Raw inputs and targets, with EarlyStopping."""
     x, y = data.table("modeldata", "concrete", "compressive_strength")

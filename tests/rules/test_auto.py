@@ -1,4 +1,6 @@
-"""Auto's step, against the manual's formulas in NumPy."""
+"""Auto's step, against the same maths in NumPy. Saved runs depend on each of its numbers."""
+
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -9,94 +11,109 @@ from tests.support import HOSTS, make, values
 from tests.zoo import ways
 
 SHAPES = {"a/kernel": (6, 4), "b/kernel": (3, 8), "head/kernel": (9, 2), "head/bias": (2,)}
+SHAPES["embedding/embeddings"] = (5, 3)
 _random = np.random.default_rng(0)
 START = [_random.normal(size=shape).astype("float32") for shape in SHAPES.values()]
+START[4] *= 0.04
 START[2] *= 2  # So large that the head's steps are in proportion to it.
 DIRECTIONS = [_random.normal(size=shape) for shape in SHAPES.values()]
 # Clipped at first, and then so small that the steps fade. The head grows all along.
-SIZES = [3, 0.5, 1, *[0.002] * 97]
+SIZES = [3, 0.5, 1, *[0.002] * 317]
 GRADIENTS = [
     [(size * (d + 0.6 * _random.normal(size=d.shape))).astype("float32") for d in DIRECTIONS]
     for size in SIZES
 ]
-END, EPOCH, PERIOD, BETA_1, BETA_2, DECAY, CROWDING = 90, 30, 3, 0.6, 0.9, 0.1, 20
+PERIOD, BETA_1, BETA_2, DECAY, INPUT_SIZE = 3, 0.6, 0.9, 0.1, 0.5
 ARGUMENTS = {
     "learning_rate": 0.004,
-    "rate_factor": 2,
-    "steps": END,
-    "epochs": END // EPOCH,
+    "rate_factor": 4,
+    "relative_rate": 0.5,
     "beta_1": BETA_1,
     "beta_2": BETA_2,
     "epsilon": 1e-4,
     "weight_decay": DECAY,
-    "weights_per_target": CROWDING,
-    "overrides": {"a/": {"period": PERIOD}, "head/": {"is_head": True}},
+    "overrides": {"a/": {"period": PERIOD, "input_size": INPUT_SIZE}, "head/": {"is_head": True}},
 }
 
 
-def rate_at(t):
-    if t > END:
-        share = 0.3 * (t - END) / 20
-    else:
-        share = min(t / (0.05 * END), 1) * min((END - t + 1) / (0.6 * END), 1)
-    return 0.008 * share / (1 + (t - 1) / 250) ** 0.3
+class Run(NamedTuple):
+    steps: int | None
+    epochs: int | None
+    weights_per_target: float
+
+    @property
+    def gradients(self):
+        return GRADIENTS[: self.steps + 10] if self.steps else GRADIENTS
+
+    def rate_at(self, t):
+        end = self.steps or 0
+        if t > end:
+            share = 0.3 * min((t - end) / 20, 1)
+        else:
+            share = min(t / (0.05 * end), 1) * min((end - t + 1) / (0.6 * end), 1)
+        return 0.008 * share / (1 + (t - 1) / 250) ** 0.3
+
+    def noise_at(self, t):
+        epoch = self.steps / self.epochs if self.epochs else 300
+        repeats, crowding = max(t / epoch - 1, 0), min(self.weights_per_target / epoch, 10)
+        return 0.27 * crowding / epoch**0.5 * repeats / (repeats + 0.6)
 
 
-def noise_at(t):
-    repeats = max(t / EPOCH - 1, 0)
-    return 0.27 * CROWDING / EPOCH**1.5 * repeats / (repeats + 0.6)
+USUAL = Run(90, 3, 20)
 
 
-def clipped_with_fades(index):
+def clipped_with_fades(index, run):
     squares = []
-    for t, gradients in enumerate(GRADIENTS, 1):
+    for t, gradients in enumerate(run.gradients, 1):
         g = gradients[index] / max(np.linalg.norm(gradients[index]), 1)
         squares.append(np.sum(g**2, dtype="float64"))
         recent = np.average(squares, weights=0.98 ** np.arange(t)[::-1])
         yield t, g, min(2 * recent / np.mean(squares), 1) ** 0.5
 
 
-def size_of(w):
-    return np.sqrt(np.mean(w**2) * (len(w) if w.ndim == 2 else 1))
+def rms(w):
+    return np.sqrt(np.mean(w**2))
 
 
-def by_muon(index):
+def by_muon(index, run):
     w, m, trend, momentum = START[index].astype("float64"), 0, 0, 1 - 1 / PERIOD
-    for t, g, fade in clipped_with_fades(index):
+    for t, g, fade in clipped_with_fades(index, run):
         m = momentum * m + (1 - momentum) * g
         if t % PERIOD != 1:
             continue
-        for_repeats = min(2.8 * noise_at(t), 0.25) / max(size_of(w), 1.4)
-        d = fade * orthogonal(momentum * m + (1 - momentum) * g)
+        for_repeats = min(2.8 * run.noise_at(t), 0.25) / max(
+            rms(w) * INPUT_SIZE * len(w) ** 0.5, 1.4
+        )
+        d = fade / INPUT_SIZE * orthogonal(momentum * m + (1 - momentum) * g)
         d += DECAY * (1 + for_repeats / 0.04) * w
         trend += min(3 * PERIOD / t, 1) * (d - trend)
         share = 0.9 * t / (t + 300)
-        w = w - rate_at(t) * min(t, PERIOD) ** 0.75 * (share * trend + (1 - share) * d)
+        w = w - run.rate_at(t) * min(t, PERIOD) ** 0.75 * (share * trend + (1 - share) * d)
     return w
 
 
-def by_adam(index, is_head):
+def by_adam(index, run, first_size, is_head=False):
     w, m, v, growth = START[index].astype("float64"), 0, 0, 0
-    first_size = len(w) ** -0.5 if w.ndim == 2 else 1
-    for t, g, fade in clipped_with_fades(index):
+    for t, g, fade in clipped_with_fades(index, run):
         if is_head:
             cosine = np.sum(g * m) / np.linalg.norm(g) / np.linalg.norm(m) if t > 1 else 0
-            growth = max(growth + 0.05 * (cosine - 0.6), 0)
-            fade *= max(np.exp(growth), size_of(w) / 4)
+            growth = np.clip(growth + 0.05 * (cosine - 0.6), 0, 12)
+            fade *= max(np.exp(growth), rms(w) / first_size / 4)
         m = BETA_1 * m + (1 - BETA_1) * g
         v = BETA_2 * v + (1 - BETA_2) * g**2
         ahead = BETA_1 * m / (1 - BETA_1 ** (t + 1)) + (1 - BETA_1) * g / (1 - BETA_1**t)
         u = ahead / (np.sqrt(v / (1 - BETA_2**t)) + 1e-4)
-        for_repeats = noise_at(t) / first_size / max(size_of(w), 1)
-        w = w - rate_at(t) * (fade * u + DECAY * ((not is_head) + for_repeats / 0.04) * w)
+        for_repeats = min(run.noise_at(t), 1) / max(rms(w), first_size)
+        w = w - run.rate_at(t) * (fade * u + DECAY * ((not is_head) + for_repeats / 0.04) * w)
     return w
 
 
-def assert_follows_numpy(way, host, **arguments):
+def assert_follows_numpy(way, host, run=USUAL, **arguments):
     weights = support.variables(host, [array.copy() for array in START], SHAPES)
-    optimizer = make("Auto", host, **ARGUMENTS | arguments)
-    way(optimizer, weights, [list(map(support.tensor, step)) for step in GRADIENTS])
-    expected = [by_muon(0), by_adam(1, False), by_adam(2, True), by_adam(3, True)]
+    optimizer = make("Auto", host, **ARGUMENTS | run._asdict() | arguments)
+    way(optimizer, weights, [list(map(support.tensor, step)) for step in run.gradients])
+    head = [by_adam(2, run, 1 / 3, is_head=True), by_adam(3, run, 1, is_head=True)]
+    expected = [by_muon(0, run), by_adam(1, run, 3**-0.5), *head, by_adam(4, run, 0.05)]
     for start, actual, wanted in zip(START, values(weights), expected, strict=True):
         assert_near(actual - start, wanted - start)
 
@@ -111,3 +128,20 @@ def test_it_follows_its_formulas(way, arguments):
 @pytest.mark.once
 def test_each_host_follows_them_without_compiling(host):
     assert_follows_numpy(ways.cheaply, host, jit_compile=False)
+
+
+@pytest.mark.parametrize("run", [Run(90, 30, 1000), Run(None, None, 2000)], ids=["caps", "no end"])
+@pytest.mark.once
+def test_other_runs(run):
+    assert_follows_numpy(ways.cheaply, HOSTS[0], run)
+
+
+@pytest.mark.parametrize(("way", "arguments"), list(each_way()))
+def test_a_gradient_whose_squares_underflow_moves_no_further_than_another(way, arguments):
+    """A dead layer's momentum sinks through this range."""
+    gradient = np.full((64, 64), 1e-19, "float32")
+    gradient[0, 0] = 2e-19
+    weights = support.variables(HOSTS[0], [np.zeros((64, 64), "float32")], ["a/kernel"])
+    optimizer = make("Auto", HOSTS[0], period=1, beta_1=0.0, **arguments)
+    way(optimizer, weights, [[support.tensor(gradient)]])
+    assert np.abs(values(weights)[0]).max() < 0.003

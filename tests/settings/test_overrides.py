@@ -76,7 +76,7 @@ SHARE_STATE = (rules.Prodigy, rules.ScheduleFreeAdamW, rules.ScheduleFreeSGD)
 @pytest.mark.slow
 def test_every_argument_of_every_rule_in_both_directions(rule):
     names = [name for name in fields.annotations(rule) if name in overridable(rule)]
-    if issubclass(rule, rules.Muon):
+    if issubclass(rule, rules.Muon | rules.Auto):
         names.remove("period")  # A matrix's turn depends on which others share its period.
     usual = {name: getattr(rule(), name) for name in names}
     others = {name: other_value(rule, name) for name in names}

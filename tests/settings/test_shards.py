@@ -18,7 +18,7 @@ tf = pytest.importorskip("tensorflow")
 from tensorflow.python.distribute.sharded_variable import ShardedVariable  # noqa: E402
 
 START, *GRADIENTS = np.random.default_rng(0).normal(size=(3, 8, 5)).astype("float32")
-NEED_WHOLE = ["Adafactor", "LARS", "Muon", "NorMuon", "SM3", "SOAP", "Shampoo"]
+NEED_WHOLE = ["Adafactor", "Auto", "LARS", "Muon", "NorMuon", "SM3", "SOAP", "Shampoo"]
 
 
 def sharded(count=2):

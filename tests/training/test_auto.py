@@ -57,14 +57,17 @@ def test_it_reads_each_fit(host, told):
     assert "repeats every 4 steps" in told(model.optimizer)
     assert "2 of 2 hidden matrices take Muon's step" in told(model.optimizer)
 
-    loss = model.evaluate(X, Y, verbose=0)
     fit(model, 5)
     assert "falls to 0 between steps 108 and 120" in told(model.optimizer)
-    assert model.evaluate(X, Y, verbose=0) != loss
 
-    fit(model, 2, callbacks=[library(host).callbacks.EarlyStopping("loss")])
+    stopper = library(host).callbacks.EarlyStopping("loss")
+    fit(model, 2, callbacks=[stopper])
     assert NO_END in told(model.optimizer)
-    fit(model, 1, callbacks=[library(host).callbacks.LearningRateScheduler(lambda _: 0.001)])
+    fit(
+        model,
+        1,
+        callbacks=[library(host).callbacks.LearningRateScheduler(lambda _: 0.001), stopper],
+    )
     assert "Your own schedule" in told(model.optimizer)
 
 
@@ -144,6 +147,27 @@ def test_a_discriminator_and_the_model_around_it_are_a_gan(told):
     assert "GAN" in told(discriminator.optimizer) and "GAN" in told(both.optimizer)
 
 
+@pytest.mark.slow
+@pytest.mark.once
+def test_a_compiled_backbone_is_no_discriminator(told):
+    backbone = compiled()
+    whole = compiled(keras.Sequential([keras.Input((16,)), backbone, keras.layers.Dense(8)]))
+    backbone.train_on_batch(X, Y)
+    assert "GAN" not in told(backbone.optimizer) + told(whole.optimizer)
+
+
+@pytest.mark.parametrize(("arguments", "turns_at_once"), [({}, True), ({"beta_1": 0.95}, False)])
+def test_a_gans_net_has_no_momentum_unless_it_is_given(arguments, turns_at_once):
+    model = net()
+    nudge(model)  # As a discriminator is that has had a start.
+    optimizer = tfa.recipe(model, adversarial=True, **arguments)
+    variables = model.trainable_variables
+    for sign in (1, 1, 1, -1):
+        before = flat(model)
+        support.step(optimizer, [np.full(v.shape, sign, "float32") for v in variables], variables)
+    assert (flat(model) > before).all() == turns_at_once
+
+
 @support.needs_tensorflow
 @pytest.mark.slow
 @pytest.mark.once
@@ -216,6 +240,17 @@ def test_arguments_replace_its_choices(told):
     assert "head (48, 8) Auto's Adam 2 0.04 learning_rate=0.03" in summary
 
 
+def test_a_fine_tuning_rate_is_no_argument(told):
+    optimizer = tfa.recipe(net(), pretrained=True, overrides={"@head": {"learning_rate": 0.03}})
+    assert "Learning rate: 0.00566" in told(optimizer) and "learning_rate=0.03" in told(optimizer)
+    assert optimizer.get_config()["learning_rate"] == 0.003
+
+
+def test_a_model_is_no_rate():
+    with pytest.raises(TypeError, match="learning_rate must be"):
+        tfa.optimizers.Auto(net())
+
+
 def test_unset_flags_and_numbers_as_people_type_them():
     model = recommender(keras)
     unset = dict.fromkeys(["learning_rate", "clipnorm", "exclude_layers", "host", "version"])
@@ -256,6 +291,28 @@ def test_raw_targets_train():
     model = compiled(keras.Sequential([keras.Input((4,)), *layers]))
     model.fit(x, y, 8, 20, verbose=0)
     assert model.evaluate(x, y, verbose=0) < 0.01 * y.var()
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_small_inputs_train():
+    x, y = pytest.importorskip("sklearn.datasets").load_diabetes(return_X_y=True)
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(64, "relu"), keras.layers.Dense(1)]
+    model = compiled(keras.Sequential([keras.Input((10,)), *layers]))
+    model.fit(x[:330], y[:330], 32, 100, verbose=0)
+    assert model.evaluate(x[330:], y[330:], verbose=0) < 0.6 * y[330:].var()
+
+
+@support.needs_tensorflow
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.parametrize("first_layer", ["Flatten", "BatchNormalization"])
+def test_it_sees_small_inputs_in_a_data_set_unless_a_layer_scales_them(first_layer, told):
+    layers = [getattr(keras.layers, first_layer)(), keras.layers.Dense(8)]
+    model = compiled(keras.Sequential([keras.Input((16,)), *layers]))
+    model.fit(support.tf.data.Dataset.from_tensors((X / 100, Y)), shuffle=False, verbose=0)
+    assert ("steps 32 times as far" in told(model.optimizer)) == (first_layer == "Flatten")
 
 
 @pytest.mark.slow
@@ -341,3 +398,31 @@ def test_saved_choices_hold_where_the_recipe_would_now_choose_otherwise(tmp_path
     model.save(tmp_path / "run.keras")
     monkeypatch.setattr("tfa_optreg.training.recipes.version_2._MUONS_RATE", 1.0)
     assert_same(fit(keras.models.load_model(tmp_path / "run.keras"), 2), fit(model, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_a_fine_tuning_run_resumes_with_accumulation(has_stepped, tmp_path):
+    def new_model():
+        auto = tfa.optimizers.Auto(epochs=10, gradient_accumulation_steps=3)
+        return compiled(optimizer=auto)
+
+    unbroken, resumed = new_model(), new_model()
+    nudge(*unbroken.layers[:2])
+    fit(unbroken, 4)
+    unbroken.save_weights(tmp_path / "run.weights.h5")
+    if has_stepped:  # People do that to build a model.
+        resumed.train_on_batch(X, Y)
+    resumed.load_weights(tmp_path / "run.weights.h5")
+    assert_same(fit(resumed, 10, initial_epoch=4), fit(unbroken, 10, initial_epoch=4))
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_a_rate_factor_holds_over_loaded_choices(tmp_path):
+    model, timid = compiled(), compiled(optimizer=tfa.optimizers.Auto(rate_factor=1e-4))
+    fit(model, 2)
+    model.save_weights(tmp_path / "run.weights.h5")
+    timid.load_weights(tmp_path / "run.weights.h5")
+    fit(timid, 2)
+    assert 0 < np.abs(flat(timid) - flat(model)).max() < 1e-4

@@ -17,6 +17,7 @@ QUICK = ("Adam", "AdamW", "LAMB", "Muon", "NovoGrad", "ScheduleFreeAdamW")
 EVERY_RULE = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in RULES]
 NOT_PROJECTED = {
     "AdagradDA",
+    "Auto",
     "ConditionalGradient",
     "Ftrl",
     "MADGRAD",

@@ -81,3 +81,25 @@ def batch_size_of(library: ModuleType, data: Any) -> int | None:
             return int(size)
         data = getattr(data, "_input_dataset", None)
     return None
+
+
+def first_inputs_of(library: ModuleType, data: Any) -> Any:
+    """Those of a data set's first batch. None if to read it might use it up."""
+    is_finite = hasattr(data, "cardinality") and int(data.cardinality()) > 0
+    if is_finite:
+        return library.utils.unpack_x_y_sample_weight(next(iter(data)))[0]
+    if isinstance(data, library.utils.Sequence):
+        return library.utils.unpack_x_y_sample_weight(data[0])[0]
+    return None
+
+
+def has_other_processes(library: ModuleType, model: Any) -> bool:
+    """Whether they may train the same model on other data."""
+    strategy = getattr(model, "distribute_strategy", None)
+    if getattr(strategy, "cluster_resolver", None) is not None:
+        return True
+    backend = library.backend.backend()
+    if backend == "torch":
+        distributed = importlib.import_module("torch.distributed")
+        return bool(distributed.is_available() and distributed.is_initialized())
+    return backend == "jax" and importlib.import_module("jax").process_count() > 1

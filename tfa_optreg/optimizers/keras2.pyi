@@ -300,6 +300,8 @@ class Auto(_Base):
         beta_2: _Varying = 0.99,
         epsilon: float = 1e-08,
         weights_per_target: float = 0.0,
+        relative_rate: float = 1.0,
+        input_size: float = 1.0,
         is_head: bool = False,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],

@@ -33,6 +33,8 @@ _SHARE_WITHOUT_AN_END = 0.3
 _WARMUP_STEPS = 20.0
 _STEPS_OF_AN_UNKNOWN_EPOCH = 300.0
 _FIRST_SIZE_OF_A_TABLE = 0.05  # That of Keras's initializer.
+_NEVER = 1e15
+_TINY = 1e-12  # Far enough below it squares underflow, and a norm comes out too small.
 
 
 class Course(NamedTuple):
@@ -51,6 +53,20 @@ class Course(NamedTuple):
     @classmethod
     def between(cls, start: int, end: int, epoch_steps: float) -> "Course":
         return cls(end, _FALLING_SHARE * (end - start), epoch_steps)
+
+    @classmethod
+    def without_end(cls, epoch_steps: float) -> "Course":
+        """The rate stays low, so that any step is a good one to stop at."""
+        return cls(0, 0, epoch_steps)
+
+    @classmethod
+    def without_fall(cls, epoch_steps: float) -> "Course":
+        """The user's own schedule lowers the rate."""
+        return cls(_NEVER, 0, epoch_steps)
+
+    @property
+    def ever_falls(self) -> bool:
+        return self.end < _NEVER / 2  # A slot holds it rounded.
 
 
 class _FlagOrSelectors(Selecting):
@@ -78,13 +94,15 @@ class Auto(OnMatrices):
     """Needs no tuning: the recipe chooses its rules and rates from the model and from `fit`.
 
         g = g / max(1, |g|)
-        u = Muon's step for a matrix with a period, and NAdam's for any other variable
+        u = Muon's step for a matrix with a period, and Adam's with Nesterov's momentum for the rest
         u = u * min(1, sqrt(2 * recent mean of |g|^2 / whole mean of |g|^2))
         u = u * growth, in the head
         d = u + weight_decay * (1 + a term for data that repeats) * w
-        w = w - learning_rate * rate_factor * schedule * d      (Muon's d is partly a running mean)
+        w = w - learning_rate * factors * schedule * d      (Muon's d is partly a running mean)
 
-    Its `summary()` says what was chosen. Without a model, every variable takes NAdam's step.
+    Its `summary()` says what was chosen. Without a model, every variable takes Adam's step.
+
+    For Muon's step, see Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
 
     Args:
         learning_rate: Scales all rates. In fine-tuning it is the peak rate of the last trained
@@ -98,11 +116,14 @@ class Auto(OnMatrices):
         rate_factor: Scales all rates, whatever the recipe has chosen.
         weight_decay: Scales all decay, which spares biases and norms. 0 turns it off.
         period: The batches for each of Muon's steps on a hidden matrix. By default the recipe
-            chooses it, or NAdam.
-        exclude_layers: Selectors of matrices that must take NAdam's step.
+            chooses it, or Adam.
+        exclude_layers: Selectors of matrices that must take Adam's step.
         beta_1: The decay of the momentum. The recipe lowers this default for a short run.
         weights_per_target: The model's weights for each target in a batch, which sets the decay
             for data that repeats. The recipe gives it.
+        relative_rate: A variable's rate over the optimizer's. The recipe gives it.
+        input_size: How small a matrix's inputs are, and so how much larger it may become. The
+            recipe gives it.
         is_head: Whether a variable's rate may grow to reach large targets. The recipe gives it.
     """
 
@@ -119,6 +140,8 @@ class Auto(OnMatrices):
     beta_2: Fraction = field(default=0.99, kw_only=True)
     epsilon: Epsilon = field(default=1e-8, kw_only=True)
     weights_per_target: NonNegative = field(default=0.0, kw_only=True)
+    relative_rate: Positive = field(default=1.0, kw_only=True)
+    input_size: Positive = field(default=1.0, kw_only=True)
     is_head: bool = field(default=False, kw_only=True)
 
     # `for_variable` sets these.
@@ -157,7 +180,8 @@ class Auto(OnMatrices):
         return [Slot(name, (), float(value)) for name, value in course._asdict().items()]
 
     def effective_rate(self, shared: State, step: Array) -> Array:
-        return self.learning_rate * self.rate_factor * schedule(shared, self.optimizer_step(step))
+        peak = self.learning_rate * self.rate_factor * self.relative_rate
+        return peak * schedule(shared, self.optimizer_step(step))
 
     def update(
         self, weight: Array, gradient: Array, state: State, step: Array
@@ -166,11 +190,11 @@ class Auto(OnMatrices):
         gradient = gradient / ops.maximum(norm, 1.0)
         fade, slots = _fading(state, ops.square(ops.minimum(norm, 1.0)), step)
         moved_by = self._adam if self.uses_adam else self._muon
-        moved, further_slots = moved_by(weight, gradient, fade, state, step)
+        moved, further_slots = moved_by(weight, gradient, fade / self.input_size, state, step)
         return moved, slots | further_slots
 
     def _adam(
-        self, weight: Array, gradient: Array, fade: Array, state: State, step: Array
+        self, weight: Array, gradient: Array, factor: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         m = running_mean(state["m"], gradient, self.beta_1)
         v = running_mean(state["v"], ops.square(gradient), self.beta_2)
@@ -178,16 +202,15 @@ class Auto(OnMatrices):
         u = m_hat / (ops.sqrt(unbiased(v, self.beta_2, step)) + self.epsilon)
         slots = {"m": m, "v": v}
 
-        factor = fade
         if self.is_head:
             slots["growth"] = _growth(state, gradient)
             # Once it has grown, its steps must stay in proportion to it.
-            factor = fade * ops.maximum(ops.exp(slots["growth"]), self._size(weight) / 4)
+            factor = factor * ops.maximum(ops.exp(slots["growth"]), self._size(weight) / 4)
         d = factor * u + self._decay(weight, state, step) * weight
         return weight - self.effective_rate(state, step) * d, slots
 
     def _muon(
-        self, weight: Array, gradient: Array, fade: Array, state: State, step: Array
+        self, weight: Array, gradient: Array, factor: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         period: Array = self.period
         momentum = ops.maximum(self.beta_1, 1 - 1 / period)
@@ -195,7 +218,7 @@ class Auto(OnMatrices):
 
         def at_turn() -> tuple[Array, Array]:
             u = self.on_each_matrix(_orthogonal, running_mean(m, gradient, momentum))
-            d = fade * u + self._decay(weight, state, step) * weight
+            d = factor * u + self._decay(weight, state, step) * weight
             trend = running_mean(state["trend"], d, ops.maximum(1 - 3 * period / step, 0.0))
             blend = running_mean(trend, d, _share_of_trend(step))
             rate = self.effective_rate(state, step) * self._batches**BATCHES_POWER
@@ -205,8 +228,8 @@ class Auto(OnMatrices):
         return moved, {"m": m, "trend": trend}
 
     def _size(self, weight: Array) -> Array:
-        """In multiples of its usual start."""
-        return ops.sqrt(ops.mean(ops.square(weight))) / self._first_size
+        """In multiples of the usual start, for inputs of size 1."""
+        return ops.sqrt(ops.mean(ops.square(weight))) * self.input_size / self._first_size
 
     def _decay(self, weight: Array, state: State, step: Array) -> Array:
         """The share of the weight that decays, before the rate."""
@@ -215,6 +238,7 @@ class Auto(OnMatrices):
             return self.weight_decay * plain
         noise = _noise_of_data(self.weights_per_target, state, self.optimizer_step(step))
         # Its pull stops growing with the weight, so that it does not depend on the data's scale.
+        # It is at most a whole step of Adam's, or a quarter of Muon's. The numbers are measured.
         size = self._size(weight)
         if self.uses_adam:
             for_repeats = ops.minimum(noise, 1.0) / self._first_size / ops.maximum(size, 1.0)
@@ -236,7 +260,7 @@ def schedule(course: State, step: Array) -> Array:
 
 def _orthogonal(matrix: Array) -> Array:
     inputs, outputs = ops.shape(matrix)[-2:]
-    x = divide_or_zero(matrix, ops.norm(matrix, (-2, -1), keepdims=True))
+    x = matrix / (ops.norm(matrix, (-2, -1), keepdims=True) + _TINY)
     return max(1, outputs / inputs) ** 0.5 * newton_schulz.iterated(x, [COEFFICIENTS] * 5)
 
 
@@ -260,7 +284,7 @@ def _fading(state: State, square: Array, step: Array) -> tuple[Array, State]:
 def _growth(state: State, gradient: Array) -> Array:
     """The logarithm of a factor that rises for as long as the gradient keeps its direction."""
     m = state["m"]
-    cosine = divide_or_zero(ops.sum(gradient * m), ops.norm(gradient) * ops.norm(m))
+    cosine = ops.sum(gradient * m) / (ops.norm(gradient) * ops.norm(m) + _TINY**2)
     return ops.clip(state["growth"] + 0.05 * (cosine - 0.6), 0.0, 12.0)
 
 

@@ -165,6 +165,8 @@ def config_of_arguments(stepper: Stepper) -> Config:
     lists_paths_anew = stepper.selectors() and not stepper.surroundings.saved_paths().paths
     known = stepper.known_variables() if lists_paths_anew else []
     values = {name: stepper.arguments.present(name) for name in settings.values()}
+    if stepper.planner is not None and stepper.planner.has_chosen(_present_number(stepper)):
+        values[RATE] = type(settings.rule)().learning_rate  # A choice is state, and no argument.
     if settings.undecayed:
         values[saved_selectors.UNDECAYED] = settings.undecayed
     if settings.overrides_rate() and settings.reference_rate != _present_number(stepper):

@@ -43,7 +43,7 @@ LARGEST_GRADIENT = {"float32": 1e14, "float64": 1e140}
 DECAY_ARGUMENTS = ("weight_decay", "adam_weight_decay")
 
 
-RATE_FACTOR = "lr_multiplier"
+MULTIPLIER_KEY = "lr_multiplier"
 
 _GIVEN_LATER = "given with each step"
 
@@ -103,7 +103,7 @@ class Formula:
         for name in fields.seeds(cls):
             arguments[name] = numbers.get("random_key")
         if self.has_multiplier and self.multiplier_scales_rate:
-            arguments["learning_rate"] = arguments["learning_rate"] * numbers[RATE_FACTOR]
+            arguments["learning_rate"] = arguments["learning_rate"] * numbers[MULTIPLIER_KEY]
         if not self.decays:
             for name in DECAY_ARGUMENTS:
                 if name in arguments:

@@ -23,7 +23,7 @@ from tfa_optreg.rules import fields
 from tfa_optreg.rules.base import Rule, Slot, defines
 from tfa_optreg.rules.traits import constants, is_built_in
 from tfa_optreg.step import packing
-from tfa_optreg.step.formula import DECAY_ARGUMENTS, RATE_FACTOR, Formula, seed_number
+from tfa_optreg.step.formula import DECAY_ARGUMENTS, MULTIPLIER_KEY, Formula, seed_number
 from tfa_optreg.step.options import ACCUMULATED, EMA, TALLIES, Options, option_slots
 from tfa_optreg.step.packing import Packing
 from tfa_optreg.step.settings import (
@@ -155,7 +155,7 @@ class Param(NamedTuple):
     @property
     def multiplier(self) -> Varying:
         """The factor on its rate, or None if it has none."""
-        return next((own.offset for own in self.own_arguments if own.name == RATE_FACTOR), None)
+        return next((own.offset for own in self.own_arguments if own.name == MULTIPLIER_KEY), None)
 
     # Its state
 
@@ -266,7 +266,7 @@ def param_for(variable: Variable, path: VariablePath, settings: Settings) -> Par
         rounds_at_random=options.stochastic_rounding and has_16_bits,
         transforms=transforms,
     )
-    own_arguments = [] if multiplier is None else [OwnArgument(RATE_FACTOR, multiplier)]
+    own_arguments = [] if multiplier is None else [OwnArgument(MULTIPLIER_KEY, multiplier)]
     own_arguments += _overridden_numbers(overridden, path, settings)
     own_arguments += _changed_by_rule(given_rule, rule_path, rule_shape)
     param = Param(

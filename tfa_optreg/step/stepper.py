@@ -113,6 +113,9 @@ class Planner(Protocol):
 
     def before_first_step(self, variables: Sequence[Variable]) -> None: ...
 
+    def has_chosen(self, rate: Value) -> bool:
+        """False for a rate that the user has given or set."""
+
     def record(self) -> Config:
         """The choices, as a manifest holds them."""
 

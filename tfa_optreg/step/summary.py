@@ -77,8 +77,11 @@ def _schedule(node: Node) -> str:
     parts = [_of_schedule(given, node.backend)] if is_function(given) else []
     if node.rate_schedule_arguments():
         parts.append(_of_arguments(node.rate_schedule_arguments(), node.backend))
-    is_planned = isinstance(node, Stepper) and node.planner is not None
-    return ", ".join(parts) or ("its own" if is_planned else "none")
+    return ", ".join(parts) or ("as above" if _is_auto(node) else "none")
+
+
+def _is_auto(node: Node) -> bool:
+    return isinstance(node, Stepper) and node.planner is not None
 
 
 def _clipping(root: Stepper) -> str:
@@ -88,6 +91,8 @@ def _clipping(root: Stepper) -> str:
         if limits:
             whose = "" if node is root else f" in {node.kind}"
             parts.append(_of_arguments(limits, node.backend) + whose)
+        if _is_auto(node):
+            parts.append("each variable's gradient to a norm of 1")
     return "; ".join(parts) or "none"
 
 
@@ -191,7 +196,7 @@ def _cells(root: Stepper, path: VariablePath) -> _Cells:
         param = trainer.state.param_of(variable)
         multiplier = param.multiplier
         if trainer.planner is not None and isinstance(multiplier, float | None):
-            factor = param.overridden.get("rate_factor", trainer.get("rate_factor"))
+            factor = trainer.get("rate_factor") * param.overridden.get("relative_rate", 1.0)
             multiplier = factor * (1.0 if multiplier is None else multiplier)
         transforms = [applied.name for applied in param.formula.transforms]
     decay = root.weight_decay_of(variable)

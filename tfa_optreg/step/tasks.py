@@ -17,7 +17,7 @@ from tfa_optreg.rules.pieces import divide_or_zero
 from tfa_optreg.rules.traits import is_built_in, traits_of
 from tfa_optreg.step import packing, turns
 from tfa_optreg.step.formula import (
-    RATE_FACTOR,
+    MULTIPLIER_KEY,
     BoundRule,
     Formula,
     Numbers,
@@ -73,7 +73,7 @@ def update(formula: Formula, inputs: Inputs) -> Result:
             weight = weight - formula.option_decay_fraction(rule, numbers) * weight
         weight, slots = rule.update(weight, gradient, state, numbers["done"] + 1)
     if formula.has_multiplier and not formula.multiplier_scales_rate:
-        weight = inputs.weight + numbers[RATE_FACTOR] * (weight - inputs.weight)
+        weight = inputs.weight + numbers[MULTIPLIER_KEY] * (weight - inputs.weight)
 
     if formula.has_hook("on_weight"):
         # As with a constraint, a rule may have slots that must obey it too.

@@ -1,15 +1,22 @@
 """Reads the run from a call of `fit` or `train_on_batch`, and tells each Auto in the model."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tfa_optreg import hosts
+from tfa_optreg.backends.base import Backend
 from tfa_optreg.hosts import holders, hooks
 from tfa_optreg.protocols import Config, Model, Value
 from tfa_optreg.step.stepper import RuleStepper
 from tfa_optreg.training.recipes.planner import Outlook, Planner, unstarted
 
 _KERAS_BATCH_SIZE = 32
+_SAMPLED_NUMBERS = 100_000
+_MOST_BATCHES_TO_OPEN = 1000  # A larger data set may take long to start, and is decayed little.
+_KEEPING_SIZE = ("InputLayer", "Flatten", "Reshape", "Dropout", "Masking", "Concatenate")
 
 
 class FitReader:
@@ -29,7 +36,7 @@ class FitReader:
         self._data, self._batch_size = data, batch_size
         classes = hosts.of_model(model).library.callbacks
         self._may_stop = any(isinstance(each, classes.EarlyStopping) for each in callbacks)
-        self._is_steered = any(isinstance(c, classes.LearningRateScheduler) for c in callbacks)
+        self._has_scheduler = any(isinstance(c, classes.LearningRateScheduler) for c in callbacks)
         self._params: Config = {}
         self._has_course = False
         self._counts_before_epoch: dict[Planner, int] = {}
@@ -44,14 +51,16 @@ class FitReader:
         batch_size = hooks.batch_size_of(library, self._data) or self._batch_size
         batch_size = batch_size or (_KERAS_BATCH_SIZE if is_arrays else None)
         outlook = self._outlook(epoch=0, epoch_batches=params.get("steps"))
+        is_new = any(not stepper.has_stepped for stepper in self._planners)
+        input_size = _input_size(self._model, self._data, outlook.epoch_batches) if is_new else None
         for planner in self._planners.values():
-            planner.expect(batch_size, outlook)
+            planner.expect(batch_size, input_size, outlook)
         _note_rivals_inside(self._model)
         self.review()
 
     def review(self) -> None:
         """Again after the user's callbacks have begun, since one may have loaded weights."""
-        _review(self._model, self._planners)
+        _review(self._planners)
 
     def before_epoch(self, epoch: int) -> None:
         """The course is set once, as soon as an epoch's length is known."""
@@ -74,7 +83,7 @@ class FitReader:
     def _outlook(self, epoch: int, epoch_batches: int | None) -> Outlook:
         epochs = (self._params.get("epochs") or 1) - epoch
         is_known = self._params.get("epochs") is not None  # A ready CallbackList may have none.
-        return Outlook(epochs, epoch_batches, self._may_stop or not is_known, self._is_steered)
+        return Outlook(epochs, epoch_batches, self._may_stop or not is_known, self._has_scheduler)
 
 
 def before_batch(model: Model, data: Value) -> None:
@@ -83,10 +92,10 @@ def before_batch(model: Model, data: Value) -> None:
     if not planners:
         return
     for planner in planners.values():
-        planner.expect(_rows_of(model, data))
+        planner.expect(_rows_of(model, data), _input_size(model, data, batches=1))
     _note_rivals_inside(model)
     _note_rivals_around(model)
-    _review(model, planners)
+    _review(planners)
 
 
 def _planners_of(model: Model) -> dict[RuleStepper, Planner]:
@@ -94,7 +103,7 @@ def _planners_of(model: Model) -> dict[RuleStepper, Planner]:
     return {each: each.planner for each in steppers if isinstance(each.planner, Planner)}
 
 
-def _review(model: Model, planners: dict[RuleStepper, Planner]) -> None:
+def _review(planners: dict[RuleStepper, Planner]) -> None:
     """One that has no variables yet will choose when it gets them."""
     for stepper, planner in planners.items():
         planner.review(stepper.state.unretired_variables())
@@ -107,6 +116,39 @@ def _rows_of(model: Model, data: Value) -> int | None:
     return shape[0] if shape else None
 
 
+def _input_size(model: Model, data: Value, batches: int | None) -> float | None:
+    """That of the largest input. None unless all that train the model are sure to see the same."""
+    host = hosts.of_model(model)
+    library = host.library
+    if not _takes_inputs_as_they_are(model) or hooks.has_other_processes(library, model):
+        return None
+    if _rows_of(model, data) is None:
+        is_quick = batches is not None and batches <= _MOST_BATCHES_TO_OPEN
+        data = hooks.first_inputs_of(library, data) if is_quick else None
+    arrays = hooks.nest_of(library).flatten(data)
+    try:
+        return max(_size_of(host.backend, array) for array in arrays)
+    except (AttributeError, TypeError, ValueError):  # It is text, ragged, sparse or no array.
+        return None
+
+
+def _takes_inputs_as_they_are(model: Model) -> bool:
+    """Whether no layer changes their size before one with a kernel gets them."""
+    host = hosts.of_model(model)
+    keeping = tuple(getattr(host.library.layers, name) for name in _KEEPING_SIZE)
+    layers = [layer for layer in host.layers(model) if not host.inner_layers(layer)]
+    first = next((layer for layer in layers if not isinstance(layer, keeping)), None)
+    return hasattr(first, "kernel_initializer")
+
+
+def _size_of(backend: Backend, array: Value) -> float:
+    """The root mean square of some rows, without the zeros, of which one-hot inputs are full."""
+    rows = _SAMPLED_NUMBERS // max(math.prod(array.shape[1:]), 1) + 1
+    sample = backend.numpy(array[:rows]).astype("float64")
+    counted = sample[np.isfinite(sample) & (sample != 0)]
+    return float(np.sqrt(np.mean(counted**2))) if counted.size else 0.0
+
+
 def _note_rivals_inside(model: Model) -> None:
     """A GAN has optimizers of its own for two nets. Keras adds one more, which is unused."""
     compiled = getattr(model, "optimizer", None)
@@ -116,12 +158,12 @@ def _note_rivals_inside(model: Model) -> None:
 
 
 def _note_rivals_around(model: Model) -> None:
-    """A discriminator has a model around it, which waits to train the generator through it."""
+    """A discriminator is the end of another model, which will train the generator through it."""
     host = hosts.of_model(model)
     for stepper in unstarted():
         outer = stepper.surroundings.model()
         if outer is None or outer is model or hosts.of_model(outer) is not host:
             continue
-        if any(layer is model for layer in host.layers(outer)):
+        if host.inner_layers(outer)[-1:] == [model]:
             for planner in (_planners_of(model) | _planners_of(outer)).values():
                 planner.has_rival = True

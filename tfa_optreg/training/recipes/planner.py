@@ -6,6 +6,8 @@ choices are part of its saved state.
 
 import contextlib
 import dataclasses
+import json
+import math
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, cast
@@ -13,9 +15,9 @@ from typing import NamedTuple, cast
 from tfa_optreg import hosts
 from tfa_optreg.parts.layers import tree_of
 from tfa_optreg.parts.selectors import Selection, Selector
-from tfa_optreg.protocols import Config, Model, Variable
+from tfa_optreg.protocols import Config, Model, Value, Variable
 from tfa_optreg.rules.auto import DEFAULT_RATE, Auto, Course
-from tfa_optreg.step import editing, saved_selectors
+from tfa_optreg.step import fits, saved_selectors
 from tfa_optreg.step.settings import RATE, Override, overridden_at
 from tfa_optreg.step.state import fingerprint
 from tfa_optreg.step.stepper import RuleStepper
@@ -23,11 +25,10 @@ from tfa_optreg.training.recipes import version_2
 from tfa_optreg.training.recipes.choices import Part
 from tfa_optreg.training.recipes.survey import survey
 from tfa_optreg.training.recipes.trained import WHAT_TO_PASS, InDoubt
-from tfa_optreg.training.recipes.version_2 import Plan, Run
+from tfa_optreg.training.recipes.version_2 import Facts, Plan
 
 _ADAMS_RATE = 0.001
 _LIKELY_EPOCHS = 20  # With EarlyStopping, users ask for far more epochs than they expect.
-_NEVER = 10**15
 
 _steppers: weakref.WeakSet[RuleStepper] = weakref.WeakSet()
 
@@ -38,13 +39,13 @@ class Outlook(NamedTuple):
     Attributes:
         epoch_batches: The batches of an epoch, or None if that is not known.
         may_stop: Whether a callback may end it early.
-        is_steered: Whether a callback has a schedule of its own for the rate.
+        has_scheduler: Whether a callback has a schedule of its own for the rate.
     """
 
     epochs: int
     epoch_batches: int | None
     may_stop: bool
-    is_steered: bool
+    has_scheduler: bool
 
 
 class Planner:
@@ -58,8 +59,7 @@ class Planner:
         self._stepper: RuleStepper = weakref.proxy(stepper)  # Weak, because it holds us.
         self._backend = stepper.backend
         self.has_rival = False
-        self._batch_size: int | None = None
-        self._steps: int | None = None
+        self._facts = Facts()
         self._findings: list[str] = []
         self._own_rate = DEFAULT_RATE  # Any other is the user's.
         self._surveyed: tuple[Hashable, list[Part]] | None = None
@@ -81,14 +81,16 @@ class Planner:
 
     # Choosing
 
-    def expect(self, batch_size: int | None, outlook: Outlook | None = None) -> None:
+    def expect(
+        self, batch_size: int | None, input_size: float | None, outlook: Outlook | None = None
+    ) -> None:
         """Notes the run that is about to begin. `review` acts on it."""
-        self._batch_size = batch_size and batch_size * self._batches_in_a_step
-        self._steps = None
+        steps = None
         if outlook is not None and outlook.epoch_batches:
             epochs = self._rule.epochs or outlook.epochs
             likely_epochs = min(epochs, _LIKELY_EPOCHS) if outlook.may_stop else epochs
-            self._steps = likely_epochs * outlook.epoch_batches // self._batches_in_a_step
+            steps = likely_epochs * outlook.epoch_batches // self._batches_in_a_step
+        self._facts = Facts(batch_size and batch_size * self._batches_in_a_step, steps, input_size)
 
     def review(self, variables: Sequence[Variable]) -> None:
         """Chooses for these variables, unless the run has begun."""
@@ -134,7 +136,8 @@ class Planner:
             return
         rule = self._rule
         is_adversarial = self.has_rival if rule.adversarial is None else rule.adversarial
-        run = Run(self._batch_size, rule.steps or self._steps, is_adversarial)
+        steps = rule.steps or self._facts.steps
+        run = self._facts._replace(steps=steps, is_adversarial=is_adversarial)
         try:
             plan = version_2.choose(self._parts(_models_with(variables, model)), run, rule)
         except InDoubt as doubt:
@@ -172,17 +175,23 @@ class Planner:
         groups: dict[tuple[tuple[str, Hashable], ...], list[Variable]] = {}
         for (part, arguments), path in zip(plan.arguments.items(), paths, strict=True):
             if RATE in overridden_at(path, users_overrides):  # That rate is meant as it stands.
-                arguments = arguments | {"rate_factor": self._rule.rate_factor}
+                arguments = arguments | {"relative_rate": 1.0}
             groups.setdefault(tuple(arguments.items()), []).append(part.variable)
         return [Override(Selection(tuple(group)), dict(pairs)) for pairs, group in groups.items()]
 
     def _adopt(self, rate: float, chosen: Sequence[Override], findings: list[str]) -> None:
         stepper = self._stepper
-        if self._rule.learning_rate == self._own_rate != rate:
-            editing.change(stepper, RATE, rate)
+        if self.has_chosen(self._rule.learning_rate) and rate != self._own_rate:
+            settings = stepper.settings.replaced(**{RATE: rate})
+            if settings.reference_rate:  # The user's overridden rates keep their values.
+                settings = dataclasses.replace(settings, reference_rate=rate)
+            stepper.arguments.reconfigure(settings, RATE)
         self._own_rate, self._findings = rate, findings
         stepper.arguments.replace_fixed(dataclasses.replace(stepper.settings, chosen=tuple(chosen)))
         stepper.renew_params_of(stepper.state.variables())
+
+    def has_chosen(self, rate: Value) -> bool:
+        return isinstance(rate, float) and math.isclose(rate, self._own_rate, rel_tol=1e-6)
 
     # The course of a run
 
@@ -194,18 +203,17 @@ class Planner:
         if self._rule.steps and self._rule.epochs:  # Keras's epoch may be any number of batches.
             epoch_steps = self._rule.steps / self._rule.epochs
         given_end = self._rule.steps or round((self._rule.epochs or 0) * epoch_steps)
-        if outlook.may_stop:
-            course = Course(epoch_steps=epoch_steps)
-        elif outlook.is_steered or self._stepper.settings.has_schedule():
-            course = Course(_NEVER, epoch_steps=epoch_steps)
+        is_resume = count < present.end and abs(end - present.end) < epoch_steps
+        if outlook.has_scheduler or self._stepper.settings.has_schedule():
+            course = Course.without_fall(epoch_steps)
+        elif outlook.may_stop:  # It would come long before any end, while the rate is high.
+            course = Course.without_end(epoch_steps)
         elif count < given_end:
             course = Course.between(0, given_end, epoch_steps)
         elif outlook.epoch_batches is None:
-            course = Course(epoch_steps=epoch_steps)
-        elif count < present.end and abs(end - present.end) < epoch_steps:
-            course = present
+            course = Course.without_end(epoch_steps)
         else:
-            course = Course.between(count, end, epoch_steps)
+            course = present if is_resume else Course.between(count, end, epoch_steps)
         self._set_course(course)
 
     def note_epoch(self, steps: int) -> None:
@@ -219,7 +227,7 @@ class Planner:
     def after_build(self) -> None:
         course, self._waiting_course = self._waiting_course, None
         if course is None and self._stepper.settings.has_schedule():
-            course = self._course()._replace(end=_NEVER)
+            course = Course.without_fall(self._course().epoch_steps)
         if course is not None:
             self._set_course(course)
 
@@ -253,11 +261,28 @@ class Planner:
 
     def resume(self, record: Config) -> None:
         """Takes up saved choices, before the state that was made for them is loaded."""
-        if not self._stepper.has_stepped:
-            self._waiting_record = record
-            known = self._stepper.known_variables()
-            if known:
-                self._resume(record, known)
+        known = self._stepper.known_variables()
+        if self._stepper.has_stepped and not self._drop_traced_step_for(record):
+            return
+        self._waiting_record = record
+        if known:
+            self._resume(record, known)
+
+    def _drop_traced_step_for(self, record: Config) -> bool:
+        """Whether these are other choices, and the next step can be traced anew for them."""
+        own = json.loads(json.dumps(self.record()))
+        if (record["rate"], record["chosen"]) == (own["rate"], own["chosen"]):
+            return False
+        model = self._stepper.surroundings.model()
+        if model is None or model.train_function is None or fits.is_in_progress():
+            self._stepper.warn_once(
+                "other choices",
+                "The saved run had other choices than this Auto, which keeps its own because it "
+                "has stepped. To resume exactly, load before the first step.",
+            )
+            return False
+        model.train_function = None
+        return True
 
     def _resume(self, record: Config, variables: Sequence[Variable]) -> None:
         surroundings = self._stepper.surroundings
@@ -272,16 +297,20 @@ class Planner:
 
     def findings(self) -> list[str]:
         found = self._findings or [_WITHOUT_A_MODEL]
-        end, falling_steps, epoch_steps = self._course()
-        if end >= _NEVER / 2:
-            found = [*found, "Your own schedule steers the rate."]
-        elif self.count() <= end > 0:
-            start = end - falling_steps
-            found = [*found, f"The rate falls to 0 between steps {start:,.0f} and {end:,.0f}."]
+        course = self._course()
+        if not course.ever_falls:
+            ending = "Your own schedule steers the rate."
+        elif course.end and self.count() <= course.end:
+            start = course.end - course.falling_steps
+            ending = f"The rate falls to 0 between steps {start:,.0f} and {course.end:,.0f}."
         else:
-            found = [*found, "No end is known, so the rate stays low enough to stop at any step."]
-        if epoch_steps:
-            found.append(f"The data repeats every {epoch_steps:,.0f} steps, which sets the decay.")
+            ending = "No end is known, so the rate stays low enough to stop at any step."
+        found = [*found, ending]
+        if course.epoch_steps:
+            found.append(
+                f"The data repeats every {course.epoch_steps:,.0f} steps. The sooner it does, the "
+                "more is added to the decay below."
+            )
         return found
 
 

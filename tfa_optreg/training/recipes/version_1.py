@@ -1,4 +1,4 @@
-"""The first recipe. docs/recipe.md has it as a table.
+"""The first recipe. docs/recipe-1.md has it as a table.
 
 Each rate here is that for a run of 250 steps, and `length` is a run's steps over those. A longer
 run gets lower rates and more momentum.
@@ -20,13 +20,17 @@ _ROWS_OF_A_LARGE_TABLE = 100_000
 
 
 def choose(parts: Sequence[Part], steps: int) -> Choices:
-    length = max(steps, _FEWEST_STEPS) / _REFERENCE_STEPS
+    length = length_of(steps)
     if any(part.is_pretrained for part in parts):
         return _for_fine_tuning(parts, length)
     kind = kind_of(parts)
     if kind.is_shallow:
         return _for_shallow_models(parts, kind, length)
     return _for_deep_models(parts, kind, length)
+
+
+def length_of(steps: int) -> float:
+    return max(steps, _FEWEST_STEPS) / _REFERENCE_STEPS
 
 
 def momentum(length: float) -> float:

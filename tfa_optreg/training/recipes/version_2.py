@@ -12,13 +12,19 @@ from tfa_optreg.training.recipes.choices import Part, rounded
 
 _ASSUMED_BATCH_SIZE = 32
 _ASSUMED_STEPS = 1000
+_NOT_IN_A_GAME = ("beta_1", "weight_decay")
 
 
-class Run(NamedTuple):
-    """What is known of a run before its first step. None stands for unknown."""
+class Facts(NamedTuple):
+    """What is known of a run before its first step. None stands for unknown.
+
+    Attributes:
+        input_size: The root mean square of the inputs that are not 0.
+    """
 
     batch_size: int | None = None
     steps: int | None = None
+    input_size: float | None = None
     is_adversarial: bool = False
 
 
@@ -36,10 +42,10 @@ class Plan(NamedTuple):
     findings: list[str]
 
 
-def choose(parts: Sequence[Part], run: Run, given: Auto) -> Plan:
+def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
     """`given` has the user's arguments."""
-    if run.is_adversarial and not any(part.is_pretrained for part in parts):
-        return _for_a_game(parts)
+    if run.is_adversarial:
+        return _for_a_game(parts, given)
     batch_size, steps = run.batch_size or _ASSUMED_BATCH_SIZE, run.steps or _ASSUMED_STEPS
     kind = version_1.kind_of(parts)
     is_fine_tuning = any(part.is_pretrained for part in parts)
@@ -59,11 +65,11 @@ def choose(parts: Sequence[Part], run: Run, given: Auto) -> Plan:
 
     may_grow = not is_fine_tuning or _has_new_task(parts)
     crowding = _weights_per_target(parts, batch_size)
-    momentum = rounded(min(version_1.momentum(max(steps, 50) / 250), Auto.beta_1))
+    momentum = rounded(min(version_1.momentum(version_1.length_of(steps)), Auto.beta_1))
     arguments = {}
     for part in parts:
         own: Config = {
-            "rate_factor": rounded(given.rate_factor * rates[part] / rate),
+            "relative_rate": rounded(rates[part] / rate),
             "period": period if part in matrices else None,
             "is_head": part.is_in_head and may_grow,
         }
@@ -79,14 +85,29 @@ def choose(parts: Sequence[Part], run: Run, given: Auto) -> Plan:
         arguments[part] = own
 
     findings = [_of_weights(parts), _of_run(run), _of_rules(parts, kind, matrices, period)]
+    first, input_size = parts[0], _small_size(run.input_size)
+    if input_size < 1 and first.role == "matrix" and not first.is_pretrained:
+        arguments[first]["input_size"] = input_size
+        findings.append(
+            f"The inputs are small, so the first matrix steps {1 / input_size:g} times as far."
+        )
     return Plan(rounded(rate), arguments, findings)
 
 
-def _for_a_game(parts: Sequence[Part]) -> Plan:
+def _for_a_game(parts: Sequence[Part], given: Auto) -> Plan:
     """Each net's gradient turns as the other learns, so momentum and bold steps overshoot."""
-    arguments = {part: {"beta_1": 0.0, "weight_decay": 0.0} for part in parts}
-    finding = "It is one of a GAN's nets, so all takes Adam's step without momentum or decay."
+    unset = [name for name in _NOT_IN_A_GAME if getattr(given, name) == getattr(Auto, name)]
+    arguments: dict[Part, Config] = {part: dict.fromkeys(unset, 0.0) for part in parts}
+    finding = "It is one of a GAN's nets, which take Adam's step without momentum or decay."
     return Plan(0.0015, arguments, [finding])
+
+
+def _small_size(input_size: float | None) -> float:
+    """A power of 2, which is 1 for inputs above a quarter.
+
+    On small inputs the first matrix must grow large, or biases drown them and decay ends the rest.
+    """
+    return min(2.0 ** math.ceil(math.log2(2 * input_size)), 1.0) if input_size else 1.0
 
 
 def _weights_per_target(parts: Sequence[Part], batch_size: int) -> float:
@@ -127,7 +148,7 @@ def _fine_tuning_rates(parts: Sequence[Part], steps: int) -> tuple[float, dict[P
     # A step should change the output little. Its parts add up within a matrix, and over them all.
     highest = 0.008 if _has_new_task(parts) else 0.002
     peak = min(8.5 * spread / (width * math.sqrt(count)), 0.04 / count, highest)
-    shrinking = (max(steps, 50) / 250) ** -0.25
+    shrinking = version_1.length_of(steps) ** -0.25
     last_depth = max(part.depth or 0 for part in pretrained)
 
     def rate_of(part: Part) -> float:
@@ -191,12 +212,12 @@ def _cost_of_turn(part: Part) -> float:
 def _of_weights(parts: Sequence[Part]) -> str:
     trained = sum(part.size for part in parts if part.is_pretrained)
     if not trained:
-        return "The model is new."
+        return "The weights that it trains are new."
     total = sum(part.size for part in parts)
     return f"{trained:,} of the model's {total:,} weights are trained already, and get low rates."
 
 
-def _of_run(run: Run) -> str:
+def _of_run(run: Facts) -> str:
     batches = run.batch_size or f"{_ASSUMED_BATCH_SIZE} (assumed)"
     steps = f"{run.steps:,}" if run.steps else f"{_ASSUMED_STEPS:,} (assumed)"
     return f"The choices are for {steps} steps on batches of {batches}."
@@ -210,7 +231,7 @@ def _of_rules(
         how_often = "at every batch" if period == 1 else f"once in {period} batches, to save time"
         return (
             f"{len(matrices)} of {hidden} hidden matrices take Muon's step {how_often}. "
-            "The rest takes Adam's."
+            "All other variables take Adam's."
         )
     if any(part.is_pretrained for part in parts):
         reason = "gains little on trained weights"
@@ -218,4 +239,4 @@ def _of_rules(
         reason = "gains nothing on tables and linear models"
     else:
         reason = "would take too long for such matrices in so few or so small batches"
-    return f"All takes Adam's step, because Muon's {reason}."
+    return f"All takes Adam's step, because Muon {reason}."

@@ -234,14 +234,15 @@ def test_a_costlier_matrix_waits_longer_or_takes_adams_step(told):
 
 
 def test_arguments_replace_its_choices(told):
-    overrides = {"@head": {"learning_rate": 0.03}}
-    summary = told(tfa.recipe(net(), period=4, rate_factor=2, overrides=overrides))
+    model, overrides = net(), {"@head": {"learning_rate": 0.03}}
+    summary = told(tfa.recipe(model, period=4, rate_factor=2, overrides=overrides))
     assert "Auto's Muon, period 4 30 " in summary
     assert "head (48, 8) Auto's Adam 2 0.04 learning_rate=0.03" in summary
 
 
 def test_a_fine_tuning_rate_is_no_argument(told):
-    optimizer = tfa.recipe(net(), pretrained=True, overrides={"@head": {"learning_rate": 0.03}})
+    model = net()
+    optimizer = tfa.recipe(model, pretrained=True, overrides={"@head": {"learning_rate": 0.03}})
     assert "Learning rate: 0.00566" in told(optimizer) and "learning_rate=0.03" in told(optimizer)
     assert optimizer.get_config()["learning_rate"] == 0.003
 

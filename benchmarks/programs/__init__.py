@@ -12,6 +12,8 @@ DEVELOPMENT = [
     tables.churn,
     tables.flights,
     tables.penguins,
+    tables.cells,
+    tables.jobs,
     tables.films,
     tables.citations,
     sequences.electricity,
@@ -28,11 +30,12 @@ DEVELOPMENT = [
     pretrained.images_far,
 ]
 
-# It first ran on these when its choices were fixed.
+# No choice was made on these.
 HELD_OUT = [
     tables.credit,
-    tables.cells,
-    tables.jobs,
+    tables.loans,
+    tables.wages,
+    tables.meats,
     tables.diamonds,
     tables.lectures,
     sequences.weather,

@@ -50,16 +50,16 @@ class Run(NamedTuple):
         if t > end:
             share = 0.3 * min((t - end) / 20, 1)
         else:
-            share = min(t / (0.05 * end), 1) * min((end - t + 1) / (0.6 * end), 1)
+            share = min(t / min(0.05 * end, 20), 1) * min((end - t + 1) / (0.6 * end), 1)
         return 0.008 * share / (1 + (t - 1) / 250) ** 0.3
 
     def noise_at(self, t):
         epoch = self.steps / self.epochs if self.epochs else 300
         repeats, crowding = max(t / epoch - 1, 0), min(self.weights_per_target / epoch, 10)
-        return 0.27 * crowding / epoch**0.5 * repeats / (repeats + 0.6)
+        return 0.27 * crowding / epoch**0.5 * repeats / (repeats + 6 / crowding)
 
 
-USUAL = Run(90, 3, 20)
+USUAL = Run(210, 7, 40)
 
 
 def clipped_with_fades(index, run):
@@ -68,7 +68,7 @@ def clipped_with_fades(index, run):
         g = gradients[index] / max(np.linalg.norm(gradients[index]), 1)
         squares.append(np.sum(g**2, dtype="float64"))
         recent = np.average(squares, weights=0.98 ** np.arange(t)[::-1])
-        yield t, g, min(2 * recent / np.mean(squares), 1) ** 0.5
+        yield t, g, min(8 * recent / np.mean(squares), 1) ** 0.5
 
 
 def rms(w):

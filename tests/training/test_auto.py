@@ -233,6 +233,15 @@ def test_a_costlier_matrix_waits_longer_or_takes_adams_step(told):
     assert period_at(1024) is None
 
 
+@pytest.mark.parametrize(("epochs", "share"), [(1, 0.947), (1000, 0.0505)])
+def test_a_dense_net_with_norms_is_held_back_on_little_data(epochs, share, told):
+    layers = [keras.layers.Dense(32), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((15,)), *layers])
+    summary = told(tfa.recipe(model, 1000 if epochs == 1 else 3000, epochs=epochs))
+    found = re.search(r"Muon(?:, period \d+)? ([\d.]+) (\S+) ", summary)
+    assert (float(found[1]), found[2]) == (pytest.approx(15 * share, rel=0.02), "0")
+
+
 def test_arguments_replace_its_choices(told):
     model, overrides = net(), {"@head": {"learning_rate": 0.03}}
     summary = told(tfa.recipe(model, period=4, rate_factor=2, overrides=overrides))

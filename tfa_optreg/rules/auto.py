@@ -27,11 +27,11 @@ from tfa_optreg.rules.traits import traits
 
 DEFAULT_RATE = 0.003
 DEFAULT_DECAY = 0.04
+UNKNOWN_EPOCH = 300.0  # The steps that it is taken to have.
 
 _FALLING_SHARE = 0.6
 _SHARE_WITHOUT_AN_END = 0.3
 _WARMUP_STEPS = 20.0
-_STEPS_OF_AN_UNKNOWN_EPOCH = 300.0
 _FIRST_SIZE_OF_A_TABLE = 0.05  # That of Keras's initializer.
 _NEVER = 1e15
 _TINY = 1e-12  # Far enough below it squares underflow, and a norm comes out too small.
@@ -95,7 +95,7 @@ class Auto(OnMatrices):
 
         g = g / max(1, |g|)
         u = Muon's step for a matrix with a period, and Adam's with Nesterov's momentum for the rest
-        u = u * min(1, sqrt(2 * recent mean of |g|^2 / whole mean of |g|^2))
+        u = u * min(1, sqrt(8 * recent mean of |g|^2 / whole mean of |g|^2))
         u = u * growth, in the head
         d = u + weight_decay * (1 + a term for data that repeats) * w
         w = w - learning_rate * factors * schedule * d      (Muon's d is partly a running mean)
@@ -278,7 +278,7 @@ def _fading(state: State, square: Array, step: Array) -> tuple[Array, State]:
     recent = running_mean(state["recent_square"], square, 0.98)
     mean = running_mean(state["mean_square"], square, 1 - 1 / step)
     ratio = divide_or_zero(unbiased(recent, 0.98, step), mean)
-    return ops.sqrt(ops.minimum(2 * ratio, 1.0)), {"recent_square": recent, "mean_square": mean}
+    return ops.sqrt(ops.minimum(8 * ratio, 1.0)), {"recent_square": recent, "mean_square": mean}
 
 
 def _growth(state: State, gradient: Array) -> Array:
@@ -295,7 +295,8 @@ def _noise_of_data(weights_per_target: Array, course: State, step: Array) -> Arr
     counts for more where the model has many weights for each target, and as the data repeats.
     """
     known = course["epoch_steps"]
-    epoch_steps = ops.where(known > 0, known, _STEPS_OF_AN_UNKNOWN_EPOCH)
+    epoch_steps = ops.where(known > 0, known, UNKNOWN_EPOCH)
     repeats = ops.maximum(step / epoch_steps - 1, 0.0)
     crowding = ops.minimum(weights_per_target / epoch_steps, 10.0)
-    return 0.27 * crowding / ops.sqrt(epoch_steps) * repeats / (repeats + 0.6)
+    by_heart = crowding * repeats / (crowding * repeats + 6)
+    return 0.27 * crowding / ops.sqrt(epoch_steps) * by_heart

@@ -85,12 +85,13 @@ class Planner:
         self, batch_size: int | None, input_size: float | None, outlook: Outlook | None = None
     ) -> None:
         """Notes the run that is about to begin. `review` acts on it."""
-        steps = None
+        facts = Facts(batch_size and batch_size * self._batches_in_a_step, input_size=input_size)
         if outlook is not None and outlook.epoch_batches:
             epochs = self._rule.epochs or outlook.epochs
             likely_epochs = min(epochs, _LIKELY_EPOCHS) if outlook.may_stop else epochs
-            steps = likely_epochs * outlook.epoch_batches // self._batches_in_a_step
-        self._facts = Facts(batch_size and batch_size * self._batches_in_a_step, steps, input_size)
+            epoch_steps = outlook.epoch_batches / self._batches_in_a_step
+            facts = facts._replace(steps=int(likely_epochs * epoch_steps), epoch_steps=epoch_steps)
+        self._facts = facts
 
     def review(self, variables: Sequence[Variable]) -> None:
         """Chooses for these variables, unless the run has begun."""
@@ -137,7 +138,10 @@ class Planner:
         rule = self._rule
         is_adversarial = self.has_rival if rule.adversarial is None else rule.adversarial
         steps = rule.steps or self._facts.steps
-        run = self._facts._replace(steps=steps, is_adversarial=is_adversarial)
+        epoch_steps = rule.first_course().epoch_steps or self._facts.epoch_steps
+        run = self._facts._replace(
+            steps=steps, epoch_steps=epoch_steps, is_adversarial=is_adversarial
+        )
         try:
             plan = version_2.choose(self._parts(_models_with(variables, model)), run, rule)
         except InDoubt as doubt:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfa_optreg.protocols import Config
-from tfa_optreg.rules.auto import DEFAULT_RATE, Auto
+from tfa_optreg.rules.auto import DEFAULT_RATE, UNKNOWN_EPOCH, Auto
 from tfa_optreg.training.recipes import version_1
 from tfa_optreg.training.recipes.choices import Part, rounded
 
@@ -24,6 +24,7 @@ class Facts(NamedTuple):
 
     batch_size: int | None = None
     steps: int | None = None
+    epoch_steps: float | None = None
     input_size: float | None = None
     is_adversarial: bool = False
 
@@ -85,6 +86,9 @@ def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
         arguments[part] = own
 
     findings = [_of_weights(parts), _of_run(run), _of_rules(parts, kind, matrices, period)]
+    if not is_fine_tuning and _is_dense_with_norms(parts):
+        share = _hold_back(arguments, matrices, crowding / (run.epoch_steps or UNKNOWN_EPOCH))
+        findings.append(f"Its norms undo decay, so hidden layers get {share:g} of their rates.")
     first, input_size = parts[0], _small_size(run.input_size)
     if input_size < 1 and first.role == "matrix" and not first.is_pretrained:
         arguments[first]["input_size"] = input_size
@@ -100,6 +104,27 @@ def _for_a_game(parts: Sequence[Part], given: Auto) -> Plan:
     arguments: dict[Part, Config] = {part: dict.fromkeys(unset, 0.0) for part in parts}
     finding = "It is one of a GAN's nets, which take Adam's step without momentum or decay."
     return Plan(0.0015, arguments, [finding])
+
+
+def _is_dense_with_norms(parts: Sequence[Part]) -> bool:
+    hidden = [part for part in parts if part.is_hidden_matrix]
+    is_dense = bool(hidden) and all(part.positions == 1 for part in hidden)
+    return is_dense and any(part.role == "norm" for part in parts)
+
+
+def _hold_back(arguments: dict[Part, Config], matrices: Sequence[Part], crowding: float) -> float:
+    """Behind a norm, only a low rate keeps a matrix from learning little data by heart.
+
+    Decay would only speed it up, and batch norm's statistics would fall behind. `crowding` is the
+    weights for each target.
+    """
+    share = rounded(1 / (1 + 3 * min(crowding, 10)))
+    for part, own in arguments.items():
+        if part.is_hidden_matrix:
+            own["weight_decay"] = 0.0
+        if part in matrices or (part.role == "bias" and not part.is_in_head):
+            own["relative_rate"] = rounded(share * own["relative_rate"])
+    return share
 
 
 def _small_size(input_size: float | None) -> float:

@@ -57,6 +57,7 @@ def test_a_version_keeps_its_choices(case, version):
 
 @support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.slow
+@pytest.mark.once
 def test_it_trains_as_the_config_that_the_manual_describes(host):
     schedule = {"peak": 0.045, "warmup_steps": 10, "stable_steps": 96, "decay_steps": 144}
     config = {
@@ -76,6 +77,7 @@ def test_it_trains_as_the_config_that_the_manual_describes(host):
 
 @pytest.mark.parametrize("pretrained", [False, True])
 @pytest.mark.slow
+@pytest.mark.once
 def test_no_name_changes_a_step(pretrained):
     model, misnamed = seeded(transformer), seeded(transformer, misleading_names=True)
     expected = fit(model, version_1(model, 8, pretrained=pretrained))
@@ -103,6 +105,7 @@ def test_steps_shrink_with_the_fan_in():
 @pytest.mark.parametrize(("build", "rule"), [(recommender, "Adam"), (transformer, "Muon")])
 @support.needs_tensorflow
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_large_table_costs_only_its_batch(build, rule):
     model = build(keras, 100_000) if build is recommender else build(keras, 8, 100_000)
     optimizer = version_1(model, 100)
@@ -188,6 +191,7 @@ def test_a_lora_run_resumes(tmp_path):
 @support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.parametrize("pretrained", [False, True])
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.grid
 def test_its_config_reproduces_it_on_another_copy_of_the_model(host, pretrained):
     model, twin = seeded(transformer, library(host)), seeded(transformer, library(host))

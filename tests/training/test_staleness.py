@@ -40,6 +40,7 @@ def step(optimizer, model):
 
 @support.slow_after_the_first(NEW_HOSTS)
 @pytest.mark.slow
+@pytest.mark.once
 def test_weights_that_are_loaded_after_compile_train_as_if_loaded_before(host, tmp_path):
     keras, path = library(host), str(tmp_path / "trained.weights.h5")
     trained(keras).save_weights(path)
@@ -51,6 +52,7 @@ def test_weights_that_are_loaded_after_compile_train_as_if_loaded_before(host, t
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_it_chooses_again_inside_a_loss_scale():
     model = net()
     optimizer = version_1(model, STEPS)
@@ -128,6 +130,7 @@ def test_a_script_that_loads_after_compile_restarts_from_its_backup(host, tmp_pa
 
 @pytest.mark.parametrize("epochs", [1, 4])
 @pytest.mark.slow
+@pytest.mark.once
 def test_the_weights_of_a_run_of_another_length_are_pretrained(epochs, tmp_path):
     path = str(tmp_path / "earlier.weights.h5")
     earlier, model = compiled(net()), compiled(net(seed=1), steps=4)
@@ -139,6 +142,7 @@ def test_the_weights_of_a_run_of_another_length_are_pretrained(epochs, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_frozen_backbone_may_be_loaded_after_compile():
     model = net()
     backbone = model.layers[:2]
@@ -177,6 +181,7 @@ def test_where_it_cannot_choose_again_it_raises_before_a_step(obstacle):
 
 @support.needs_keras3
 @pytest.mark.slow
+@pytest.mark.once
 def test_lora_after_the_recipe_gets_its_rates_or_raises_once_the_run_has_begun():
     model = trained()
     optimizer = version_1(model, STEPS)
@@ -191,6 +196,7 @@ def test_lora_after_the_recipe_gets_its_rates_or_raises_once_the_run_has_begun()
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_given_table_that_is_thawed_in_the_run_raises():
     model, table = with_table(trainable=False)
     table.set_weights([low_rank(100, 16)])
@@ -222,6 +228,7 @@ def test_a_compiled_loop_on_jax_steps_unless_weights_were_loaded_late():
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.parametrize(("steps", "arguments"), [(STEPS, {}), (99, {"learning_rate": 0.01})])
 def test_a_finished_run_is_fine_tuned_and_not_resumed(steps, arguments, tmp_path):
     path = str(tmp_path / "finished.weights.h5")

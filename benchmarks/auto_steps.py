@@ -21,7 +21,7 @@ NAMES = [
     "autoencoder",
 ]
 STEPS = 160
-ROUNDS = 5
+ROUNDS = 3
 
 
 def _wide():

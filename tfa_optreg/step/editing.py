@@ -166,7 +166,8 @@ def config_of_arguments(stepper: Stepper) -> Config:
     known = stepper.known_variables() if lists_paths_anew else []
     values = {name: stepper.arguments.present(name) for name in settings.values()}
     if stepper.planner is not None and stepper.planner.has_chosen(_present_number(stepper)):
-        values[RATE] = type(settings.rule)().learning_rate  # A choice is state, and no argument.
+        defaults = fields.values(type(settings.rule)())
+        values[RATE] = defaults[RATE]  # A choice is state, and no argument.
     if settings.undecayed:
         values[saved_selectors.UNDECAYED] = settings.undecayed
     if settings.overrides_rate() and settings.reference_rate != _present_number(stepper):

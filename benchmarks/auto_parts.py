@@ -18,8 +18,8 @@ WITHOUT = {
     "fading": (auto, "_fading", lambda *given: (1.0, _fading(*given)[1]), ["cancer", "digits"]),
     "growth": (auto, "_growth", lambda state, _: state["growth"], ["penguins", "house_prices"]),
     "small inputs": (version_2, "_small_size", lambda _: 1.0, ["small_inputs"]),
-    "decay for repeats": (auto, "_noise_of_data", lambda *_: 0.0, ["diabetes", "short_reviews"]),
-    "holding back": (version_2, "_is_dense_with_norms", lambda _: False, ["cells"]),
+    "decay for repeats": (auto, "_noise_of_data", lambda *_: 0.0, ["short_reviews"]),
+    "holding back": (auto, "restraint", lambda *_: 1.0, ["pima", "meats", "cells"]),
     "the trend": (auto, "_share_of_trend", lambda _: 0.0, ["concrete", "clothes_dense"]),
     "the fall": (auto, "_FALLING_SHARE", 0.0, ["flights", "autoencoder"]),
 }

@@ -15,6 +15,15 @@ def digits(seed):
     return Program(net, on_logits(), *parts, 32, 30, program.batch_by_batch)
 
 
+def few_digits(seed):
+    """Convolutions on 500 digits, for 60 epochs."""
+    x, y = load_digits(return_X_y=True)
+    body = [layers.Conv2D(filters, 3, activation="relu") for filters in (16, 32)]
+    net = stack((8, 8, 1), *body, layers.Flatten(), layers.Dense(10))
+    images = x.astype("float32").reshape(-1, 8, 8, 1) / 16
+    return Program(net, on_logits(), *split(images, y, seed, 1000, most=500), 32, 60)
+
+
 def clothes_dense(seed):
     """A dense net, for 21,000 steps."""
     x, y = data.small_clothes()

@@ -143,9 +143,8 @@ def test_every_rule_has_an_oracle():
     covered = {
         case["class"] for file in ("addons", "modern", "everyday") for case, _ in problem.load(file)
     }
-    assert {rule.__name__ for rule in support.RULES.values()} - covered == {
-        "AdagradDA"
-    }  # Its oracle runs above.
+    # AdagradDA's runs above, and Auto's in test_auto.py.
+    assert {rule.__name__ for rule in support.RULES.values()} - covered == {"AdagradDA", "Auto"}
 
 
 @support.needs_keras3

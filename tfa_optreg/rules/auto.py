@@ -33,6 +33,7 @@ _FALLING_SHARE = 0.6
 _SHARE_WITHOUT_AN_END = 0.3
 _WARMUP_STEPS = 20.0
 _FIRST_SIZE_OF_A_TABLE = 0.05  # That of Keras's initializer.
+_MOST_CROWDING = 10.0  # Weights for each target. More of them overfit no sooner.
 _NEVER = 1e15
 _TINY = 1e-12  # Far enough below it squares underflow, and a norm comes out too small.
 
@@ -44,25 +45,27 @@ class Course(NamedTuple):
         end: The count of steps at which the rate has fallen to 0, or 0 if no end is known.
         falling_steps: How many steps that fall takes.
         epoch_steps: The steps in which the data repeats, or 0 if that is not known.
+        length: The count of steps that the run is likely to reach, or 0 if that is not known.
     """
 
     end: float = 0
     falling_steps: float = 0
     epoch_steps: float = 0
+    length: float = 0
 
     @classmethod
     def between(cls, start: int, end: int, epoch_steps: float) -> "Course":
-        return cls(end, _FALLING_SHARE * (end - start), epoch_steps)
+        return cls(end, _FALLING_SHARE * (end - start), epoch_steps, end)
 
     @classmethod
-    def without_end(cls, epoch_steps: float) -> "Course":
+    def without_end(cls, epoch_steps: float, length: float = 0) -> "Course":
         """The rate stays low, so that any step is a good one to stop at."""
-        return cls(0, 0, epoch_steps)
+        return cls(0, 0, epoch_steps, length)
 
     @classmethod
-    def without_fall(cls, epoch_steps: float) -> "Course":
+    def without_fall(cls, epoch_steps: float, length: float) -> "Course":
         """The user's own schedule lowers the rate."""
-        return cls(_NEVER, 0, epoch_steps)
+        return cls(_NEVER, 0, epoch_steps, length)
 
     @property
     def ever_falls(self) -> bool:
@@ -97,8 +100,9 @@ class Auto(OnMatrices):
         u = Muon's step for a matrix with a period, and Adam's with Nesterov's momentum for the rest
         u = u * min(1, sqrt(8 * recent mean of |g|^2 / whole mean of |g|^2))
         u = u * growth, in the head
-        d = u + weight_decay * (1 + a term for data that repeats) * w
-        w = w - learning_rate * factors * schedule * d      (Muon's d is partly a running mean)
+        d = u + weight_decay * (1 + terms for data that repeats) * w
+        rate = learning_rate * factors * schedule / restraint^holding_back
+        w = w - rate * d      (Muon's d is partly a running mean)
 
     Its `summary()` says what was chosen. Without a model, every variable takes Adam's step.
 
@@ -119,8 +123,10 @@ class Auto(OnMatrices):
             chooses it, or Adam.
         exclude_layers: Selectors of matrices that must take Adam's step.
         beta_1: The decay of the momentum. The recipe lowers this default for a short run.
-        weights_per_target: The model's weights for each target in a batch, which sets the decay
-            for data that repeats. The recipe gives it.
+        targets: How many a batch has. The recipe gives it.
+        weights_per_target: The model's weights for each of those. With `targets`, it tells how
+            soon data that repeats is learned by heart. The recipe gives it.
+        holding_back: How much of the rate is then held back, from 0 to 1. The recipe gives it.
         relative_rate: A variable's rate over the optimizer's. The recipe gives it.
         input_size: How small a matrix's inputs are, and so how much larger it may become. The
             recipe gives it.
@@ -139,7 +145,9 @@ class Auto(OnMatrices):
     beta_1: Fraction = field(default=0.92, kw_only=True)
     beta_2: Fraction = field(default=0.99, kw_only=True)
     epsilon: Epsilon = field(default=1e-8, kw_only=True)
+    targets: Positive = field(default=32.0, kw_only=True)
     weights_per_target: NonNegative = field(default=0.0, kw_only=True)
+    holding_back: NonNegative = field(default=0.0, kw_only=True)
     relative_rate: Positive = field(default=1.0, kw_only=True)
     input_size: Positive = field(default=1.0, kw_only=True)
     is_head: bool = field(default=False, kw_only=True)
@@ -206,8 +214,8 @@ class Auto(OnMatrices):
             slots["growth"] = _growth(state, gradient)
             # Once it has grown, its steps must stay in proportion to it.
             factor = factor * ops.maximum(ops.exp(slots["growth"]), self._size(weight) / 4)
-        d = factor * u + self._decay(weight, state, step) * weight
-        return weight - self.effective_rate(state, step) * d, slots
+        rate, decay = self._rate_and_decay(weight, state, step)
+        return weight - rate * (factor * u + decay * weight), slots
 
     def _muon(
         self, weight: Array, gradient: Array, factor: Array, state: State, step: Array
@@ -218,11 +226,11 @@ class Auto(OnMatrices):
 
         def at_turn() -> tuple[Array, Array]:
             u = self.on_each_matrix(_orthogonal, running_mean(m, gradient, momentum))
-            d = factor * u + self._decay(weight, state, step) * weight
+            rate, decay = self._rate_and_decay(weight, state, step)
+            d = factor * u + decay * weight
             trend = running_mean(state["trend"], d, ops.maximum(1 - 3 * period / step, 0.0))
             blend = running_mean(trend, d, _share_of_trend(step))
-            rate = self.effective_rate(state, step) * self._batches**BATCHES_POWER
-            return weight - rate * blend, trend
+            return weight - rate * self._batches**BATCHES_POWER * blend, trend
 
         moved, trend = ops.cond(self._is_turn, at_turn, lambda: (weight, state["trend"]))
         return moved, {"m": m, "trend": trend}
@@ -231,20 +239,31 @@ class Auto(OnMatrices):
         """In multiples of the usual start, for inputs of size 1."""
         return ops.sqrt(ops.mean(ops.square(weight))) * self.input_size / self._first_size
 
-    def _decay(self, weight: Array, state: State, step: Array) -> Array:
-        """The share of the weight that decays, before the rate."""
+    def _rate_and_decay(self, weight: Array, course: State, step: Array) -> tuple[Array, Array]:
+        """The decay is the share of the weight that goes, before the rate."""
+        rate = self.effective_rate(course, step)
         plain = 0.0 if self.is_head else 1.0
         if is_zero(self.weights_per_target):
-            return self.weight_decay * plain
-        noise = _noise_of_data(self.weights_per_target, state, self.optimizer_step(step))
-        # Its pull stops growing with the weight, so that it does not depend on the data's scale.
-        # It is at most a whole step of Adam's, or a quarter of Muon's. The numbers are measured.
+            return rate, self.weight_decay * plain
+        step = self.optimizer_step(step)
+        noise = _noise_of_data(self.weights_per_target, course, step)
+        if not is_zero(self.holding_back):
+            restrained = restraint(self.targets, self.weights_per_target, course, step)
+            rate = rate / restrained**self.holding_back
+            plain = plain * restrained ** (2 / 3 * self.holding_back)
+            noise = noise / ops.square(restrained)  # Beside short steps, it would end all learning.
+        for_repeats = self._decay_for(noise, weight)
+        return rate, self.weight_decay * (plain + for_repeats / DEFAULT_DECAY)
+
+    def _decay_for(self, noise: Array, weight: Array) -> Array:
+        """Its pull stops growing with the weight, so that it does not depend on the data's scale.
+
+        It is at most a whole step of Adam's, or a quarter of Muon's. The numbers are measured.
+        """
         size = self._size(weight)
         if self.uses_adam:
-            for_repeats = ops.minimum(noise, 1.0) / self._first_size / ops.maximum(size, 1.0)
-        else:
-            for_repeats = ops.minimum(2.8 * noise, 0.25) / ops.maximum(size, 1.4)
-        return self.weight_decay * (plain + for_repeats / DEFAULT_DECAY)
+            return ops.minimum(noise, 1.0) / self._first_size / ops.maximum(size, 1.0)
+        return ops.minimum(2.8 * noise, 0.25) / ops.maximum(size, 1.4)
 
 
 def schedule(course: State, step: Array) -> Array:
@@ -288,15 +307,31 @@ def _growth(state: State, gradient: Array) -> Array:
     return ops.clip(state["growth"] + 0.05 * (cosine - 0.6), 0.0, 12.0)
 
 
+def _epoch_steps(course: State) -> Array:
+    return ops.where(course["epoch_steps"] > 0, course["epoch_steps"], UNKNOWN_EPOCH)
+
+
+def restraint(targets: Array, weights_per_target: Array, course: State, step: Array) -> Array:
+    """What Muon's rate is divided by, from 1 to 40.
+
+    In many passes over few targets, only short steps keep a net from learning them by heart. A
+    decay that did so would also remove a faint signal. The numbers are measured.
+    """
+    epoch_steps = _epoch_steps(course)
+    steps = ops.maximum(course["length"], step)
+    crowding = ops.minimum(weights_per_target / epoch_steps, _MOST_CROWDING)
+    wanted = 1 + ops.sqrt(crowding) * ops.square(steps / epoch_steps) / (3 * targets)
+    return ops.minimum(wanted, ops.clip(steps / 25, 1.0, 40.0))  # Few steps must still get far.
+
+
 def _noise_of_data(weights_per_target: Array, course: State, step: Array) -> Array:
     """The size of Adam's mean step that the chance of a finite sample would explain.
 
     A decay of that size leaves only what the data bears out, as the square-root lasso does. It
     counts for more where the model has many weights for each target, and as the data repeats.
     """
-    known = course["epoch_steps"]
-    epoch_steps = ops.where(known > 0, known, UNKNOWN_EPOCH)
+    epoch_steps = _epoch_steps(course)
     repeats = ops.maximum(step / epoch_steps - 1, 0.0)
-    crowding = ops.minimum(weights_per_target / epoch_steps, 10.0)
+    crowding = ops.minimum(weights_per_target / epoch_steps, _MOST_CROWDING)
     by_heart = crowding * repeats / (crowding * repeats + 6)
     return 0.27 * crowding / ops.sqrt(epoch_steps) * by_heart

@@ -16,7 +16,7 @@ from tfa_optreg import hosts
 from tfa_optreg.parts.layers import tree_of
 from tfa_optreg.parts.selectors import Selection, Selector
 from tfa_optreg.protocols import Config, Model, Value, Variable
-from tfa_optreg.rules.auto import DEFAULT_RATE, Auto, Course
+from tfa_optreg.rules.auto import DEFAULT_RATE, Auto, Course, restraint
 from tfa_optreg.step import fits, saved_selectors
 from tfa_optreg.step.settings import RATE, Override, overridden_at
 from tfa_optreg.step.state import fingerprint
@@ -179,7 +179,7 @@ class Planner:
         groups: dict[tuple[tuple[str, Hashable], ...], list[Variable]] = {}
         for (part, arguments), path in zip(plan.arguments.items(), paths, strict=True):
             if RATE in overridden_at(path, users_overrides):  # That rate is meant as it stands.
-                arguments = arguments | {"relative_rate": 1.0}
+                arguments = arguments | {"relative_rate": 1.0, "holding_back": 0.0}
             groups.setdefault(tuple(arguments.items()), []).append(part.variable)
         return [Override(Selection(tuple(group)), dict(pairs)) for pairs, group in groups.items()]
 
@@ -208,10 +208,13 @@ class Planner:
             epoch_steps = self._rule.steps / self._rule.epochs
         given_end = self._rule.steps or round((self._rule.epochs or 0) * epoch_steps)
         is_resume = count < present.end and abs(end - present.end) < epoch_steps
+        length = max(end, given_end)
+        if outlook.may_stop:
+            length = min(length, round(_LIKELY_EPOCHS * epoch_steps))
         if outlook.has_scheduler or self._stepper.settings.has_schedule():
-            course = Course.without_fall(epoch_steps)
+            course = Course.without_fall(epoch_steps, length)
         elif outlook.may_stop:  # It would come long before any end, while the rate is high.
-            course = Course.without_end(epoch_steps)
+            course = Course.without_end(epoch_steps, length)
         elif count < given_end:
             course = Course.between(0, given_end, epoch_steps)
         elif outlook.epoch_batches is None:
@@ -231,7 +234,8 @@ class Planner:
     def after_build(self) -> None:
         course, self._waiting_course = self._waiting_course, None
         if course is None and self._stepper.settings.has_schedule():
-            course = Course.without_fall(self._course().epoch_steps)
+            present = self._course()
+            course = Course.without_fall(present.epoch_steps, present.length)
         if course is not None:
             self._set_course(course)
 
@@ -315,7 +319,20 @@ class Planner:
                 f"The data repeats every {course.epoch_steps:,.0f} steps. The sooner it does, the "
                 "more is added to the decay below."
             )
+        if (divisor := self._restraint(course)) >= 1.5:
+            found.append(
+                "So many passes could teach it the data by heart. Muon's rate is divided by "
+                f"{divisor:.2g} and the other rates by less, which replaces the added decay."
+            )
         return found
+
+    def _restraint(self, course: Course) -> float:
+        chosen = [each.arguments for each in self._stepper.settings.chosen]
+        held = next((own for own in chosen if own.get("holding_back")), None)
+        if held is None:
+            return 1.0
+        sizes = held["targets"], held["weights_per_target"]
+        return float(restraint(*sizes, course._asdict(), self.count()))
 
 
 _WITHOUT_A_MODEL = "No model is known, so all takes Adam's step. Use tfa.recipe(model) to give one."

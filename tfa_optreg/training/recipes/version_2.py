@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfa_optreg.protocols import Config
-from tfa_optreg.rules.auto import DEFAULT_RATE, UNKNOWN_EPOCH, Auto
+from tfa_optreg.rules.auto import DEFAULT_RATE, Auto
 from tfa_optreg.training.recipes import version_1
 from tfa_optreg.training.recipes.choices import Part, rounded
 
@@ -65,7 +65,10 @@ def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
         rates |= {part: _muons_rate(part, batch_size) for part in matrices}
 
     may_grow = not is_fine_tuning or _has_new_task(parts)
-    crowding = _weights_per_target(parts, batch_size)
+    targets = _targets(parts, batch_size)
+    weights = sum(part.size for part in parts if part.is_trainable)
+    weights_per_target = given.weights_per_target or rounded(weights / targets)
+    holds_back = not is_fine_tuning and not kind.is_shallow
     momentum = rounded(min(version_1.momentum(version_1.length_of(steps)), Auto.beta_1))
     arguments = {}
     for part in parts:
@@ -82,13 +85,13 @@ def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
         elif part.role not in ("matrix", "embedding"):
             own["weight_decay"] = 0.0
         elif not part.is_pretrained:
-            own["weights_per_target"] = given.weights_per_target or crowding
+            own["weights_per_target"] = weights_per_target
+        if holds_back and (power := _holding_back(part, part in matrices)):
+            own |= {"holding_back": power, "targets": targets}
+            own["weights_per_target"] = weights_per_target
         arguments[part] = own
 
     findings = [_of_weights(parts), _of_run(run), _of_rules(parts, kind, matrices, period)]
-    if not is_fine_tuning and _is_dense_with_norms(parts):
-        share = _hold_back(arguments, matrices, crowding / (run.epoch_steps or UNKNOWN_EPOCH))
-        findings.append(f"Its norms undo decay, so hidden layers get {share:g} of their rates.")
     first, input_size = parts[0], _small_size(run.input_size)
     if input_size < 1 and first.role == "matrix" and not first.is_pretrained:
         arguments[first]["input_size"] = input_size
@@ -106,25 +109,13 @@ def _for_a_game(parts: Sequence[Part], given: Auto) -> Plan:
     return Plan(0.0015, arguments, [finding])
 
 
-def _is_dense_with_norms(parts: Sequence[Part]) -> bool:
-    hidden = [part for part in parts if part.is_hidden_matrix]
-    is_dense = bool(hidden) and all(part.positions == 1 for part in hidden)
-    return is_dense and any(part.role == "norm" for part in parts)
-
-
-def _hold_back(arguments: dict[Part, Config], matrices: Sequence[Part], crowding: float) -> float:
-    """Behind a norm, only a low rate keeps a matrix from learning little data by heart.
-
-    Decay would only speed it up, and batch norm's statistics would fall behind. `crowding` is the
-    weights for each target.
-    """
-    share = rounded(1 / (1 + 3 * min(crowding, 10)))
-    for part, own in arguments.items():
-        if part.is_hidden_matrix:
-            own["weight_decay"] = 0.0
-        if part in matrices or (part.role == "bias" and not part.is_in_head):
-            own["relative_rate"] = rounded(share * own["relative_rate"])
-    return share
+def _holding_back(part: Part, takes_muons_step: bool) -> float:
+    """Muon learns noise the soonest, and the head must still reach its targets."""
+    if takes_muons_step:
+        return 1.0
+    if part.is_in_head:
+        return 0.125 if part.role == "matrix" else 0.0
+    return 0.25
 
 
 def _small_size(input_size: float | None) -> float:
@@ -132,16 +123,17 @@ def _small_size(input_size: float | None) -> float:
 
     On small inputs the first matrix must grow large, or biases drown them and decay ends the rest.
     """
-    return min(2.0 ** math.ceil(math.log2(2 * input_size)), 1.0) if input_size else 1.0
+    if not input_size or input_size > 0.25:
+        return 1.0
+    return 2.0 ** math.floor(math.log2(input_size))
 
 
-def _weights_per_target(parts: Sequence[Part], batch_size: int) -> float:
+def _targets(parts: Sequence[Part], batch_size: int) -> float:
     """An output counts less than an example, since classes are one target and pixels are alike."""
     heads = [part for part in parts if part.is_in_head and part.role == "matrix"]
     targets = sum(part.positions * math.sqrt(part.fan_out) for part in heads)
     targets = targets or max(part.positions for part in parts)
-    weights = sum(part.size for part in parts if part.is_trainable)
-    return rounded(weights / (batch_size * targets))
+    return rounded(batch_size * targets)
 
 
 # Rates

@@ -40,6 +40,8 @@ class Run(NamedTuple):
     steps: int | None
     epochs: int | None
     weights_per_target: float
+    holding_back: float = 0
+    targets: float = 32
 
     @property
     def gradients(self):
@@ -51,15 +53,38 @@ class Run(NamedTuple):
             share = 0.3 * min((t - end) / 20, 1)
         else:
             share = min(t / min(0.05 * end, 20), 1) * min((end - t + 1) / (0.6 * end), 1)
-        return 0.008 * share / (1 + (t - 1) / 250) ** 0.3
+        return 0.008 * share / (1 + (t - 1) / 250) ** 0.3 / self.held_at(t) ** self.holding_back
+
+    @property
+    def epoch(self):
+        return self.steps / self.epochs if self.epochs else 300
+
+    @property
+    def crowding(self):
+        return min(self.weights_per_target / self.epoch, 10)
+
+    def held_at(self, t):
+        length = max(self.steps or 0, t)
+        wanted = 1 + self.crowding**0.5 * (length / self.epoch) ** 2 / 3 / self.targets
+        return min(wanted, max(length / 25, 1), 40) if self.holding_back else 1
+
+    def plain_decay_at(self, t):
+        return self.held_at(t) ** (self.holding_back / 1.5)
 
     def noise_at(self, t):
-        epoch = self.steps / self.epochs if self.epochs else 300
-        repeats, crowding = max(t / epoch - 1, 0), min(self.weights_per_target / epoch, 10)
-        return 0.27 * crowding / epoch**0.5 * repeats / (repeats + 6 / crowding)
+        repeats, crowding = max(t / self.epoch - 1, 0), self.crowding
+        unheld = 0.27 * crowding / self.epoch**0.5 * repeats / (repeats + 6 / crowding)
+        return unheld / self.held_at(t) ** 2
 
 
-USUAL = Run(210, 7, 40)
+USUAL = Run(210, 7, 40, holding_back=0.5, targets=16)
+OTHER_RUNS = {
+    "caps of the decay": Run(90, 30, 1000),
+    "no end": Run(None, None, 2000),
+    "held back as it goes": Run(None, None, 2000, holding_back=1, targets=0.5),
+    "few steps": Run(90, 30, 1000, holding_back=1),
+    "the most that is held back": Run(2000, 200, 1000, holding_back=0.25),
+}
 
 
 def clipped_with_fades(index, run):
@@ -85,7 +110,7 @@ def by_muon(index, run):
             rms(w) * INPUT_SIZE * len(w) ** 0.5, 1.4
         )
         d = fade / INPUT_SIZE * orthogonal(momentum * m + (1 - momentum) * g)
-        d += DECAY * (1 + for_repeats / 0.04) * w
+        d += DECAY * (run.plain_decay_at(t) + for_repeats / 0.04) * w
         trend += min(3 * PERIOD / t, 1) * (d - trend)
         share = 0.9 * t / (t + 300)
         w = w - run.rate_at(t) * min(t, PERIOD) ** 0.75 * (share * trend + (1 - share) * d)
@@ -104,7 +129,8 @@ def by_adam(index, run, first_size, is_head=False):
         ahead = BETA_1 * m / (1 - BETA_1 ** (t + 1)) + (1 - BETA_1) * g / (1 - BETA_1**t)
         u = ahead / (np.sqrt(v / (1 - BETA_2**t)) + 1e-4)
         for_repeats = min(run.noise_at(t), 1) / max(rms(w), first_size)
-        w = w - run.rate_at(t) * (fade * u + DECAY * ((not is_head) + for_repeats / 0.04) * w)
+        plain = 0 if is_head else run.plain_decay_at(t)
+        w = w - run.rate_at(t) * (fade * u + DECAY * (plain + for_repeats / 0.04) * w)
     return w
 
 
@@ -130,7 +156,7 @@ def test_each_host_follows_them_without_compiling(host):
     assert_follows_numpy(ways.cheaply, host, jit_compile=False)
 
 
-@pytest.mark.parametrize("run", [Run(90, 30, 1000), Run(None, None, 2000)], ids=["caps", "no end"])
+@pytest.mark.parametrize("run", OTHER_RUNS.values(), ids=OTHER_RUNS)
 @pytest.mark.once
 def test_other_runs(run):
     assert_follows_numpy(ways.cheaply, HOSTS[0], run)

@@ -69,6 +69,7 @@ def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
     weights = sum(part.size for part in parts if part.is_trainable)
     weights_per_target = given.weights_per_target or rounded(weights / targets)
     holds_back = not is_fine_tuning and not kind.is_shallow
+    worth = 1 / 12 if _is_dense_with_norms(parts) else 1.0  # Of a target, for holding back.
     momentum = rounded(min(version_1.momentum(version_1.length_of(steps)), Auto.beta_1))
     arguments = {}
     for part in parts:
@@ -87,7 +88,7 @@ def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
         elif not part.is_pretrained:
             own["weights_per_target"] = weights_per_target
         if holds_back and (power := _holding_back(part, part in matrices)):
-            own |= {"holding_back": power, "targets": targets}
+            own |= {"holding_back": power, "targets": rounded(worth * targets)}
             own["weights_per_target"] = weights_per_target
         arguments[part] = own
 
@@ -109,10 +110,16 @@ def _for_a_game(parts: Sequence[Part], given: Auto) -> Plan:
     return Plan(0.0015, arguments, [finding])
 
 
+def _is_dense_with_norms(parts: Sequence[Part]) -> bool:
+    """Norms undo the decay for repeats, so such a net must be held back sooner."""
+    is_dense = all(part.positions == 1 for part in parts if part.is_hidden_matrix)
+    return is_dense and any(part.role == "norm" for part in parts)
+
+
 def _holding_back(part: Part, takes_muons_step: bool) -> float:
     """Muon learns noise the soonest, and the head must still reach its targets."""
     if takes_muons_step:
-        return 1.0
+        return 1.0 if part.positions == 1 else 0.7  # A shared matrix suits one example less well.
     if part.is_in_head:
         return 0.125 if part.role == "matrix" else 0.0
     return 0.25

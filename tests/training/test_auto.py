@@ -233,10 +233,28 @@ def test_a_costlier_matrix_waits_longer_or_takes_adams_step(told):
     assert period_at(1024) is None
 
 
-@pytest.mark.parametrize(("epochs", "divisor"), [(1, None), (20, "2.8"), (200, "40")])
-def test_many_epochs_hold_a_net_back(epochs, divisor, told):
-    found = re.search(r"divided by (\S+)", told(tfa.recipe(net(), 25 * epochs, epochs=epochs)))
+@pytest.mark.parametrize(
+    ("epochs", "arguments", "divisor"),
+    [(1, {}, None), (20, {}, "2.8"), (200, {}, "40"), (200, {"holding_back": 0}, None)],
+)
+def test_many_epochs_hold_a_net_back(epochs, arguments, divisor, told):
+    optimizer = tfa.recipe(net(), 25 * epochs, epochs=epochs, **arguments)
+    found = re.search(r"divided by up to (\S+)\.", told(optimizer))
     assert (found and found[1]) == divisor
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_a_restart_within_an_epoch_keeps_the_runs_length(told):
+    model = compiled()
+    scheduler = keras.callbacks.LearningRateScheduler(lambda _: 0.003)
+    with pytest.raises(Stop):
+        fit(model, 25, callbacks=[scheduler, interruption(keras)])
+    model.train_on_batch(X[:8], Y[:8])
+    model.train_on_batch(X[:8], Y[:8])
+    with pytest.raises(Stop):
+        fit(model, 25, initial_epoch=13, callbacks=[scheduler, interruption(keras, 14)])
+    assert "divided by up to 4.\n" in told(model.optimizer)
 
 
 @pytest.mark.slow
@@ -245,7 +263,7 @@ def test_under_early_stopping_it_is_held_back_for_20_epochs(told):
     model = compiled()
     stopper = keras.callbacks.EarlyStopping("loss", min_delta=1e9)
     fit(model, 1000, callbacks=[stopper])
-    assert "divided by 3.2 " in told(model.optimizer)
+    assert "divided by up to 3.2." in told(model.optimizer)
 
 
 def test_arguments_replace_its_choices(told):
@@ -381,11 +399,11 @@ class Stop(Exception):
     pass
 
 
-def interruption(keras):
+def interruption(keras, at=13):
     """In the last 60% of a run of 25 epochs, and between the turns of a period."""
 
     def interrupt(epoch, logs):
-        if epoch == 13:
+        if epoch == at:
             raise Stop
 
     return keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)

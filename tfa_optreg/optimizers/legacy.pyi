@@ -291,7 +291,7 @@ class Auto(_Base):
         epsilon: float = 1e-08,
         targets: float = 32.0,
         weights_per_target: float = 0.0,
-        holding_back: float = 0.0,
+        holding_back: float = 1.0,
         relative_rate: float = 1.0,
         input_size: float = 1.0,
         is_head: bool = False,

@@ -123,10 +123,11 @@ class Auto(OnMatrices):
             chooses it, or Adam.
         exclude_layers: Selectors of matrices that must take Adam's step.
         beta_1: The decay of the momentum. The recipe lowers this default for a short run.
-        targets: How many a batch has. The recipe gives it.
-        weights_per_target: The model's weights for each of those. With `targets`, it tells how
-            soon data that repeats is learned by heart. The recipe gives it.
-        holding_back: How much of the rate is then held back, from 0 to 1. The recipe gives it.
+        targets: How many targets a batch counts for in the restraint. The recipe gives it.
+        weights_per_target: The model's weights for each target in a batch, which tell how soon
+            data that repeats is learned by heart. The recipe gives it.
+        holding_back: The power of the restraint, which rises from 1 to 40 with the passes over
+            little data. 0 turns it off. The recipe lowers it for each variable.
         relative_rate: A variable's rate over the optimizer's. The recipe gives it.
         input_size: How small a matrix's inputs are, and so how much larger it may become. The
             recipe gives it.
@@ -147,7 +148,7 @@ class Auto(OnMatrices):
     epsilon: Epsilon = field(default=1e-8, kw_only=True)
     targets: Positive = field(default=32.0, kw_only=True)
     weights_per_target: NonNegative = field(default=0.0, kw_only=True)
-    holding_back: NonNegative = field(default=0.0, kw_only=True)
+    holding_back: NonNegative = field(default=1.0, kw_only=True)
     relative_rate: Positive = field(default=1.0, kw_only=True)
     input_size: Positive = field(default=1.0, kw_only=True)
     is_head: bool = field(default=False, kw_only=True)
@@ -250,8 +251,9 @@ class Auto(OnMatrices):
         if not is_zero(self.holding_back):
             restrained = restraint(self.targets, self.weights_per_target, course, step)
             rate = rate / restrained**self.holding_back
+            # The plain decay slows less than the steps. That for repeats would outweigh them.
             plain = plain * restrained ** (2 / 3 * self.holding_back)
-            noise = noise / ops.square(restrained)  # Beside short steps, it would end all learning.
+            noise = noise / ops.square(restrained)
         for_repeats = self._decay_for(noise, weight)
         return rate, self.weight_decay * (plain + for_repeats / DEFAULT_DECAY)
 

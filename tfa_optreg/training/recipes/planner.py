@@ -90,7 +90,7 @@ class Planner:
             epochs = self._rule.epochs or outlook.epochs
             likely_epochs = min(epochs, _LIKELY_EPOCHS) if outlook.may_stop else epochs
             epoch_steps = outlook.epoch_batches / self._batches_in_a_step
-            facts = facts._replace(steps=int(likely_epochs * epoch_steps), epoch_steps=epoch_steps)
+            facts = facts._replace(steps=int(likely_epochs * epoch_steps))
         self._facts = facts
 
     def review(self, variables: Sequence[Variable]) -> None:
@@ -138,10 +138,7 @@ class Planner:
         rule = self._rule
         is_adversarial = self.has_rival if rule.adversarial is None else rule.adversarial
         steps = rule.steps or self._facts.steps
-        epoch_steps = rule.first_course().epoch_steps or self._facts.epoch_steps
-        run = self._facts._replace(
-            steps=steps, epoch_steps=epoch_steps, is_adversarial=is_adversarial
-        )
+        run = self._facts._replace(steps=steps, is_adversarial=is_adversarial)
         try:
             plan = version_2.choose(self._parts(_models_with(variables, model)), run, rule)
         except InDoubt as doubt:
@@ -211,6 +208,8 @@ class Planner:
         length = max(end, given_end)
         if outlook.may_stop:
             length = min(length, round(_LIKELY_EPOCHS * epoch_steps))
+        if abs(length - present.length) < epoch_steps:  # A backup may be from within an epoch.
+            length = round(present.length)
         if outlook.has_scheduler or self._stepper.settings.has_schedule():
             course = Course.without_fall(epoch_steps, length)
         elif outlook.may_stop:  # It would come long before any end, while the rate is high.
@@ -319,20 +318,21 @@ class Planner:
                 f"The data repeats every {course.epoch_steps:,.0f} steps. The sooner it does, the "
                 "more is added to the decay below."
             )
-        if (divisor := self._restraint(course)) >= 1.5:
+        if (divisor := self._largest_divisor(course)) >= 1.5:
             found.append(
-                "So many passes could teach it the data by heart. Muon's rate is divided by "
-                f"{divisor:.2g} and the other rates by less, which replaces the added decay."
+                "So many passes could teach it the data by heart. In place of the added decay, "
+                f"the rates below are divided by up to {divisor:.2g}."
             )
         return found
 
-    def _restraint(self, course: Course) -> float:
+    def _largest_divisor(self, course: Course) -> float:
         chosen = [each.arguments for each in self._stepper.settings.chosen]
-        held = next((own for own in chosen if own.get("holding_back")), None)
-        if held is None:
+        held = [own for own in chosen if own.get("holding_back")]
+        if not held:
             return 1.0
-        sizes = held["targets"], held["weights_per_target"]
-        return float(restraint(*sizes, course._asdict(), self.count()))
+        most = max(held, key=lambda own: own["holding_back"])
+        sizes = most["targets"], most["weights_per_target"]
+        return float(restraint(*sizes, course._asdict(), self.count()) ** most["holding_back"])
 
 
 _WITHOUT_A_MODEL = "No model is known, so all takes Adam's step. Use tfa.recipe(model) to give one."

@@ -24,7 +24,6 @@ class Facts(NamedTuple):
 
     batch_size: int | None = None
     steps: int | None = None
-    epoch_steps: float | None = None
     input_size: float | None = None
     is_adversarial: bool = False
 
@@ -69,7 +68,9 @@ def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
     weights = sum(part.size for part in parts if part.is_trainable)
     weights_per_target = given.weights_per_target or rounded(weights / targets)
     holds_back = not is_fine_tuning and not kind.is_shallow
-    worth = 1 / 12 if _is_dense_with_norms(parts) else 1.0  # Of a target, for holding back.
+    counted_targets = rounded(targets / 12) if _is_dense_with_norms(parts) else targets
+    if given.targets != Auto.targets:
+        counted_targets = given.targets
     momentum = rounded(min(version_1.momentum(version_1.length_of(steps)), Auto.beta_1))
     arguments = {}
     for part in parts:
@@ -87,9 +88,10 @@ def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
             own["weight_decay"] = 0.0
         elif not part.is_pretrained:
             own["weights_per_target"] = weights_per_target
-        if holds_back and (power := _holding_back(part, part in matrices)):
-            own |= {"holding_back": power, "targets": rounded(worth * targets)}
-            own["weights_per_target"] = weights_per_target
+        power = _holding_back(part, part in matrices) if holds_back else 0.0
+        own["holding_back"] = given.holding_back * power
+        if own["holding_back"]:
+            own |= {"targets": counted_targets, "weights_per_target": weights_per_target}
         arguments[part] = own
 
     findings = [_of_weights(parts), _of_run(run), _of_rules(parts, kind, matrices, period)]
@@ -119,7 +121,8 @@ def _is_dense_with_norms(parts: Sequence[Part]) -> bool:
 def _holding_back(part: Part, takes_muons_step: bool) -> float:
     """Muon learns noise the soonest, and the head must still reach its targets."""
     if takes_muons_step:
-        return 1.0 if part.positions == 1 else 0.7  # A shared matrix suits one example less well.
+        # A matrix that serves many pixels or time steps cannot fit one example as easily.
+        return 1.0 if part.positions == 1 else 0.7
     if part.is_in_head:
         return 0.125 if part.role == "matrix" else 0.0
     return 0.25

@@ -199,6 +199,22 @@ def test_a_model_with_two_optimizers_of_its_own_is_a_gan(host, told):
     assert "GAN" in told(gan.first) and "between steps 8 and 20" in told(gan.second)
 
 
+@on_each_host
+@pytest.mark.slow
+@support.needs_tensorflow
+def test_on_two_replicas_it_is_as_on_one(host, mirrored):
+    """Keras 2 builds it inside the first replica's step, where it sets its course and rate."""
+
+    def trained():
+        model = net(library(host))
+        nudge(*model.layers[:2])
+        return compiled(model)
+
+    with mirrored.scope():
+        model = trained()
+    support.assert_close(fit(model, 3), fit(trained(), 3))
+
+
 # Reading the model
 
 

@@ -350,6 +350,9 @@ class TensorFlowBackend(Backend):
     def set_value(self, variable: tf.Variable, value: Array) -> Op:
         if not _is_plain_value(value):
             return variable.assign(tf.cast(value, variable.dtype))
+        if tf.executing_eagerly() and not self.is_eager():
+            # Only the replica that builds the state is here, so it must not wait for the others.
+            return self.joined([copy.assign(value) for copy in copies_of(variable)])
         if not in_v1_graph():
             return variable.assign(value)
         if not isinstance(variable, GraphChange):

@@ -215,6 +215,30 @@ def test_on_two_replicas_it_is_as_on_one(host, mirrored):
     support.assert_close(fit(model, 3), fit(trained(), 3))
 
 
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.parametrize("way", ["class_weight", "sample_weight", "none"])
+def test_a_rare_class_is_learned_as_well_as_by_adam(way):
+    random = np.random.RandomState(0)
+    x = random.normal(size=(24_000, 10)).astype("float32")
+    score = x[:, 0] + x[:, 1] * x[:, 2] / 2 + random.normal(size=len(x)) / 2
+    y = (score > np.quantile(score, 0.99)).astype("float32")
+    weights = 1 + 98 * y * (way != "none")
+    given = {"class_weight": {0: 1.0, 1: 99.0}, "sample_weight": weights[:8000]}
+
+    def loss_with(optimizer):
+        keras.utils.set_random_seed(0)
+        hidden = [keras.layers.Dense(32, "relu") for _ in range(2)]
+        model = keras.Sequential([keras.Input((10,)), *hidden, keras.layers.Dense(1, "sigmoid")])
+        model.compile(optimizer, "binary_crossentropy", steps_per_execution=25)
+        model.fit(
+            x[:8000], y[:8000], 64, 12, verbose=0, **{way: given[way]} if way in given else {}
+        )
+        return model.evaluate(x[8000:], y[8000:], 4000, verbose=0, sample_weight=weights[8000:])
+
+    assert loss_with("auto") < 1.1 * loss_with("adam")
+
+
 # Reading the model
 
 
@@ -254,7 +278,8 @@ def test_a_costlier_matrix_waits_longer_or_takes_adams_step(told):
     [(1, {}, None), (20, {}, "2.8"), (200, {}, "40"), (200, {"holding_back": 0}, None)],
 )
 def test_many_epochs_hold_a_net_back(epochs, arguments, divisor, told):
-    optimizer = tfa.recipe(net(), 25 * epochs, epochs=epochs, **arguments)
+    model = net()  # An optimizer does not keep its model alive.
+    optimizer = tfa.recipe(model, 25 * epochs, epochs=epochs, **arguments)
     found = re.search(r"divided by up to (\S+)\.", told(optimizer))
     assert (found and found[1]) == divisor
 

@@ -309,6 +309,7 @@ class Auto(_Base):
         holding_back: float = 1.0,
         relative_rate: float = 1.0,
         input_size: float = 1.0,
+        longest_gradient: float = 1.0,
         is_head: bool = False,
         exclude_from_weight_decay: Any = None,
         **options: Unpack[_Options],

@@ -96,7 +96,7 @@ Pretrained: TypeAlias = Annotated[Value, _FlagOrSelectors()]
 class Auto(OnMatrices):
     """Needs no tuning: the recipe chooses its rules and rates from the model and from `fit`.
 
-        g = g / max(1, |g|)
+        g = g / max(1, |g| / longest_gradient)
         u = Muon's step for a matrix with a period, and Adam's with Nesterov's momentum for the rest
         u = u * min(1, sqrt(8 * recent mean of |g|^2 / whole mean of |g|^2))
         u = u * growth, in the head
@@ -131,6 +131,8 @@ class Auto(OnMatrices):
         relative_rate: A variable's rate over the optimizer's. The recipe gives it.
         input_size: How small a matrix's inputs are, and so how much larger it may become. The
             recipe gives it.
+        longest_gradient: The norm to which each variable's gradient is cut. The recipe raises it
+            for `class_weight` and `sample_weight`, which the cut would undo.
         is_head: Whether a variable's rate may grow to reach large targets. The recipe gives it.
     """
 
@@ -151,6 +153,7 @@ class Auto(OnMatrices):
     holding_back: NonNegative = field(default=1.0, kw_only=True)
     relative_rate: Positive = field(default=1.0, kw_only=True)
     input_size: Positive = field(default=1.0, kw_only=True)
+    longest_gradient: Positive = field(default=1.0, kw_only=True)
     is_head: bool = field(default=False, kw_only=True)
 
     # `for_variable` sets these.
@@ -196,8 +199,8 @@ class Auto(OnMatrices):
         self, weight: Array, gradient: Array, state: State, step: Array
     ) -> tuple[Array, State]:
         norm = ops.norm(gradient)
-        gradient = gradient / ops.maximum(norm, 1.0)
-        fade, slots = _fading(state, ops.square(ops.minimum(norm, 1.0)), step)
+        gradient = gradient / ops.maximum(norm / self.longest_gradient, 1.0)
+        fade, slots = _fading(state, ops.square(ops.minimum(norm, self.longest_gradient)), step)
         moved_by = self._adam if self.uses_adam else self._muon
         moved, further_slots = moved_by(weight, gradient, fade / self.input_size, state, step)
         return moved, slots | further_slots

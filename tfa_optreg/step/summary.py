@@ -92,7 +92,7 @@ def _clipping(root: Stepper) -> str:
             whose = "" if node is root else f" in {node.kind}"
             parts.append(_of_arguments(limits, node.backend) + whose)
         if _is_auto(node):
-            parts.append("each variable's gradient to a norm of 1")
+            parts.append("each variable's gradient to a norm of 1, times any weights in fit")
     return "; ".join(parts) or "none"
 
 

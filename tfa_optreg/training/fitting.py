@@ -35,9 +35,12 @@ from tfa_optreg.training import averages, skips
 from tfa_optreg.training.recipes import staleness
 from tfa_optreg.training.recipes.fits import FitReader, before_batch
 
-# Indices among the arguments of `fit`, in either Keras.
-_BATCH_SIZE_POSITION = 2
-_CALLBACKS_POSITION = 5
+# The first arguments of `fit`, in either Keras.
+_FIT_ARGUMENTS = (
+    *("x", "y", "batch_size", "epochs", "verbose", "callbacks", "validation_split"),
+    *("validation_data", "shuffle", "class_weight", "sample_weight"),
+)
+_CALLBACKS_POSITION = _FIT_ARGUMENTS.index("callbacks")
 
 # The models with a schedule-free optimizer whose latest training was by `train_on_batch`.
 _trained_on_batches: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -82,10 +85,9 @@ def _fit(original: Callable[..., Value], model: Model, /, *args: Value, **kwargs
     staleness.review(model)
     roots = holders.steppers_of(model)
     is_by_position = len(args) > _CALLBACKS_POSITION
-    given = _argument(args, kwargs, _CALLBACKS_POSITION, "callbacks")
-    data = _argument(args, kwargs, 0, "x")
-    batch_size = _argument(args, kwargs, _BATCH_SIZE_POSITION, "batch_size")
-    fit = _Fit(model, roots, given, data, batch_size)
+    named = dict(zip(_FIT_ARGUMENTS, args, strict=False)) | kwargs
+    given = named.get("callbacks")
+    fit = _Fit(model, roots, named)
 
     with _training(model, roots, fit), fit.running() as callbacks:
         if is_by_position:
@@ -100,7 +102,7 @@ def _train_on_batch(
 ) -> Value:
     """Does the work of the callbacks of a `fit`, since this method takes none."""
     staleness.review_before_batch(model)
-    before_batch(model, _argument(args, kwargs, 0, "x"))
+    before_batch(model, _argument(args, kwargs, 0, "x"), _argument(args, kwargs, 3, "class_weight"))
     roots = holders.steppers_of(model)
     with _training(model, roots), contextlib.ExitStack() as scopes:
         for root in roots:
@@ -153,9 +155,7 @@ class _Fit:
 
     Args:
         roots: The steppers of our optimizers in the model, if it has any.
-        given: The `callbacks` that `fit` was given: None, nested lists or a `CallbackList`.
-        data: Its `x`.
-        batch_size: As it was given.
+        arguments: Those of `fit`, by their names.
     """
 
     # These three are made once the user's callbacks have begun.
@@ -163,18 +163,17 @@ class _Fit:
     _schedule_watch: "_ScheduleWatch"
     _skip_watch: skips.SkipWatch | None
 
-    def __init__(
-        self, model: Model, roots: list[Stepper], given: Any, data: Value, batch_size: int | None
-    ) -> None:
+    def __init__(self, model: Model, roots: list[Stepper], arguments: Config) -> None:
         self._model = model
         self._host = hosts.of_model(model)
+        given: Any = arguments.get("callbacks")  # None, nested lists or a `CallbackList`.
         self._given = given
         library = self._host.library
         self._is_callback_list = isinstance(given, library.callbacks.CallbackList)
         listed = given.callbacks if self._is_callback_list else given
         self.callbacks = sorted(hooks.nest_of(library).flatten(listed or []), key=_turn_of)
 
-        self._reader = FitReader(model, data, batch_size, self.callbacks)
+        self._reader = FitReader(model, arguments, self.callbacks)
         self._has_ours = bool(roots)
         self._judges_averages = any(isinstance(each, JudgesAverages) for each in self.callbacks)
         is_skip_watched = skips.SkipWatch.of(model, roots) is not None

@@ -11,7 +11,9 @@ from tfa_optreg.backends.base import Backend
 from tfa_optreg.hosts import holders, hooks
 from tfa_optreg.protocols import Config, Model, Value
 from tfa_optreg.step.stepper import RuleStepper
+from tfa_optreg.training.recipes.balance import Balance, balance_of
 from tfa_optreg.training.recipes.planner import Outlook, Planner, unstarted
+from tfa_optreg.training.recipes.version_2 import Facts
 
 _KERAS_BATCH_SIZE = 32
 _SAMPLED_NUMBERS = 100_000
@@ -23,17 +25,15 @@ class FitReader:
     """Follows one `fit`.
 
     Args:
-        data: Its `x`.
-        batch_size: As it was given.
+        given: Its arguments, by their names.
         callbacks: The user's.
     """
 
-    def __init__(
-        self, model: Model, data: Value, batch_size: int | None, callbacks: Sequence[Any]
-    ) -> None:
+    def __init__(self, model: Model, given: Config, callbacks: Sequence[Any]) -> None:
         self._model = model
         self._planners = _planners_of(model)
-        self._data, self._batch_size = data, batch_size
+        self._given = given
+        self._data, self._batch_size = given.get("x"), given.get("batch_size")
         classes = hosts.of_model(model).library.callbacks
         self._may_stop = any(isinstance(each, classes.EarlyStopping) for each in callbacks)
         self._has_scheduler = any(isinstance(c, classes.LearningRateScheduler) for c in callbacks)
@@ -51,10 +51,12 @@ class FitReader:
         batch_size = hooks.batch_size_of(library, self._data) or self._batch_size
         batch_size = batch_size or (_KERAS_BATCH_SIZE if is_arrays else None)
         outlook = self._outlook(epoch=0, epoch_batches=params.get("steps"))
-        is_new = any(not stepper.has_stepped for stepper in self._planners)
-        input_size = _input_size(self._model, self._data, outlook.epoch_batches) if is_new else None
+        seen = Facts(batch_size)
+        if any(not stepper.has_stepped for stepper in self._planners):
+            input_size = _input_size(self._model, self._data, outlook.epoch_batches)
+            seen = Facts(batch_size, input_size=input_size, balance=self._balance())
         for planner in self._planners.values():
-            planner.expect(batch_size, input_size, outlook)
+            planner.expect(seen, outlook)
         _note_rivals_inside(self._model)
         self.review()
 
@@ -80,19 +82,27 @@ class FitReader:
         for planner, count in self._counts_before_epoch.items():
             planner.note_epoch(planner.count() - count)
 
+    def _balance(self) -> Balance:
+        """All processes must choose alike, and each may have other examples."""
+        has_others = hooks.has_other_processes(hosts.of_model(self._model).library, self._model)
+        own = {} if has_others else self._given
+        class_weight = self._given.get("class_weight")
+        return balance_of(self._model, own.get("y"), class_weight, own.get("sample_weight"))
+
     def _outlook(self, epoch: int, epoch_batches: int | None) -> Outlook:
         epochs = (self._params.get("epochs") or 1) - epoch
         is_known = self._params.get("epochs") is not None  # A ready CallbackList may have none.
         return Outlook(epochs, epoch_batches, self._may_stop or not is_known, self._has_scheduler)
 
 
-def before_batch(model: Model, data: Value) -> None:
+def before_batch(model: Model, data: Value, class_weight: Value) -> None:
     """Before a `train_on_batch`. Only an optimizer's first one looks at anything."""
     planners = {key: each for key, each in _planners_of(model).items() if not key.has_stepped}
     if not planners:
         return
+    seen = Facts(_rows_of(model, data), input_size=_input_size(model, data, batches=1))
     for planner in planners.values():
-        planner.expect(_rows_of(model, data), _input_size(model, data, batches=1))
+        planner.expect(seen._replace(balance=balance_of(model, None, class_weight, None)))
     _note_rivals_inside(model)
     _note_rivals_around(model)
     _review(planners)

@@ -81,11 +81,10 @@ class Planner:
 
     # Choosing
 
-    def expect(
-        self, batch_size: int | None, input_size: float | None, outlook: Outlook | None = None
-    ) -> None:
-        """Notes the run that is about to begin. `review` acts on it."""
-        facts = Facts(batch_size and batch_size * self._batches_in_a_step, input_size=input_size)
+    def expect(self, seen: Facts, outlook: Outlook | None = None) -> None:
+        """Notes the run that is about to begin, as its data shows it. `review` acts on it."""
+        batch_size = seen.batch_size and seen.batch_size * self._batches_in_a_step
+        facts = seen._replace(batch_size=batch_size)
         if outlook is not None and outlook.epoch_batches:
             epochs = self._rule.epochs or outlook.epochs
             likely_epochs = min(epochs, _LIKELY_EPOCHS) if outlook.may_stop else epochs

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tfa_optreg.protocols import Config
 from tfa_optreg.rules.auto import DEFAULT_RATE, Auto
 from tfa_optreg.training.recipes import version_1
+from tfa_optreg.training.recipes.balance import Balance
 from tfa_optreg.training.recipes.choices import Part, rounded
 
 _ASSUMED_BATCH_SIZE = 32
@@ -26,6 +27,7 @@ class Facts(NamedTuple):
     steps: int | None = None
     input_size: float | None = None
     is_adversarial: bool = False
+    balance: Balance = Balance()
 
 
 class Plan(NamedTuple):
@@ -64,7 +66,7 @@ def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
         rates |= {part: _muons_rate(part, batch_size) for part in matrices}
 
     may_grow = not is_fine_tuning or _has_new_task(parts)
-    targets = _targets(parts, batch_size)
+    targets = _targets(parts, batch_size * run.balance.share)
     weights = sum(part.size for part in parts if part.is_trainable)
     weights_per_target = given.weights_per_target or rounded(weights / targets)
     holds_back = not is_fine_tuning and not kind.is_shallow
@@ -81,6 +83,8 @@ def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
         }
         if given.beta_1 == Auto.beta_1:
             own["beta_1"] = momentum
+        if run.balance.heaviest > 1 and given.longest_gradient == Auto.longest_gradient:
+            own["longest_gradient"] = rounded(run.balance.heaviest)
         if version_1.is_lazy(part, kind):
             own |= {"lazy_update": True, "weight_decay": 0.0}
             own |= {} if part.is_pretrained else {"beta_1": 0.0, "beta_2": 0.999}
@@ -95,6 +99,11 @@ def choose(parts: Sequence[Part], run: Facts, given: Auto) -> Plan:
         arguments[part] = own
 
     findings = [_of_weights(parts), _of_run(run), _of_rules(parts, kind, matrices, period)]
+    if run.balance.share < 0.9:
+        findings.append(
+            "Rare classes or uneven weights make a batch worth only "
+            f"{batch_size * run.balance.share:.3g} examples."
+        )
     first, input_size = parts[0], _small_size(run.input_size)
     if input_size < 1 and first.role == "matrix" and not first.is_pretrained:
         arguments[first]["input_size"] = input_size
@@ -138,7 +147,7 @@ def _small_size(input_size: float | None) -> float:
     return 2.0 ** math.floor(math.log2(input_size))
 
 
-def _targets(parts: Sequence[Part], batch_size: int) -> float:
+def _targets(parts: Sequence[Part], batch_size: float) -> float:
     """An output counts less than an example, since classes are one target and pixels are alike."""
     heads = [part for part in parts if part.is_in_head and part.role == "matrix"]
     targets = sum(part.positions * math.sqrt(part.fan_out) for part in heads)

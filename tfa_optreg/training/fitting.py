@@ -35,11 +35,12 @@ from tfa_optreg.training import averages, skips
 from tfa_optreg.training.recipes import staleness
 from tfa_optreg.training.recipes.fits import FitReader, before_batch
 
-# The first arguments of `fit`, in either Keras.
+# The first arguments of the two methods, in either Keras.
 _FIT_ARGUMENTS = (
     *("x", "y", "batch_size", "epochs", "verbose", "callbacks", "validation_split"),
     *("validation_data", "shuffle", "class_weight", "sample_weight"),
 )
+_BATCH_ARGUMENTS = ("x", "y", "sample_weight", "class_weight")
 _CALLBACKS_POSITION = _FIT_ARGUMENTS.index("callbacks")
 
 # The models with a schedule-free optimizer whose latest training was by `train_on_batch`.
@@ -85,7 +86,7 @@ def _fit(original: Callable[..., Value], model: Model, /, *args: Value, **kwargs
     staleness.review(model)
     roots = holders.steppers_of(model)
     is_by_position = len(args) > _CALLBACKS_POSITION
-    named = dict(zip(_FIT_ARGUMENTS, args, strict=False)) | kwargs
+    named = _by_name(_FIT_ARGUMENTS, args, kwargs)
     given = named.get("callbacks")
     fit = _Fit(model, roots, named)
 
@@ -102,7 +103,7 @@ def _train_on_batch(
 ) -> Value:
     """Does the work of the callbacks of a `fit`, since this method takes none."""
     staleness.review_before_batch(model)
-    before_batch(model, _argument(args, kwargs, 0, "x"), _argument(args, kwargs, 3, "class_weight"))
+    before_batch(model, _by_name(_BATCH_ARGUMENTS, args, kwargs))
     roots = holders.steppers_of(model)
     with _training(model, roots), contextlib.ExitStack() as scopes:
         for root in roots:
@@ -115,8 +116,8 @@ def _train_on_batch(
     return logs
 
 
-def _argument(args: Sequence[Value], kwargs: Config, position: int, name: str) -> Value:
-    return args[position] if len(args) > position else kwargs.get(name)
+def _by_name(names: Sequence[str], args: Sequence[Value], kwargs: Config) -> Config:
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _prepare_for_batch(model: Model, root: Stepper) -> None:

@@ -11,7 +11,7 @@ from tfa_optreg.backends.base import Backend
 from tfa_optreg.hosts import holders, hooks
 from tfa_optreg.protocols import Config, Model, Value
 from tfa_optreg.step.stepper import RuleStepper
-from tfa_optreg.training.recipes.balance import Balance, balance_of
+from tfa_optreg.training.recipes.balance import balance_of
 from tfa_optreg.training.recipes.planner import Outlook, Planner, unstarted
 from tfa_optreg.training.recipes.version_2 import Facts
 
@@ -33,7 +33,6 @@ class FitReader:
         self._model = model
         self._planners = _planners_of(model)
         self._given = given
-        self._data, self._batch_size = given.get("x"), given.get("batch_size")
         classes = hosts.of_model(model).library.callbacks
         self._may_stop = any(isinstance(each, classes.EarlyStopping) for each in callbacks)
         self._has_scheduler = any(isinstance(c, classes.LearningRateScheduler) for c in callbacks)
@@ -46,15 +45,15 @@ class FitReader:
         self._params = params
         if not self._planners:
             return
-        is_arrays = _rows_of(self._model, self._data) is not None
+        data = self._given.get("x")
+        is_arrays = _rows_of(self._model, data) is not None
         library = hosts.of_model(self._model).library
-        batch_size = hooks.batch_size_of(library, self._data) or self._batch_size
+        batch_size = hooks.batch_size_of(library, data) or self._given.get("batch_size")
         batch_size = batch_size or (_KERAS_BATCH_SIZE if is_arrays else None)
         outlook = self._outlook(epoch=0, epoch_batches=params.get("steps"))
         seen = Facts(batch_size)
         if any(not stepper.has_stepped for stepper in self._planners):
-            input_size = _input_size(self._model, self._data, outlook.epoch_batches)
-            seen = Facts(batch_size, input_size=input_size, balance=self._balance())
+            seen = _facts_of(self._model, self._given, batch_size, outlook.epoch_batches)
         for planner in self._planners.values():
             planner.expect(seen, outlook)
         _note_rivals_inside(self._model)
@@ -82,27 +81,22 @@ class FitReader:
         for planner, count in self._counts_before_epoch.items():
             planner.note_epoch(planner.count() - count)
 
-    def _balance(self) -> Balance:
-        """All processes must choose alike, and each may have other examples."""
-        has_others = hooks.has_other_processes(hosts.of_model(self._model).library, self._model)
-        own = {} if has_others else self._given
-        class_weight = self._given.get("class_weight")
-        return balance_of(self._model, own.get("y"), class_weight, own.get("sample_weight"))
-
     def _outlook(self, epoch: int, epoch_batches: int | None) -> Outlook:
         epochs = (self._params.get("epochs") or 1) - epoch
         is_known = self._params.get("epochs") is not None  # A ready CallbackList may have none.
         return Outlook(epochs, epoch_batches, self._may_stop or not is_known, self._has_scheduler)
 
 
-def before_batch(model: Model, data: Value, class_weight: Value) -> None:
+def before_batch(model: Model, given: Config) -> None:
     """Before a `train_on_batch`. Only an optimizer's first one looks at anything."""
     planners = {key: each for key, each in _planners_of(model).items() if not key.has_stepped}
     if not planners:
         return
-    seen = Facts(_rows_of(model, data), input_size=_input_size(model, data, batches=1))
+    # One batch's labels and sample weights say little of the run's.
+    telling = {name: given.get(name) for name in ("x", "class_weight")}
+    seen = _facts_of(model, telling, _rows_of(model, telling["x"]), batches=1)
     for planner in planners.values():
-        planner.expect(seen._replace(balance=balance_of(model, None, class_weight, None)))
+        planner.expect(seen)
     _note_rivals_inside(model)
     _note_rivals_around(model)
     _review(planners)
@@ -119,6 +113,16 @@ def _review(planners: dict[RuleStepper, Planner]) -> None:
         planner.review(stepper.state.unretired_variables())
 
 
+def _facts_of(model: Model, given: Config, batch_size: int | None, batches: int | None) -> Facts:
+    """What the data shows. All processes must choose alike, and each may have other examples."""
+    class_weight = given.get("class_weight")
+    if hooks.has_other_processes(hosts.of_model(model).library, model):
+        return Facts(batch_size, balance=balance_of(model, None, class_weight, None))
+    input_size = _input_size(model, given.get("x"), batches)
+    balance = balance_of(model, given.get("y"), class_weight, given.get("sample_weight"))
+    return Facts(batch_size, input_size=input_size, balance=balance)
+
+
 def _rows_of(model: Model, data: Value) -> int | None:
     """None unless the data is arrays."""
     leaves = hooks.nest_of(hosts.of_model(model).library).flatten(data)
@@ -127,10 +131,10 @@ def _rows_of(model: Model, data: Value) -> int | None:
 
 
 def _input_size(model: Model, data: Value, batches: int | None) -> float | None:
-    """That of the largest input. None unless all that train the model are sure to see the same."""
+    """That of the largest input, or None if that does not show."""
     host = hosts.of_model(model)
     library = host.library
-    if not _takes_inputs_as_they_are(model) or hooks.has_other_processes(library, model):
+    if not _takes_inputs_as_they_are(model):
         return None
     if _rows_of(model, data) is None:
         is_quick = batches is not None and batches <= _MOST_BATCHES_TO_OPEN

@@ -28,6 +28,7 @@ from tfa_optreg.registry import register as _register
 from tfa_optreg.registry.recipes import recipe
 from tfa_optreg.rules.base import Rule, Slot, State
 from tfa_optreg.rules.matrices import OnMatrices
+from tfa_optreg.training import fitting as _fitting
 from tfa_optreg.training.lbfgs import LbfgsResult, fit_lbfgs, minimize
 from tfa_optreg.training.parts import anatomy_of, layerwise_decay
 from tfa_optreg.training.rate_finder import find_learning_rate
@@ -91,7 +92,7 @@ for _former, _present in _FORMER_MODULES.items():
     _sys.modules[f"{__name__}.{_former}"] = _importlib.import_module(f"{__name__}.{_present}")
 
 _modules.serve()
-_patches.start()
+_patches.start(_fitting.watch_fit)
 # Last, because plug-ins import this module.
 _publish.start()
 _register.load_entry_points()

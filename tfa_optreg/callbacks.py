@@ -3,6 +3,8 @@
 `callbacks.keras3` and `callbacks.keras2` hold the same classes for one Keras each.
 """
 
+# ruff: noqa: F822
+
 import types as _types
 from typing import Any as _Any
 
@@ -10,7 +12,14 @@ from tfa_optreg import hosts as _hosts
 from tfa_optreg.hosts.addons import modules as _modules
 from tfa_optreg.training.callbacks import classes as _classes
 
-__all__ = ["AverageModelCheckpoint", "AveragedEvaluation", "FinishAccumulation", "OptimizerMetrics"]  # noqa: F822
+__all__ = [
+    "AverageModelCheckpoint",
+    "AveragedEvaluation",
+    "FinishAccumulation",
+    "OptimizerMetrics",
+    "Rescue",
+    "TrainingReport",
+]
 __path__: list[str] = []  # Lets Addons' submodule be imported from here.
 
 

@@ -132,8 +132,8 @@ class Backend(abc.ABC):
                 raise
         return function(iterations)  # A few that were written for Keras use the step as an index.
 
-    def known_finite(self, gradients: Sequence[Gradient]) -> Array:
-        """Whether all these gradients are finite, or None if that was not fetched ahead."""
+    def known_total(self, task: Task, gradients: Sequence[Gradient]) -> Array:
+        """The sum of a task by which a step judges its gradients, if that was fetched ahead."""
         return None
 
     # Inside a step: assigning

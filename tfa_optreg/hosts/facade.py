@@ -158,6 +158,8 @@ class Facade(Ours):
         if root.backend.has_stateless_steps:  # There, a step sees only what is listed here.
             steppers = root.steppers()
             variables += [total for stepper in steppers for total in stepper.metric_totals.values()]
+            logs = filter(None, (stepper.gradient_log for stepper in steppers))
+            variables += [log.variable for log in logs if log.variable is not None]
             values = [value for stepper in steppers for value in stepper.settings.every_value()]
             variables += {id(value): value for value in values if is_variable(value)}.values()
         return variables

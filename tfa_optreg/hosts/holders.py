@@ -11,7 +11,7 @@ from tfa_optreg.hosts.facade import Ours, is_ours, loaded_stepper_of, loader_of,
 from tfa_optreg.hosts.stock import StockNode
 from tfa_optreg.protocols import Model, Scope, Variable
 from tfa_optreg.step import surroundings
-from tfa_optreg.step.node import Node
+from tfa_optreg.step.node import Inner, Node
 from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers
 
 # Finding optimizers
@@ -62,6 +62,13 @@ def rule_steppers_of(model: object) -> list[RuleStepper]:
 def inner_optimizers(optimizer: Ours) -> list[ApiOptimizer]:
     """All inside one of ours, at any depth."""
     return [inner.optimizer for node in stepper_of(optimizer).tree() for inner in node.inners]
+
+
+def trainers_in(optimizer: ApiOptimizer) -> list[Inner]:
+    """The optimizers that have the rates: this one, or the innermost ones inside it."""
+    node = stepper_of(optimizer) if is_ours(optimizer) else node_of(optimizer)
+    inner = [each for holder in node.tree() for each in holder.inners]
+    return [each for each in [Inner(optimizer, node), *inner] if not each.node.inners]
 
 
 def node_of(optimizer: ApiOptimizer, variables: Sequence[Variable] = ()) -> Node:

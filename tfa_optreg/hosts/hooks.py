@@ -1,11 +1,15 @@
 """What other folders need of Keras that has a private name, or another name in each Keras."""
 
 import contextlib
+import functools
 import importlib
 import numbers
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from tfa_optreg import hosts, private
 from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
@@ -47,8 +51,32 @@ def new_callback(library: ModuleType, hooks: Mapping[str, Callable[..., None]]) 
     # For an instance of a subclass, Keras 2 would time all hooks, and complain of slow ones.
     callback = library.callbacks.Callback()
     vars(callback).update(hooks)
-    callback._supports_tf_logs = True  # Otherwise Keras 2 waits for each batch's logs.
+    spare_waiting_for_logs(callback)
     return callback
+
+
+def spare_waiting_for_logs(callback: Any) -> None:
+    """Keras 2 then hands it each batch's logs as tensors."""
+    callback._supports_tf_logs = True
+
+
+def board_writer(
+    library: ModuleType, callbacks: Iterable[Any]
+) -> Callable[[Mapping[str, float], int], None] | None:
+    """What writes figures at a step into the folder of a TensorBoard callback, if there is one."""
+    board = next((c for c in callbacks if isinstance(c, library.callbacks.TensorBoard)), None)
+    if board is None:
+        return None
+    summary = importlib.import_module("tensorflow").summary
+    writer = summary.create_file_writer(os.path.join(board.log_dir, "layers"))
+
+    def write(figures: Mapping[str, float], step: int) -> None:
+        with writer.as_default(step), summary.record_if(True):
+            for name, value in figures.items():
+                summary.scalar(name, value)
+        writer.flush()
+
+    return write
 
 
 @contextlib.contextmanager
@@ -81,6 +109,63 @@ def batch_size_of(library: ModuleType, data: Any) -> int | None:
             return int(size)
         data = getattr(data, "_input_dataset", None)
     return None
+
+
+def rows_of(library: ModuleType, data: Any) -> int | None:
+    """None unless the data is arrays."""
+    leaves = nest_of(library).flatten(data)
+    shape = getattr(leaves[0], "shape", None) if leaves else None
+    return shape[0] if shape else None
+
+
+def batches_of(
+    library: ModuleType, inputs: Any, targets: Any, size: int
+) -> Iterator[tuple[Any, Any]]:
+    """The inputs and targets of what `fit` was given. Nothing, if to read it would use it up."""
+    unpack = library.utils.unpack_x_y_sample_weight
+    if (rows := rows_of(library, inputs)) is not None:
+        for start in range(0, rows, size):
+            cut = functools.partial(_cut, rows=slice(start, start + size))
+            yield nest_of(library).map_structure(cut, (inputs, targets))
+    elif isinstance(inputs, library.utils.Sequence):
+        count = getattr(inputs, "num_batches", None) or getattr(inputs, "__len__", lambda: 1)()
+        yield from (unpack(inputs[index])[:2] for index in range(count))
+    elif isinstance(inputs, Iterable) and not isinstance(inputs, Iterator):
+        yield from (unpack(batch)[:2] for batch in inputs)
+
+
+def _cut(array: Any, rows: slice) -> Any:
+    if array is None:
+        return None
+    return np.asarray(array.iloc[rows]) if hasattr(array, "iloc") else array[rows]
+
+
+def call_on_data(library: ModuleType, model: Any, inputs: Any) -> None:
+    """Runs a forward pass eagerly, as in inference."""
+    if library.backend.backend() != "tensorflow" and not isinstance(inputs, np.ndarray):
+        inputs = nest_of(library).map_structure(np.asarray, inputs)  # They may be TensorFlow's.
+    model(inputs, training=False)
+
+
+def build_for_data(library: ModuleType, model: Any, inputs: Any) -> None:
+    """Makes a model's weights by tracing it on TensorFlow, which draws no data and runs nothing."""
+    if library.backend.backend() != "tensorflow":
+        return
+    tf = importlib.import_module("tensorflow")
+
+    def spec_of(batch: Any) -> Any:
+        dtype = tf.convert_to_tensor(batch).dtype
+        shape = (None, *batch.shape[1:])
+        return tf.TensorSpec(shape, library.backend.floatx() if dtype.is_floating else dtype)
+
+    # The first step builds a model that has no `call`, or whose data cannot be read twice.
+    with contextlib.suppress(Exception):
+        if hasattr(inputs, "element_spec"):
+            specs = library.utils.unpack_x_y_sample_weight(inputs.element_spec)[0]
+        else:
+            first, _ = next(batches_of(library, inputs, None, size=1))
+            specs = tf.nest.map_structure(spec_of, first)
+        tf.function(lambda x: model(x, training=False)).get_concrete_function(specs)
 
 
 def first_inputs_of(library: ModuleType, data: Any) -> Any:

@@ -1,7 +1,7 @@
 """Every change that the package makes to Keras's own code, each where Keras has no hook.
 
-That of `compile` is made when Keras is imported, and all others wait until one of our optimizers or
-an `AveragedEvaluation` exists. No patch changes what a model without those does.
+Those of `compile` and `fit` are made when Keras is imported, and all others wait until one of our
+optimizers or an `AveragedEvaluation` exists. No patch changes what a model without ours does.
 """
 
 import contextlib
@@ -74,19 +74,20 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
-def start() -> None:
-    """Patches `compile` in each Keras, once something else has imported that.
+def start(watch_fit: Callable[[ModuleType], None]) -> None:
+    """Patches `compile` and `fit` in each Keras, once something else has imported that.
 
     This cannot wait. In `model.compile("Novograd")`, the first optimizer is made inside the call.
     """
     for name in ("keras", "tf_keras"):
-        wrapt.register_post_import_hook(_after_import, name)
+        wrapt.register_post_import_hook(functools.partial(_after_import, watch_fit), name)
 
 
-def _after_import(library: ModuleType) -> None:
+def _after_import(watch_fit: Callable[[ModuleType], None], library: ModuleType) -> None:
     # Nothing may break another's import. `install` tries again, and then raises.
     with contextlib.suppress(Exception):
         _patch_compile(library)
+        watch_fit(library)
 
 
 def install(host: KerasHost) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from tfa_optreg import private
 from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
-from tfa_optreg.protocols import Config, Variable, Varying
+from tfa_optreg.protocols import Config, Variable, Varying, is_function
 from tfa_optreg.step.node import Node
 from tfa_optreg.step.options import CLIPPING
 from tfa_optreg.step.state import Purpose, StateVariable
@@ -68,6 +68,20 @@ class StockNode(Node):
     def given_rate(self) -> Varying:
         of_legacy = getattr(self._optimizer, "_hyper", {}).get("learning_rate")
         return getattr(self._optimizer, "_learning_rate", of_legacy)
+
+    def scale_rate(self, factor: float) -> bool:
+        rate = self.given_rate()
+        if not is_function(rate):
+            self._optimizer.learning_rate = factor * float(self.backend.numpy(rate))
+            return False
+        scaled = self.host.library.utils.get_registered_object("tfa_optreg>Scaled")
+        if isinstance(rate, scaled):
+            rate, factor = rate.schedule, rate.factor * factor
+        self._optimizer.learning_rate = scaled(rate, factor)
+        return True
+
+    def batches_in_a_step(self) -> int:
+        return getattr(self._optimizer, "gradient_accumulation_steps", None) or 1
 
     def rate_decay(self) -> float:
         legacy_decay = getattr(self._optimizer, "_initial_decay", 0)

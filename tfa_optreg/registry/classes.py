@@ -464,6 +464,7 @@ def signature_of(
     own = [parameter.replace(annotation=Parameter.empty) for parameter in declared]
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}
     defaults["lazy_update"] = getattr(maths, "lazy_by_default", False)
+    defaults |= traits_of(maths).option_defaults
     added = [name for name in options if name not in fields.annotations(maths)]
     if traits_of(maths).has_keras_signature:
         own += [_positional(name, defaults[name]) for name in _KERAS_ORDER if name in added]

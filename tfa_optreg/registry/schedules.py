@@ -19,6 +19,7 @@ SCHEDULES: tuple[type, ...] = (
     cyclical.TriangularCyclicalLearningRate,
     rates.InverseSqrtDecay,
     rates.OneCycle,
+    rates.Scaled,
     rates.WarmUp,
     rates.WarmupStableDecay,
 )

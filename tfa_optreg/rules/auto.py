@@ -91,6 +91,8 @@ Pretrained: TypeAlias = Annotated[Value, _FlagOrSelectors()]
     move_depends_on_weight=True,
     can_be_projected=False,
     has_lazy_tables=True,
+    option_defaults=(("skip_spikes", True),),
+    counts_skipped_steps=True,
 )
 @dataclass(frozen=True)
 class Auto(OnMatrices):
@@ -105,6 +107,7 @@ class Auto(OnMatrices):
         w = w - rate * d      (Muon's d is partly a running mean)
 
     Its `summary()` says what was chosen. Without a model, every variable takes Adam's step.
+    `skip_spikes` is on by default.
 
     For Muon's step, see Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
 

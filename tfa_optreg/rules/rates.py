@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from tfa_optreg import ops
 from tfa_optreg.checks import Count, InRange, NonNegative, Period, Positive, Rate
 from tfa_optreg.ops import Array
+from tfa_optreg.protocols import takes_step
 from tfa_optreg.rules.fields import Checked
 
 
@@ -137,3 +138,22 @@ class WarmUp(Checked):
             # Adding 0 * step makes an array of a schedule's result that is a plain number.
             target = ops.cast(self.schedule(steps_after_warmup) + 0 * step, "float32")
         return _between(self.initial, target, _progress(step, 0, self.warmup_steps))
+
+
+@dataclass(frozen=True)
+class Scaled(Checked):
+    """Another schedule times a factor. `Rescue` lowers that of Keras's own optimizers in this way.
+
+    Args:
+        schedule: A schedule or a number.
+        factor: What its rates are multiplied by.
+    """
+
+    schedule: Rate
+    factor: NonNegative
+
+    def rate(self, step: Array) -> Array:
+        rate: Any = self.schedule
+        if callable(rate):
+            rate = rate(step) if takes_step(rate) else rate()
+        return self.factor * ops.cast(rate + 0 * step, "float32")

@@ -57,6 +57,8 @@ class Traits:
         unprojectable_arguments: Those that LowRank would confine to its basis, so they must be 0.
         part_in_use: Given a variable's rule, the name of another algorithm that it follows.
         has_lazy_tables: Although the class refuses `lazy_update`, its rule for a table supports it.
+        option_defaults: Pairs of an option and the default that it has for this rule.
+        counts_skipped_steps: Whether its `optimizer_step` does, so as to keep up with `fit`.
     """
 
     has_keras_signature: bool = False
@@ -80,6 +82,8 @@ class Traits:
     unprojectable_arguments: tuple[str, ...] = ()
     part_in_use: Callable[[Any], str | None] = lambda rule: None
     has_lazy_tables: bool = False
+    option_defaults: tuple[tuple[str, Any], ...] = ()
+    counts_skipped_steps: bool = False
 
 
 _declared: dict[type, dict[str, Any]] = {}

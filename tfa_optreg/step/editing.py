@@ -16,7 +16,7 @@ from tfa_optreg.rules import fields
 from tfa_optreg.step import doubts, saved_selectors, schedules
 from tfa_optreg.step.arguments import AssignableFloat, as_typed
 from tfa_optreg.step.node import Node, is_stepper
-from tfa_optreg.step.options import option_counters
+from tfa_optreg.step.options import option_scalars
 from tfa_optreg.step.param import param_for
 from tfa_optreg.step.settings import RATE, Override, Settings
 from tfa_optreg.text import fold
@@ -148,7 +148,7 @@ def _needs_other_state(stepper: Stepper, new: Settings) -> bool:
 
 
 def _shared_state(stepper: Stepper, settings: Settings) -> set[object]:
-    counters = option_counters(settings.options, stepper.backend.in_v1_graph())
+    counters = option_scalars(settings.options, stepper.backend.in_v1_graph())
     return {*settings.rule.shared_slots(), *counters}
 
 

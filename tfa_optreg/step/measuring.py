@@ -1,12 +1,14 @@
-"""Turns the measuring of steps on and off, and reads the totals as metrics."""
+"""Turns the measuring of steps on and off, and reads what they have measured."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tfa_optreg.step import metrics
 from tfa_optreg.step.groups import GroupStepper
+from tfa_optreg.step.node import Node
+from tfa_optreg.step.options import SKIPPED_STEPS
 from tfa_optreg.step.state import NewVariable
-from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers
+from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers, steps_for
 
 
 def measurable(root: Stepper) -> list[Stepper]:
@@ -80,4 +82,48 @@ def _take_totals(stepper: Stepper) -> dict[str, float]:
 def _skipped_steps(stepper: Stepper) -> int:
     if not isinstance(stepper, RuleStepper):
         return 0  # Groups would count their rules' again.
-    return int(stepper.backend.numpy(stepper.get("skipped_steps")))
+    return stepper.count_of(SKIPPED_STEPS)
+
+
+# The log of gradients, and what else a report samples
+
+
+def start_log(stepper: RuleStepper) -> None:
+    stepper.gradient_log = metrics.GradientLog().made_for(stepper)
+
+
+def stop_log(stepper: RuleStepper) -> None:
+    stepper.gradient_log = None
+
+
+def read_log(stepper: RuleStepper) -> tuple[dict[Hashable, float], int]:
+    """The squared norms by the weights' keys, and the number of their batch since the clearing."""
+    log = stepper.gradient_log
+    if log is None or log.variable is None:
+        return {}, 0
+    *squares, batches = stepper.backend.numpy(log.variable).tolist()
+    return dict(zip(log.keys, squares, strict=True)), int(batches)
+
+
+def clear_log(stepper: RuleStepper) -> None:
+    if stepper.gradient_log is not None and stepper.gradient_log.variable is not None:
+        stepper.backend.fill(stepper.gradient_log.variable, 0.0)
+
+
+def batches_in_a_round(node: Node) -> int:
+    """In so many, each variable takes a step."""
+    if not isinstance(node, RuleStepper):
+        return node.batches_in_a_step()
+    periods = [param.formula.period for param in node.state.params()]
+    return node.batches_in_a_step() * max(periods, default=1)
+
+
+def effective_rate(node: Node) -> float:
+    """That of the coming step, with all that the rule itself does to it."""
+    backend = node.backend
+    if not isinstance(node, RuleStepper) or node.state.is_empty():
+        has_rate = node.given_rate() is not None
+        return float(backend.numpy(node.next_rate())) if has_rate else math.nan
+    step = steps_for(node, node.state.params()[:1])[0]
+    numbers = step.numbers(backend.read(step.count) + 1)
+    return float(backend.numpy(step.effective_rate(numbers)))

@@ -1,4 +1,4 @@
-"""What a step measures about itself, when it is asked to. Each measure adds to a running total."""
+"""What a step measures about itself, when it is asked to: totals, and a log of each gradient."""
 
 from __future__ import annotations
 
@@ -6,19 +6,22 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
+from tfa_optreg.protocols import Variable
 from tfa_optreg.step import tasks
 from tfa_optreg.step.formula import Numbers
-from tfa_optreg.step.param import Param
+from tfa_optreg.step.param import Param, ReplicaView, with_gradients, without_scales
+from tfa_optreg.step.state import NewVariable
 from tfa_optreg.step.tasks import Sums
 
 if TYPE_CHECKING:
     from tfa_optreg.backends.base import Backend
     from tfa_optreg.step.step import Step
+    from tfa_optreg.step.stepper import Stepper
 
 # All but "rate", which is the latest step's, are sums over steps.
 TOTALS = ("steps", "gradient_norm", "clipped", "update_norm", "weight_norm", "rate")
@@ -134,3 +137,46 @@ def _squared_move(backend: Backend, before: _Snapshot, after: _Snapshot) -> Arra
 
 def _squared_norm(backend: Backend, x: Array) -> Array:
     return backend.squared_norm(ops.cast(x, "float32"))
+
+
+# Each variable's gradient
+
+
+class GradientLog(NamedTuple):
+    """The latest batch's squared norms. Once one is not finite, it stays until it is cleared.
+
+    Attributes:
+        keys: Those of the weights.
+        variable: A vector with a number for each, and then the count of the batches that it saw.
+            None until the weights are known.
+    """
+
+    keys: Sequence[Hashable] = ()
+    variable: Variable | None = None
+
+    def made_for(self, stepper: Stepper) -> GradientLog:
+        if self.variable is not None or stepper.state.is_empty():
+            return self
+        weights = [each for each in stepper.known_variables() if getattr(each, "trainable", True)]
+        wanted = NewVariable(stepper.name, "gradient_log", 0.0, (len(weights) + 1,), "float32")
+        with stepper.backend.creating(stepper.state.variables()[0]):
+            variable = stepper.host.new_variable(wanted)
+        return GradientLog(list(map(stepper.backend.key, weights)), variable)
+
+    def on_replica(self, view: ReplicaView) -> GradientLog | None:
+        return (
+            None if self.variable is None else GradientLog(self.keys, view.copy_of(self.variable))
+        )
+
+
+def log_gradients(step: Step, log: GradientLog, params: Sequence[Param]) -> None:
+    assert log.variable is not None
+    backend = step.backend
+    earlier = backend.read(log.variable)
+    squares = {
+        backend.key(param.variable): _squared_norm(backend, backend.values_of(param.gradient))
+        for param in without_scales(with_gradients(params))
+    }
+    entries = [squares[key] if key in squares else earlier[i] for i, key in enumerate(log.keys)]
+    latest = backend.stack([*entries, earlier[len(entries)] + 1])
+    backend.assign(log.variable, ops.where(ops.isfinite(ops.sum(earlier)), latest, earlier))

@@ -102,6 +102,14 @@ class Node(abc.ABC):
         backend = self.backend
         return current(self.given_rate(), backend.read(self.iterations), backend, "float32")
 
+    def scale_rate(self, factor: float) -> bool:
+        """Scales the rate or its schedule from now on. Gives whether to trace the step again."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def batches_in_a_step(self) -> int:
+        """More than 1 if it accumulates gradients."""
+
     @abc.abstractmethod
     def rate_decay(self) -> float:
         """The argument `decay`."""

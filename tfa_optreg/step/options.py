@@ -32,6 +32,8 @@ class Options(fields.Checked):
         decay: Divides the rate by `1 + decay * iterations`.
         skip_nonfinite: Skips a step with a NaN or infinite gradient, and counts it in
             `skipped_steps`.
+        skip_spikes: Skips those steps too, and any whose gradient is far longer than the recent
+            ones. It raises if most batches are skipped.
         max_consecutive_skips: Raises once this many steps in a row have been skipped. Ten in a
             row warn.
         state_dtype: "bfloat16" or "int8" stores the slots in fewer bits.
@@ -59,6 +61,7 @@ class Options(fields.Checked):
     global_clipnorm: NonNegative | None = None
     decay: NonNegative = 0.0
     skip_nonfinite: bool = False
+    skip_spikes: bool = False
     max_consecutive_skips: Period | None = None
     state_dtype: Annotated[str, Dtype(("float32", "bfloat16", "int8"))] | None = None
     stochastic_rounding: bool = True
@@ -72,8 +75,8 @@ class Options(fields.Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.max_consecutive_skips and not self.skip_nonfinite:
-            raise ValueError("max_consecutive_skips needs skip_nonfinite=True.")
+        if self.max_consecutive_skips and not self.skips:
+            raise ValueError("max_consecutive_skips needs skip_nonfinite=True or skip_spikes=True.")
         if self.clipnorm and self.global_clipnorm:
             raise ValueError(
                 "Give clipnorm or global_clipnorm, not both. "
@@ -83,6 +86,10 @@ class Options(fields.Checked):
     @property
     def accumulates(self) -> bool:
         return (self.gradient_accumulation_steps or 1) > 1
+
+    @property
+    def skips(self) -> bool:
+        return self.skip_nonfinite or self.skip_spikes
 
 
 CLIPPING = ("clipvalue", "clipnorm", "global_clipnorm")
@@ -118,6 +125,10 @@ ACCUMULATED_ROWS = "accumulated_rows"  # 1 for each row, or the whole, that has 
 ACCUMULATED_STEPS = "accumulated_steps"
 SKIPPED_STEPS = "skipped_steps"
 SKIPS_IN_A_ROW = "skips_in_a_row"
+TAKEN_BATCHES = "taken_batches"
+FIRST_SKIP = "first_skipped_batch"  # It counts from 1, and is 0 until there is one.
+RECENT_SIZE = "recent_log_norm"  # The mean logarithm of the norms of the latest gradients.
+EARLY_SIZE = "early_log_norm"  # The same for the run's first ones.
 
 # A variable's tallies. They are kept beside its rule's slots, but never passed to the rule.
 TALLIES = (OWN_COUNT, RANDOM_STREAM, WAIT)
@@ -134,14 +145,16 @@ def option_slots(options: Options, shape: tuple[int, ...]) -> list[Slot]:
     return slots
 
 
-def option_counters(options: Options, in_v1_graph: bool) -> list[str]:
-    """The counters that the options add to the whole optimizer."""
-    counters = []
+def option_scalars(options: Options, in_v1_graph: bool) -> list[str]:
+    """What the options add to the whole optimizer. All but the two sizes are counters."""
+    names = []
     if options.accumulates:
-        counters.append(ACCUMULATED_STEPS)
-    if options.skip_nonfinite:
-        counters.append(SKIPPED_STEPS)
+        names.append(ACCUMULATED_STEPS)
+    if options.skips:
+        names.append(SKIPPED_STEPS)
         # A v1 Saver refuses a graph with a variable that it did not save, so none is spare.
-        if options.max_consecutive_skips or not in_v1_graph:
-            counters.append(SKIPS_IN_A_ROW)
-    return counters
+        if options.max_consecutive_skips or options.skip_spikes or not in_v1_graph:
+            names.append(SKIPS_IN_A_ROW)
+    if options.skip_spikes:
+        names += [TAKEN_BATCHES, FIRST_SKIP, RECENT_SIZE, EARLY_SIZE]
+    return names

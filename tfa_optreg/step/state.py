@@ -19,13 +19,15 @@ from tfa_optreg.protocols import Variable, is_variable
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.step.options import (
+    EARLY_SIZE,
     OWN_COUNT,
     RANDOM_STREAM,
+    RECENT_SIZE,
     SKIPS_IN_A_ROW,
     TALLIES,
     WAIT,
     Options,
-    option_counters,
+    option_scalars,
 )
 from tfa_optreg.step.packing import unpack
 from tfa_optreg.step.param import Param, StoredArray, widest
@@ -188,10 +190,11 @@ class Store:
         in_v1_graph = self._backend.in_v1_graph()
         # A v1 Saver refuses another type than it saved.
         counter_dtype = "int32" if in_v1_graph else self._backend.counter_dtype
-        counters = option_counters(options, in_v1_graph)
         dtype = self.widest_dtype()
         wanted = {slot.name: StoredArray((), dtype, slot.initial) for slot in rule.shared_slots()}
-        wanted |= dict.fromkeys(counters, StoredArray((), counter_dtype, 0))
+        for name in option_scalars(options, in_v1_graph):
+            is_size = name in (RECENT_SIZE, EARLY_SIZE)
+            wanted[name] = StoredArray((), dtype if is_size else counter_dtype, 0)
         for name, array in wanted.items():
             if name not in self._shared:
                 self._shared[name] = self._maker.shared(name, array, beside=self.variables()[0])

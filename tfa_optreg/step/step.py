@@ -28,7 +28,7 @@ from tfa_optreg.step.arguments import (
     since_start,
 )
 from tfa_optreg.step.formula import Formula, Numbers, constant_numbers, seed_number
-from tfa_optreg.step.options import OWN_COUNT, WAIT, Options
+from tfa_optreg.step.options import OWN_COUNT, SKIPPED_STEPS, WAIT, Options
 from tfa_optreg.step.param import (
     OwnArgument,
     Param,
@@ -65,6 +65,8 @@ class Step:
         steering: The variables for `RATE_SCALE` and `SCHEDULE_START`, if there is a schedule.
         ema_copies_first: See `KerasAverage`.
         metric_totals: The variables of `metrics.TOTALS`, or none if the step is not measured.
+        gradient_log: Where to note the size of each variable's gradient, if anywhere.
+        times_early: See `skipping.times_early`.
     """
 
     backend: Backend
@@ -78,6 +80,8 @@ class Step:
     steering: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
     ema_copies_first: bool = True
     metric_totals: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
+    gradient_log: metrics.GradientLog | None = None
+    times_early: float = 1.0
 
     def run(self, task: Task, params: Sequence[Param], numbers: Numbers) -> list[Sums]:
         """Performs a task for each param, stores what changed, and gives parts of its sums."""
@@ -119,6 +123,9 @@ class Step:
         scheduled = since_start(done, self.steering.get(SCHEDULE_START), self.backend)
         if scheduled is not done:
             step = step - done + scheduled
+        if traits.traits_of(self.rule).counts_skipped_steps and self.options.skips:
+            skipped = self.backend.scalar(self.shared[SKIPPED_STEPS], ops.dtype(step))
+            step = step + skipped // accumulation.cycle_length(self)
         numbers = constant_numbers(self.rule)
         for name, value in self.arguments.items():
             numbers[name] = self._current(name, value, scheduled)
@@ -229,10 +236,10 @@ def take_step(step: Step) -> None:
     with step.backend.checked(step.params) as checked:
         params = _not_empty(checked)
         proceed = _accumulate if step.options.accumulates else _update
-        if step.options.skip_nonfinite:
-            is_finite = skipping.are_gradients_finite(step, params)
-            step.backend.when(is_finite, functools.partial(proceed, step, params))
-            skipping.count_skip(step, ~is_finite)
+        if step.gradient_log is not None:
+            metrics.log_gradients(step, step.gradient_log, params)
+        if step.options.skips:
+            skipping.unless_bad(step, params, functools.partial(proceed, step, params))
         else:
             proceed(step, params)
 

@@ -43,7 +43,16 @@ from tfa_optreg.protocols import (
 )
 from tfa_optreg.rules.base import defines
 from tfa_optreg.rules.traits import traits_of
-from tfa_optreg.step import doubts, editing, fits, outside_changes, requests, schedules, tasks
+from tfa_optreg.step import (
+    doubts,
+    editing,
+    fits,
+    outside_changes,
+    requests,
+    schedules,
+    skipping,
+    tasks,
+)
 from tfa_optreg.step.arguments import (
     RATE_SCALE,
     SCHEDULE_START,
@@ -53,6 +62,7 @@ from tfa_optreg.step.arguments import (
     scaled_rate,
     since_start,
 )
+from tfa_optreg.step.metrics import GradientLog
 from tfa_optreg.step.node import Inner, Node, StepRequest
 from tfa_optreg.step.options import (
     ACCUMULATED_STEPS,
@@ -60,7 +70,6 @@ from tfa_optreg.step.options import (
     EMA,
     RANDOM_STREAM,
     SKIPPED_STEPS,
-    SKIPS_IN_A_ROW,
 )
 from tfa_optreg.step.param import Param, param_for, without_scales
 from tfa_optreg.step.saved_selectors import Resolver
@@ -134,6 +143,7 @@ class Stepper(Node):
         is_inner: Whether another of our optimizers holds this one.
         has_news: Whether it has met variables or a model since `requests` last checked it.
         metric_totals: The variables in which steps are measured, while they are.
+        gradient_log: Where steps note the size of each gradient, while they do.
     """
 
     is_ours = True
@@ -153,6 +163,7 @@ class Stepper(Node):
         self.is_inner = False
         self.has_news = False
         self.metric_totals: dict[str, Variable] = {}
+        self.gradient_log: GradientLog | None = None
         self.compiled_code: CompiledCode = {}
         self.waiting_load: WaitingLoad | None = None
         self.recipe: Recipe | None = None
@@ -256,6 +267,9 @@ class Stepper(Node):
 
     def given_rate(self) -> Varying:
         return self.arguments.present(RATE) if RATE in self.settings.values() else None
+
+    def batches_in_a_step(self) -> int:
+        return self.settings.options.gradient_accumulation_steps or 1
 
     def rate_decay(self) -> float:
         return self.settings.options.decay
@@ -524,6 +538,8 @@ class RuleStepper(Stepper):
         params = self._taking_part(by_key, request.only_decayed)
         gradients = [by_key.get(self.backend.key(param.variable)) for param in params]
         results = []
+        if self.gradient_log is not None:
+            self.gradient_log = self.gradient_log.made_for(self)
         with self.backend.stepping(self, list(by_key.values())):
             self.look_at_schedule_if_due()
             for step in steps_for(self, params, gradients):
@@ -595,13 +611,11 @@ class RuleStepper(Stepper):
         param = self.state.param_of(variable)
         return param.slots.get(RANDOM_STREAM) if param.formula.rounds_at_random else None
 
-    def skips_in_a_row(self) -> int:
-        return self._count_of(SKIPS_IN_A_ROW)
-
     def accumulated_batches(self) -> int:
-        return self._count_of(ACCUMULATED_STEPS)
+        return self.count_of(ACCUMULATED_STEPS)
 
-    def _count_of(self, name: str) -> int:
+    def count_of(self, name: str) -> int:
+        """The value of one of the options' counters, or 0 if there is no such."""
         counter = self.state.shared().get(name)
         return 0 if counter is None else int(self.backend.numpy(counter))
 
@@ -637,6 +651,14 @@ class RuleStepper(Stepper):
         if name == RATE and self.has_stepped and not self.is_in_fit and self.backend.is_eager():
             self.count_at_new_rate = self.present_count()
         return result
+
+    def scale_rate(self, factor: float) -> bool:
+        if is_step_function(self.given_rate()):
+            earlier = self.backend.peek(self.arguments.steering()[RATE_SCALE]) or 1.0
+            self.arguments.steer(RATE_SCALE, factor * earlier)
+        else:
+            self.set(RATE, factor * float(self.backend.numpy(self.next_rate())))
+        return False
 
     def is_at(self, count: Array) -> bool:
         """Whether it has taken no step since it had this count, which may be None."""
@@ -707,6 +729,10 @@ def steps_for(
     count = stepper.iterations
     pairs = list(zip(params, gradients or [None] * len(params), strict=True))
     engines = backend.engines(joint_jit_compile(stepper), stepper.compiled_code)
+    log = stepper.gradient_log
+    times_early = 1.0
+    if options.skip_spikes:
+        times_early = skipping.times_early(stepper.surroundings.model(), bool(stepper.planner))
     steps = []
     for view in backend.replica_views([param.variable for param in params]):
         step = Step(
@@ -721,6 +747,8 @@ def steps_for(
             steering=stepper.arguments.steering(),
             ema_copies_first=stepper.host.ema_copies_first,
             metric_totals=view.copies_of(stepper.metric_totals),
+            gradient_log=log and log.on_replica(view),
+            times_early=times_early,
         )
         steps.append(step)
     return steps

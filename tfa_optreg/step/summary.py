@@ -16,6 +16,7 @@ from tfa_optreg.rules.traits import traits_of
 from tfa_optreg.step import requests, stepper
 from tfa_optreg.step.arguments import decayed_rate
 from tfa_optreg.step.node import Node
+from tfa_optreg.step.options import FIRST_SKIP, SKIPPED_STEPS
 from tfa_optreg.step.settings import RATE, overridden_at
 from tfa_optreg.step.stepper import Stepper
 from tfa_optreg.step.wrappers import OuterStepper
@@ -44,6 +45,7 @@ def _header(root: Stepper) -> list[str]:
         found.append(f"Learning rate{whose}: {_rate(trainer)}")
         found.append(f"Schedule{whose}: {_schedule(trainer)}")
     found += [f"Clipping: {_clipping(root)}", f"Frozen: {_frozen(root)}"]
+    found += _skips(root)
     compiling = _compiling(root)
     return found if compiling is None else [*found, f"Compiling: {compiling}"]
 
@@ -94,6 +96,17 @@ def _clipping(root: Stepper) -> str:
         if _is_auto(node):
             parts.append("each variable's gradient to a norm of 1, times any weights in fit")
     return "; ".join(parts) or "none"
+
+
+def _skips(root: Stepper) -> list[str]:
+    found = []
+    for each in stepper.rule_steppers(root):
+        if each.settings.options.skips:
+            skipped, first = each.count_of(SKIPPED_STEPS), each.count_of(FIRST_SKIP)
+            which = f", of which the first was batch {first:,} of the run" if first else ""
+            whose = "" if each is root else f" by {each.kind}"
+            found.append(f"Bad batches skipped{whose}: {skipped:,}{which}")
+    return found
 
 
 def _frozen(root: Stepper) -> str:

@@ -147,6 +147,10 @@ def zero_if_finite(formula: Formula, inputs: Inputs) -> Result:
     return Result(sums={"total": ops.sum(inputs.gradient - inputs.gradient)})
 
 
+def squared_norm(formula: Formula, inputs: Inputs) -> Result:
+    return Result(sums={"total": ops.sum(ops.square(inputs.gradient))})
+
+
 def decay(formula: Formula, inputs: Inputs) -> Result:
     """Applies the option `weight_decay` alone."""
     fraction = formula.option_decay_fraction(formula.bind(inputs.numbers), inputs.numbers)

@@ -6,15 +6,16 @@ import os
 import weakref
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 from tfa_optreg import hosts
 from tfa_optreg.hosts import holders, hooks, patches
 from tfa_optreg.protocols import Model
 from tfa_optreg.step import measuring
 from tfa_optreg.training import averages, fitting
-
-Logs: TypeAlias = dict[str, Any]
+from tfa_optreg.training.report.callback import TrainingReport
+from tfa_optreg.training.rescue import Rescue
+from tfa_optreg.training.watching import Logs
 
 # The `AveragedEvaluation`s that are holding averaged weights in a model.
 _holding: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -25,6 +26,8 @@ def classes(host: str) -> dict[str, type]:
     library = hosts.keras(host).library
     makers = (_checkpoint_class, _evaluation_class, _metrics_class, _finishing_class)
     made = [make(library) for make in makers]
+    for own in (Rescue, TrainingReport):
+        made.append(type(own.__name__, (own, library.callbacks.Callback), {"__doc__": own.__doc__}))
     for cls in made:
         cls.__module__ = "tfa_optreg.callbacks"
         cls.__qualname__ = cls.__name__
@@ -79,7 +82,6 @@ def _evaluation_class(library: ModuleType) -> type:
         def __init__(self) -> None:
             super().__init__()
             self._scope = contextlib.ExitStack()
-            fitting.watch_fit(library)
             patches.surround_model(library, "evaluate", _restored_after_errors)
             patches.surround_model(library, "predict", _restored_after_errors)
 

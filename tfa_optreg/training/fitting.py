@@ -20,6 +20,7 @@ from tfa_optreg.hosts.facade import (
     stepper_of,
     synced_stepper_of,
 )
+from tfa_optreg.parts.calls import leaves
 from tfa_optreg.protocols import Config, Model, Scope, Value, Varying
 from tfa_optreg.rules.rates import WarmupStableDecay
 from tfa_optreg.step import fits, outside_changes, requests, schedules
@@ -30,6 +31,7 @@ from tfa_optreg.step.averages import (
     to_training_point,
 )
 from tfa_optreg.step.node import Node
+from tfa_optreg.step.options import SKIPPED_STEPS
 from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers
 from tfa_optreg.training import averages, skips
 from tfa_optreg.training.recipes import staleness
@@ -57,6 +59,13 @@ class GoesFirst:
     turn = 0
 
 
+class WatchesBatches(GoesFirst):
+    """Marks a callback that must see each batch begin after all the others have."""
+
+    def before_batch(self, batch: int) -> None:
+        raise NotImplementedError
+
+
 def install_patches(host: Host) -> None:
     """Makes the patches that an optimizer of this host needs."""
     if host.backend.name == "tensorflow":
@@ -76,6 +85,7 @@ def install_patches(host: Host) -> None:
 
 
 def watch_fit(library: ModuleType) -> None:
+    """This cannot wait. In `fit(callbacks=[Rescue()])`, Python finds the method first."""
     patches.wrap_model_in_graphs_too(library, "fit", _fit)
 
 
@@ -83,11 +93,16 @@ def watch_fit(library: ModuleType) -> None:
 
 
 def _fit(original: Callable[..., Value], model: Model, /, *args: Value, **kwargs: Value) -> Value:
+    named = _by_name(_FIT_ARGUMENTS, args, kwargs)
+    given = named.get("callbacks")
+    listed = leaves(getattr(given, "callbacks", given))
+    has_our_callbacks = any(isinstance(each, GoesFirst | JudgesAverages) for each in listed)
+    if not has_our_callbacks and not holders.steppers_of(model):
+        with fits.in_progress():  # Its `train_step` may use one of ours that it does not hold.
+            return original(model, *args, **kwargs)
     staleness.review(model)
     roots = holders.steppers_of(model)
     is_by_position = len(args) > _CALLBACKS_POSITION
-    named = _by_name(_FIT_ARGUMENTS, args, kwargs)
-    given = named.get("callbacks")
     fit = _Fit(model, roots, named)
 
     with _training(model, roots, fit), fit.running() as callbacks:
@@ -113,6 +128,7 @@ def _train_on_batch(
     skip_watch = skips.SkipWatch.of(model, roots)
     if skip_watch is not None:
         skip_watch.count(1)
+    skips.tell_of_first_skip(roots)
     return logs
 
 
@@ -159,10 +175,11 @@ class _Fit:
         arguments: Those of `fit`, by their names.
     """
 
-    # These three are made once the user's callbacks have begun.
+    # These four are made once the user's callbacks have begun.
     _step_watch: "_StepWatch"
     _schedule_watch: "_ScheduleWatch"
     _skip_watch: skips.SkipWatch | None
+    _skip_tallies: list[skips.SkipTally]
 
     def __init__(self, model: Model, roots: list[Stepper], arguments: Config) -> None:
         self._model = model
@@ -174,11 +191,14 @@ class _Fit:
         listed = given.callbacks if self._is_callback_list else given
         self.callbacks = sorted(hooks.nest_of(library).flatten(listed or []), key=_turn_of)
 
+        self.inputs, self.targets = arguments.get("x"), arguments.get("y")
         self._reader = FitReader(model, arguments, self.callbacks)
         self._has_ours = bool(roots)
         self._judges_averages = any(isinstance(each, JudgesAverages) for each in self.callbacks)
         is_skip_watched = skips.SkipWatch.of(model, roots) is not None
-        self._needs_batch_hook = is_skip_watched or any(map(schedule_free, roots))
+        self._watchers = [each for each in self.callbacks if isinstance(each, WatchesBatches)]
+        is_schedule_free = any(map(schedule_free, roots))
+        self._needs_batch_hook = is_skip_watched or is_schedule_free or bool(self._watchers)
 
         self._params: dict[str, Any] = {}
         self._counts_before: list[int] = []
@@ -190,7 +210,7 @@ class _Fit:
     @contextlib.contextmanager
     def running(self) -> Iterator[Any]:
         """Gives the callbacks to pass on. Keras calls no `on_train_end` after an error."""
-        if not (self._has_ours or self._judges_averages):
+        if not (self._has_ours or self._judges_averages or self._watchers):
             yield self._given
             return
         try:
@@ -266,6 +286,7 @@ class _Fit:
         for optimizer in _schedule_free_optimizers(model):
             loaded_stepper_of(optimizer, model.trainable_variables)
         _switch_to_training(model)
+        self._skip_tallies = skips.SkipTally.all_of(holders.steppers_of(model))
 
     def _before_epoch_begin(self, epoch: int, logs: Value = None) -> None:
         epochs, batches = self._params.get("epochs"), self._params.get("steps")
@@ -282,9 +303,13 @@ class _Fit:
         if self._shows_evaluation_weights:
             self._shows_evaluation_weights = False
             _switch_to_training(self._model)
+        for watcher in self._watchers:
+            watcher.before_batch(batch)
 
     def _before_epoch_end(self, epoch: int, logs: Value = None) -> None:
         self._count_steps()
+        for tally in self._skip_tallies:
+            tally.after_epoch(epoch)
         self._reader.after_epoch()
         self._notice_changed_weights(is_between_steps=True)
         self.show_evaluation_weights()
@@ -308,6 +333,8 @@ class _Fit:
                 self._model.set_weights(stopper.best_weights)
 
     def _after_train_end(self, logs: Value = None) -> None:
+        for tally in self._skip_tallies:
+            tally.after_fit()
         self._step_watch.warn_if_no_step()
         self._schedule_watch.after_fit()
 
@@ -354,6 +381,12 @@ class _Fit:
         return [each for each in self.callbacks if getattr(each, "restore_best_weights", False)]
 
 
+def fit_with(callback: object) -> _Fit | None:
+    """The call in progress that was given this callback."""
+    calls = [call for call in fits.calls() if isinstance(call, _Fit)]
+    return next((call for call in calls if any(c is callback for c in call.callbacks)), None)
+
+
 def _turn_of(callback: object) -> float:
     return callback.turn if isinstance(callback, GoesFirst) else math.inf
 
@@ -372,9 +405,8 @@ def _around_saving(model: Model) -> Iterator[None]:
 @contextlib.contextmanager
 def _around_checkpoint(checkpoint: object) -> Iterator[None]:
     """For one that is written in the middle of an epoch."""
-    for call in fits.calls():
-        if isinstance(call, _Fit) and any(each is checkpoint for each in call.callbacks):
-            call.show_evaluation_weights()
+    if (fit := fit_with(checkpoint)) is not None:
+        fit.show_evaluation_weights()
     yield
 
 
@@ -540,7 +572,7 @@ class _StepWatch:
 
 def _may_hold_back(stepper: RuleStepper) -> bool:
     options = stepper.settings.options
-    return (options.accumulates or options.skip_nonfinite) and not stepper.backend.in_v1_graph()
+    return (options.accumulates or options.skips) and not stepper.backend.in_v1_graph()
 
 
 def _steps(stepper: RuleStepper) -> int:
@@ -548,4 +580,4 @@ def _steps(stepper: RuleStepper) -> int:
 
 
 def _skipped_steps(stepper: RuleStepper) -> int:
-    return int(stepper.backend.numpy(stepper.get("skipped_steps")))
+    return stepper.count_of(SKIPPED_STEPS)

@@ -7,7 +7,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -65,11 +65,13 @@ class _Watch:
 
     Attributes:
         rejects_nonfinite: Whether a pass that writes NaN or infinity is undone at once.
+        variables: What its passes may write, once it is built. To find them reads all layers.
         before: By replica, the graph of the latest pass in training, and what that pass found.
     """
 
     def __init__(self) -> None:
         self.rejects_nonfinite = False
+        self.variables: list[Variable] | None = None
         self.before: dict[int | None, tuple[object, Snapshot]] = {}
 
 
@@ -138,14 +140,23 @@ def _without_frozen_kernels(
 
 
 def snapshot(host: KerasHost, model: Model) -> Snapshot:
-    """Of all that a pass may write. SpectralNormalization writes even a kernel that is trained."""
-    layers: list[Any] = host.layers(model)
-    normalized = [getattr(layer, "kernel", None) for layer in layers if hasattr(layer, "vector_u")]
-    variables: list[Any] = written(host, model) + list(filter(is_variable, normalized))
+    """Of all that a pass may write."""
+    known = _watches.get(model, _Watch())
+    variables = _all_written(host, model) if known.variables is None else known.variables
+    if known.variables is None and is_built(host, model):
+        known.variables = variables
     if host.library.backend.backend() == "torch":
         # Autograd would refuse a backward pass after any write that it has seen.
-        variables = [variable.value.data for variable in variables]
+        variables = [cast(Any, variable).value.data for variable in variables]
     return Snapshot(host.backend, variables)
+
+
+def _all_written(host: KerasHost, model: Model) -> list[Variable]:
+    """SpectralNormalization writes even a kernel that is trained."""
+    layers: list[Any] = host.layers(model)
+    normalized = [getattr(layer, "kernel", None) for layer in layers if hasattr(layer, "vector_u")]
+    variables: list[Any] = written(host, model)
+    return variables + list(filter(is_variable, normalized))
 
 
 # Watching the passes of a user's own loop
@@ -153,7 +164,8 @@ def snapshot(host: KerasHost, model: Model) -> Snapshot:
 
 def watch(host: KerasHost, model: Model, rejects_nonfinite: bool) -> None:
     """From now on, notes what each `model(x, training=True)` finds. Not for JAX."""
-    _watches.setdefault(model, _Watch()).rejects_nonfinite = rejects_nonfinite
+    known = _watches.setdefault(model, _Watch())
+    known.rejects_nonfinite, known.variables = rejects_nonfinite, None
     patches.replace_call(host.library, _call)
 
 
@@ -193,6 +205,8 @@ def recall(host: KerasHost, model: Model, is_last_use: bool = False) -> Snapshot
 
 
 def is_built(host: KerasHost, model: Model) -> bool:
+    if model in _watches and _watches[model].variables is not None:
+        return True
     return all(layer.built for layer in host.layers(model))
 
 
@@ -210,7 +224,7 @@ def after_building(host: KerasHost, model: Model, earlier: Snapshot) -> None:
     spoiled = [path_of(each) for each in floats if np.isnan(host.backend.numpy(each)).any()]
     if spoiled:
         raise RuntimeError(
-            f"The batch that built this model left NaN in {spoiled[:5]}, which skip_nonfinite "
+            f"The batch that built this model left NaN in {spoiled[:5]}, which skipping "
             "cannot undo. Make the model anew, and build it before it is trained."
         )
 

@@ -1,8 +1,9 @@
-"""What a step that is skipped cannot do itself: undo its forward pass, and sound alarms."""
+"""What a skipped step cannot do itself: undo its forward pass, sound alarms, and tell the user."""
 
 import contextlib
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -14,9 +15,9 @@ from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
 from tfa_optreg.hosts.facade import is_ours, stepper_of
 from tfa_optreg.ops import Array
 from tfa_optreg.private import unconverted
-from tfa_optreg.protocols import Model, Value, Variable
+from tfa_optreg.protocols import Model, Value, Variable, metric_variables
 from tfa_optreg.step import fits, skipping
-from tfa_optreg.step.options import SKIPPED_STEPS, SKIPS_IN_A_ROW
+from tfa_optreg.step.options import FIRST_SKIP, SKIPPED_STEPS, SKIPS_IN_A_ROW, TAKEN_BATCHES
 from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers, steps_for
 from tfa_optreg.training import forward
 from tfa_optreg.training.sam import sam_in
@@ -94,15 +95,26 @@ def _around_train_step(model: Model) -> Iterator[None]:
     untraced = host.backend.call_untraced
     was_built = untraced(lambda: forward.is_built(host, model))
     before = untraced(lambda: forward.remember(host, model))
+    metrics = untraced(lambda: _snapshot_of_metrics(host, model))
     counts = untraced(lambda: _Counts(host, model))
 
     with forward.unwatched():
         yield
 
-    untraced(lambda: before.restore_if(counts.settle()))
+    is_skipped = untraced(counts.settle)
+    untraced(lambda: before.restore_if(is_skipped))
+    untraced(lambda: metrics.restore_if(is_skipped))
     untraced(lambda: forward.recall(host, model, is_last_use=True))
     if not was_built:
         untraced(lambda: forward.after_building(host, model, before))
+    is_traced_once = not hosts.is_keras3(host.library) and host.backend.present_graph() is not None
+    if is_traced_once and len(_snapshot_of_metrics(host, model)) != len(metrics):
+        host.backend.ask_for_second_trace()
+
+
+def _snapshot_of_metrics(host: KerasHost, model: Model) -> forward.Snapshot:
+    """A skipped batch's NaN would otherwise stay in the logs for the rest of the epoch."""
+    return forward.Snapshot(host.backend, metric_variables(model))
 
 
 @unconverted
@@ -137,8 +149,8 @@ def _stateless_train_step(original: Method, model: Model, *args: Value, **kwargs
     host = hosts.of_model(model)
     optimizer: ApiOptimizer = model.optimizer
     variables = optimizer.variables
-    _, others, optimizer_state, _ = args[0]
-    weights, new_others, new_optimizer_state, metrics = new_state
+    _, others, optimizer_state, metrics = args[0]
+    weights, new_others, new_optimizer_state, new_metrics = new_state
     scope_with = host.library.StatelessScope
     with scope_with(list(zip(variables, optimizer_state, strict=True))):
         counts = _Counts(host, model)
@@ -147,7 +159,9 @@ def _stateless_train_step(original: Method, model: Model, *args: Value, **kwargs
         is_skipped = counts.settle()
     settled_state = list(map(scope.get_current_value, variables))
     kept = _undone_if(is_skipped, model, others, new_others)
-    return logs, (weights, kept, settled_state, metrics)
+    pairs = zip(metrics, new_metrics, strict=True)
+    kept_metrics = [ops.where(is_skipped, old, new) for old, new in pairs]
+    return logs, (weights, kept, settled_state, kept_metrics)
 
 
 def _stateless_call(original: Method, model: Model, *args: Value, **kwargs: Value) -> Value:
@@ -203,8 +217,21 @@ class _Counts:
             is_hopeless = (scale <= old_scale) & (old_scale <= 1) & (good_steps < 1)
             for stepper in _skipping_inside(scaler):
                 _count_skip_if(is_hopeless, stepper)
+                self._keep_scale_unless_lasting(is_hopeless, scaler, stepper)
             found = (scale < old_scale) | is_hopeless | found
         return found
+
+    def _keep_scale_unless_lasting(
+        self, is_hopeless: Array, scaler: ApiOptimizer, stepper: RuleStepper
+    ) -> None:
+        """In Keras 3, a bad batch now and then would halve the scale until all gradients are 0."""
+        in_a_row = stepper.state.shared().get(SKIPS_IN_A_ROW)
+        if in_a_row is None or not hasattr(scaler, "dynamic_scale"):
+            return
+        is_passing = is_hopeless & (self._read(in_a_row) <= skipping.LASTING)
+        scale = self._own_copy(scaler.dynamic_scale)
+        kept = ops.where(is_passing, self._scales[scaler], self._backend.read(scale))
+        self._backend.assign(scale, kept)
 
     def _scale_and_run(self, scaler: ApiOptimizer) -> tuple[Array, Array]:
         """A loss scale and, if it varies, the good steps since it changed or a batch was lost."""
@@ -215,9 +242,11 @@ class _Counts:
         return scaler.initial_scale, None
 
     def _read(self, variable: Variable) -> Array:
+        return self._backend.read_to_keep(self._own_copy(variable))
+
+    def _own_copy(self, variable: Variable) -> Variable:
         views = self._backend.replica_views([variable])
-        own_copy = views[0].copy_of(variable) if views else self._backend.copies(variable)[0]
-        return self._backend.read_to_keep(own_copy)
+        return views[0].copy_of(variable) if views else self._backend.copies(variable)[0]
 
 
 def _count_skip_if(condition: Array, stepper: RuleStepper) -> None:
@@ -273,11 +302,16 @@ class SkipWatch:
         distances = []
         for stepper in self._steppers:
             options = stepper.settings.options
-            in_a_row = stepper.skips_in_a_row()
-            for alarm in skipping.alarms(options, in_a_row, self._steps_since_look):
+            counts = _counts_of(stepper)
+            for alarm in skipping.alarms(options, counts, self._steps_since_look):
                 if alarm.is_due:
                     sound_alarm(alarm.message, alarm.is_error)
-            distances.append(_steps_to_reach(skipping.SKIPS_THAT_WARN, in_a_row))
+            in_a_row = counts[SKIPS_IN_A_ROW]
+            if options.skip_spikes:  # `SkipTally` tells of the skips, so only an error is awaited.
+                lead = counts[SKIPPED_STEPS] - counts[TAKEN_BATCHES]
+                distances.append(skipping.LEAD_THAT_RAISES - lead)
+            else:
+                distances.append(_steps_to_reach(skipping.SKIPS_THAT_WARN, in_a_row))
             if options.max_consecutive_skips:
                 distances.append(_steps_to_reach(options.max_consecutive_skips, in_a_row))
         self._steps_since_look = 0
@@ -289,6 +323,87 @@ def _steps_to_reach(mark: int, in_a_row: int) -> int:
     return mark - in_a_row if in_a_row < mark else mark  # Past it, they must begin again from 0.
 
 
+def _counts_of(stepper: RuleStepper) -> dict[str, int]:
+    return {name: stepper.count_of(name) for name in (SKIPPED_STEPS, SKIPS_IN_A_ROW, TAKEN_BATCHES)}
+
+
+# Telling of the skips
+
+
+class SkipTally:
+    """Says at the end of a `fit` what one optimizer with `skip_spikes` has skipped in it."""
+
+    def __init__(self, stepper: RuleStepper) -> None:
+        self._stepper = stepper
+        self._at_start = _counts_of(stepper)
+        self._batches_before_epoch = _batches_of(self._stepper)
+        self._first: str | None = None
+        self._earlier_first = stepper.count_of(FIRST_SKIP)
+        if self._earlier_first:
+            self._set_first(0)
+
+    @classmethod
+    def all_of(cls, roots: Sequence[Stepper]) -> list["SkipTally"]:
+        steppers = [each for each in _skipping_in(roots) if each.settings.options.skip_spikes]
+        return [cls(each) for each in steppers if not each.backend.in_v1_graph()]
+
+    def after_epoch(self, epoch: int) -> None:
+        """Raises if most batches were bad. The step's own alarm goes by the whole run."""
+        first = self._stepper.count_of(FIRST_SKIP)
+        if first and self._first is None:
+            batch = max(first - self._batches_before_epoch, 1)  # A rescue takes the counts back.
+            self._first = f"batch {batch:,} of epoch {epoch + 1:,}"
+        self._batches_before_epoch = _batches_of(self._stepper)
+        skipped, taken = self._in_this_fit()
+        if skipped - taken >= skipping.LEAD_THAT_RAISES:
+            raise RuntimeError(self._message())
+
+    def after_fit(self) -> None:
+        if self._earlier_first:
+            self._set_first(self._earlier_first)
+        counts = _counts_of(self._stepper)
+        skipped, taken = self._in_this_fit()
+        is_most_of_run = counts[SKIPPED_STEPS] > counts[TAKEN_BATCHES]
+        if skipped > taken and (is_most_of_run or skipped > skipping.LASTING):
+            raise RuntimeError(self._message())
+        if skipped > 0:
+            warnings.warn(self._message(), stacklevel=2)
+
+    def _message(self) -> str:
+        skipped, taken = self._in_this_fit()
+        most = ", which is most of them" if skipped > taken else ""
+        return (
+            f"{self._stepper.kind} skipped {skipped:,} of this fit's {skipped + taken:,} batches"
+            f"{most}. The first was {self._first}. Their gradients held NaN or infinity, or were "
+            "far longer than usual. Look for NaN and wild values in the data."
+        )
+
+    def _in_this_fit(self) -> tuple[int, int]:
+        """The batches that were skipped, and those that were taken."""
+        now, at_start = _counts_of(self._stepper), self._at_start
+        skipped = now[SKIPPED_STEPS] - at_start[SKIPPED_STEPS]
+        return skipped, now[TAKEN_BATCHES] - at_start[TAKEN_BATCHES]
+
+    def _set_first(self, batch: int) -> None:
+        self._stepper.backend.fill(self._stepper.state.shared()[FIRST_SKIP], batch)
+
+
+def tell_of_first_skip(roots: Sequence[Stepper]) -> None:
+    """For `train_on_batch`, which has no end at which to give the count."""
+    for stepper in _skipping_in(roots):
+        has_counter = stepper.settings.options.skip_spikes and not stepper.backend.in_v1_graph()
+        if has_counter and stepper.count_of(SKIPS_IN_A_ROW):
+            stepper.warn_once(
+                "first skip",
+                f"{stepper.kind} has skipped batch {_batches_of(stepper):,}, whose gradient held NaN "
+                "or infinity, or was far longer than usual. Its summary() counts any further ones.",
+            )
+
+
+def _batches_of(stepper: RuleStepper) -> int:
+    return stepper.count_of(SKIPPED_STEPS) + stepper.count_of(TAKEN_BATCHES)
+
+
 def _skipping_in(roots: Sequence[Stepper]) -> list[RuleStepper]:
     steppers = [stepper for root in roots for stepper in rule_steppers(root)]
-    return [stepper for stepper in steppers if stepper.settings.options.skip_nonfinite]
+    return [stepper for stepper in steppers if stepper.settings.options.skips]

@@ -93,6 +93,12 @@ class TorchBackend(Backend):
             return param
         return super()._with_checked_gradient(param)
 
+    def squared_norm(self, x: Array) -> Array:
+        if type(x) is not torch.Tensor:  # One on a mesh is of a subclass.
+            return super().squared_norm(x)
+        flat = x.reshape(-1)
+        return torch.dot(flat, flat)  # One op, which does not write the squares out.
+
     def read_to_keep(self, variable: Variable) -> Array:
         return self.read(variable).clone()
 
@@ -127,8 +133,8 @@ class TorchBackend(Backend):
         known = None if self._readout is None else self._readout.result(function, int(iterations))
         return super().result_of(function, iterations) if known is None else known
 
-    def known_finite(self, gradients: Sequence[Gradient]) -> Array:
-        return None if self._readout is None else self._readout.are_finite(gradients)
+    def known_total(self, task: Task, gradients: Sequence[Gradient]) -> Array:
+        return None if self._readout is None else self._readout.total(task, gradients)
 
     def _known_value(self, variable: Variable) -> Array:
         return None if self._readout is None else self._readout.value(variable)

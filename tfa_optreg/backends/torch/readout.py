@@ -13,10 +13,12 @@ from tfa_optreg.backends.torch import engines
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Gradient, Variable, Varying, is_function
 from tfa_optreg.rules.traits import traits_of
+from tfa_optreg.step import tasks
 from tfa_optreg.step.arguments import SCHEDULE_START, Adjustable, since_start
 from tfa_optreg.step.options import ACCUMULATED_ROWS, OWN_COUNT, WAIT
 from tfa_optreg.step.param import widest
 from tfa_optreg.step.stepper import Stepper
+from tfa_optreg.step.tasks import Task
 
 
 def is_eager() -> bool:
@@ -81,8 +83,11 @@ class Readout:
         backend = root.backend
         steppers = root.steppers()
         variables, functions = _variables_and_functions(root)
-        if not any(stepper.settings.options.skip_nonfinite for stepper in steppers):
+        options = [stepper.settings.options for stepper in steppers]
+        if not any(each.skips for each in options):
             gradients = []
+        judges_size = any(each.skip_spikes for each in options)
+        self._task = tasks.squared_norm if judges_size else tasks.zero_if_finite
         dtype = widest(stepper.state.widest_dtype() for stepper in steppers)
         self._kept = functions, list(gradients)  # Their ids are keys here.
 
@@ -92,8 +97,8 @@ class Readout:
             result = backend.read(backend.result_of(function, count), dtype)
             scalars += [tensor_of(count), result.reshape(())]
         for gradient in gradients:
-            values = backend.read(gradient)
-            scalars.append((values - values).sum().float())  # 0 only if all values are finite.
+            values = backend.read(gradient, dtype)
+            scalars.append(backend.squared_norm(values) if judges_size else (values - values).sum())
 
         fetched = iter(fetch(scalars))
 
@@ -104,7 +109,7 @@ class Readout:
         for function, _ in functions:
             iterations = int(next(fetched))
             self._results[id(function), iterations] = next(fetched)
-        self._is_finite = {id(gradient): next(fetched) == 0 for gradient in gradients}
+        self._totals = {id(gradient): next(fetched) for gradient in gradients}
 
     def remember(self, variable: Array, value: Array) -> None:
         """Notes the value that a variable has just been given."""
@@ -123,10 +128,11 @@ class Readout:
     def result(self, function: Varying, iterations: int) -> np.generic | None:
         return self._results.get((id(function), iterations))
 
-    def are_finite(self, gradients: Sequence[Gradient]) -> np.bool_ | None:
-        if any(id(gradient) not in self._is_finite for gradient in gradients):
+    def total(self, task: Task, gradients: Sequence[Gradient]) -> np.generic | None:
+        if task is not self._task or not self._totals.keys() >= set(map(id, gradients)):
             return None
-        return np.bool_(all(self._is_finite[id(gradient)] for gradient in gradients))
+        parts = [self._totals[id(gradient)] for gradient in gradients]
+        return np.sum(parts, dtype="float64")
 
 
 def _highest(tensor: torch.Tensor) -> torch.Tensor:
@@ -148,7 +154,7 @@ def branches(root: Stepper) -> bool:
     rule, options = root.settings.rule, root.settings.options
     if type(rule) in engines.TABLE:  # Its kernel takes Python's numbers.
         return True
-    if root.inners or options.skip_nonfinite or options.accumulates:
+    if root.inners or options.skips or options.accumulates:
         return True
     if any(traits_of(maths).branching_slots for maths in (rule, *options.transforms)):
         return True

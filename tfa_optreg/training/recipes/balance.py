@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfa_optreg.parts.calls import leaves
+from tfa_optreg.parts.losses import is_classification
 from tfa_optreg.protocols import Model, Value
 
 _SAMPLED_NUMBERS = 1_000_000
@@ -28,7 +29,7 @@ def balance_of(
     model: Model, targets: Value, class_weight: Mapping[int, float] | None, sample_weight: Value
 ) -> Balance:
     """The arguments are those of `fit`. Only arrays are read."""
-    of_classes = _share_of_classes(_sample_of(targets)) if _classifies(model) else 1.0
+    of_classes = _share_of_classes(_sample_of(targets)) if is_classification(model) else 1.0
     share = of_classes if 0 < of_classes < _LOPSIDED else 1.0
     weights = np.array(list(class_weight.values())) if class_weight else _sample_of(sample_weight)
     weights = weights[np.isfinite(weights) & (weights > 0)]
@@ -38,12 +39,6 @@ def balance_of(
     frequencies = 1 / weights if class_weight else None
     mean, mean_square = (np.average(weights**power, weights=frequencies) for power in (1, 2))
     return Balance(min(share, float(mean**2 / mean_square)), max(float(weights.max()), 1.0))
-
-
-def _classifies(model: Model) -> bool:
-    loss = getattr(model, "loss", None)
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    return "crossentropy" in name.lower() or name.lower() == "bce"
 
 
 def _sample_of(nested: Value) -> np.ndarray:

@@ -124,10 +124,7 @@ def _facts_of(model: Model, given: Config, batch_size: int | None, batches: int 
 
 
 def _rows_of(model: Model, data: Value) -> int | None:
-    """None unless the data is arrays."""
-    leaves = hooks.nest_of(hosts.of_model(model).library).flatten(data)
-    shape = getattr(leaves[0], "shape", None) if leaves else None
-    return shape[0] if shape else None
+    return hooks.rows_of(hosts.of_model(model).library, data)
 
 
 def _input_size(model: Model, data: Value, batches: int | None) -> float | None:

@@ -18,6 +18,7 @@ from tfa_optreg.parts.selectors import Selection, Selector
 from tfa_optreg.protocols import Config, Model, Value, Variable
 from tfa_optreg.rules.auto import DEFAULT_RATE, Auto, Course, restraint
 from tfa_optreg.step import fits, saved_selectors
+from tfa_optreg.step.options import SKIPPED_STEPS
 from tfa_optreg.step.settings import RATE, Override, overridden_at
 from tfa_optreg.step.state import fingerprint
 from tfa_optreg.step.stepper import RuleStepper
@@ -74,10 +75,12 @@ class Planner:
 
     @property
     def _batches_in_a_step(self) -> int:
-        return self._stepper.settings.options.gradient_accumulation_steps or 1
+        return self._stepper.batches_in_a_step()
 
     def count(self) -> int:
-        return int(self._backend.numpy(self._stepper.iterations))
+        """The steps that the course has come, with those that were skipped."""
+        skipped_steps = self._stepper.count_of(SKIPPED_STEPS) // self._batches_in_a_step
+        return int(self._backend.numpy(self._stepper.iterations)) + skipped_steps
 
     # Choosing
 

@@ -1,0 +1,222 @@
+"""From a record to sentences. Each threshold lies far outside what healthy runs show."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tfa_optreg.training.report.probe import Probe, are_finite
+from tfa_optreg.training.report.record import FirstNaN, Record
+
+_INPUTS = (0.01, 50.0)
+_TARGETS = (0.01, 100.0)
+
+_FEWEST_LAYERS_FOR_A_TREND = 5
+_STEEP = 300.0  # The ratio of the gradients at the two ends of a model.
+_FAINT = 1e-5  # The share by which the loss would change if a layer's weights doubled.
+_HUGE = 1e8
+
+_LONG_STEP = 0.25
+_SHORT_STEP = 1e-4
+_FEWEST_BATCHES = 20  # A shorter run cannot show that it is stuck.
+
+_SKIP = '"auto" and skip_nonfinite=True skip such batches'
+
+
+def of(record: Record, probe: Probe) -> list[str]:
+    """The causes come first. What only follows from one of them is left out."""
+    of_scale = list(_of_scale(record, probe))
+    of_layers = [*_of_missing_gradients(record), *_of_depth(record, is_data_plain=not of_scale)]
+    of_rate = list(_of_high_rate(record)) or ([] if of_layers else list(_of_low_rate(record)))
+    of_nan = [] if record.first_nan is None else [_of_nan(record, record.first_nan, probe)]
+    others = of_nan + of_rate + of_layers
+    has_auto_coped = record.is_auto and not of_rate + of_layers and _fall_of_loss(record) > 0.5
+    return others if has_auto_coped else of_scale + others
+
+
+def _table(record: Record, figure: str) -> np.ndarray:
+    """Samples by layers, as long as the weights were finite."""
+    sound = [sample for sample in record.samples if np.isfinite(sample.weights).all()]
+    rows = [getattr(sample, figure) for sample in sound]
+    return np.array(rows, "float64").reshape(len(rows), len(record.layers))
+
+
+def _losses(record: Record) -> list[float]:
+    return [stretch.loss for stretch in record.stretches if math.isfinite(stretch.loss)]
+
+
+def _fall_of_loss(record: Record) -> float:
+    """As a share of the first losses."""
+    losses = _losses(record)
+    if not losses:
+        return 0.0
+    first, last = np.mean(losses[:3]), np.median(losses[-3:])
+    return float((first - last) / abs(first)) if first else 0.0
+
+
+def _is_long_enough(record: Record) -> bool:
+    stretches = record.stretches
+    return bool(stretches) and stretches[-1].position - stretches[0].position >= _FEWEST_BATCHES
+
+
+def _listed(names: Sequence[str]) -> str:
+    if len(names) > 3:
+        return f"the {len(names)} layers from {names[0]!r} to {names[-1]!r}"
+    return f"layer{'s' * (len(names) > 1)} {' and '.join(map(repr, names))}"
+
+
+# The data's scale
+
+
+def _of_scale(record: Record, probe: Probe) -> Iterator[str]:
+    layer, size = probe.size_of_inputs() or ("", math.nan)
+    if size < _INPUTS[0] or size > _INPUTS[1]:
+        yield (
+            f"The inputs are far from unit scale: layer {layer!r} gets values of about {size:.2g}. "
+            "Standardize them, as with a Normalization or Rescaling layer."
+        )
+    size = probe.size_of_targets() or math.nan
+    if record.layers and (size < _TARGETS[0] or size > _TARGETS[1]):
+        yield (
+            f"The targets are far from unit scale: layer {record.layers[-1]!r} must give values of "
+            f"about {size:.2g}. Standardize them, and scale the predictions back."
+        )
+
+
+# Gradients
+
+
+def _of_missing_gradients(record: Record) -> Iterator[str]:
+    gradients = _table(record, "gradients")
+    seen = gradients if np.isfinite(gradients).any() else _table(record, "moves")
+    seen = seen[np.isfinite(seen).any(axis=1)]
+    if len(seen) < 3:  # A layer of zeros holds the first gradients back from those before it.
+        return
+    never = np.array((seen == 0).all(axis=0))
+    if never.any():
+        yield (
+            f"No gradient reaches {_listed(list(itertools.compress(record.layers, never)))}. Look "
+            "for an output that the loss does not use, a stop_gradient, round or argmax after it, "
+            "or weights that all start at zero."
+        )
+    no_more = (seen[-max(len(seen) // 4, 3) :] == 0).all(axis=0) & ~never
+    has_learned_all = _fall_of_loss(record) > 0.9 and no_more[-1]
+    if no_more.any() and not has_learned_all:
+        yield (
+            f"No gradient reaches {_listed(list(itertools.compress(record.layers, no_more)))} any "
+            "more, because the units there have died or saturated. Lower the rate, or use a leaky "
+            "activation."
+        )
+
+
+def _of_depth(record: Record, is_data_plain: bool) -> Iterator[str]:
+    gradients, weights = _table(record, "gradients"), _table(record, "weights")
+    reached = (gradients > 0).any(axis=0)
+    names = list(itertools.compress(record.layers, reached))
+    if len(names) < _FEWEST_LAYERS_FOR_A_TREND:
+        return
+    gradients, weights = gradients[:, reached], weights[:, reached]
+    ratio = _first_over_last(gradients)
+    # Where the forward pass grows as the backward pass does, only biases show a trend.
+    ratio_of_vectors = _first_over_last(_table(record, "of_vectors")[:1, reached])
+    influence = np.median(np.max(gradients * weights, axis=1)) / (abs(record.first_loss) or 1.0)
+    cure = 'Use an initializer that suits the activation, such as "he_normal" for ReLU, or add'
+    if ratio < 1 / _STEEP or (influence < _FAINT and _fall_of_loss(record) < 0.1):
+        how = f"{1 / ratio:.2g} times smaller than" if ratio < 0.1 else "as faint as"
+        yield (
+            f"The gradients vanish with depth: that of layer {names[0]!r} is {how} that of "
+            f"{names[-1]!r}. Avoid sigmoids in hidden layers. {cure} norms or skip connections."
+        )
+    elif max(ratio, ratio_of_vectors) > _STEEP or (is_data_plain and gradients[0, 0] > _HUGE):
+        yield (
+            f"The gradients explode with depth, on the way back from layer {names[-1]!r} to "
+            f"{names[0]!r}, whose first had a norm of {gradients[0, 0]:.2g}. {cure} norms."
+        )
+
+
+def _first_over_last(gradients: np.ndarray) -> float:
+    """The largest in the first fifth of the layers, over that in the last, in the median sample.
+
+    Some are near 0 in a healthy model, as that of a bias before batch norm is.
+    """
+    fifth = max(gradients.shape[1] // 5, 2)
+    known = np.nan_to_num(gradients, nan=0.0, posinf=0.0)
+    first, last = known[:, :fifth].max(axis=1), known[:, -fifth:].max(axis=1)
+    ratios = [one / other for one, other in zip(first, last, strict=True) if one and other]
+    return float(np.median(ratios)) if ratios else 1.0
+
+
+# The rate
+
+
+def _of_high_rate(record: Record) -> Iterator[str]:
+    moves = np.nan_to_num(_table(record, "moves"), nan=0.0)
+    if not moves.size:
+        return
+    typical = np.median(moves, axis=1)
+    longest = int(typical.argmax())
+    highest = np.max([stretch.loss for stretch in record.stretches if stretch.loss > 0] or [0.0])
+    has_exploded = highest > 10 * abs(record.first_loss) and _fall_of_loss(record) < 0.5
+    has_overflowed = record.first_nan is not None and record.first_nan.has_risen
+    if typical[longest] > _LONG_STEP or (
+        (has_exploded or has_overflowed) and typical[longest] > 0.01
+    ):
+        layer = int(moves[longest].argmax())
+        yield (
+            f"The learning rate is far too high: one step moved layer {record.layers[layer]!r} by "
+            f"{moves[longest, layer]:.2g} times the size of its weights, where 0.001 to 0.05 is "
+            "usual. Divide it by 10 or more, or ask find_learning_rate."
+        )
+
+
+def _of_low_rate(record: Record) -> Iterator[str]:
+    moves = np.nan_to_num(_table(record, "moves"), nan=0.0)
+    if not moves.size or not _is_long_enough(record) or record.first_nan is not None:
+        return
+    usual = np.quantile(moves, 0.9, axis=0)
+    layer = int(usual.argmax())
+    if usual[layer] < _SHORT_STEP and _fall_of_loss(record) < 0.5:
+        yield (
+            "The learning rate is far too low: the loss has hardly fallen, and even layer "
+            f"{record.layers[layer]!r} moves by only {usual[layer]:.2g} of its weights in a step, "
+            "where 0.001 to 0.05 is usual. Multiply it by 100, or ask find_learning_rate."
+        )
+
+
+# NaN
+
+
+def _of_nan(record: Record, nan: FirstNaN, probe: Probe) -> str:
+    began = f"A NaN or infinity began {'at' if nan.is_exact else 'before'} {nan.place}"
+    if (bad := probe.bad_data()) is not None:
+        where = "" if bad.row is None else f", first in row {bad.row:,} (from 0)"
+        layer = record.layers[0 if bad.part == "inputs" else -1]
+        side = "before" if bad.part == "inputs" else "after"
+        return (
+            f"{began}, {side} layer {layer!r}: the {bad.part} hold such values{where}. Drop or "
+            f"fill those rows. {_SKIP}."
+        )
+    gradients = np.full(len(record.layers), np.nan) if nan.gradients is None else nan.gradients
+    spoiled = list(itertools.compress(record.layers, ~np.isfinite(gradients)))
+    if nan.has_risen:
+        sizes = np.nan_to_num(_table(record, "weights"))
+        layer = record.layers[int(sizes[-1].argmax())] if sizes.size else spoiled[0]
+        return (
+            f"{began}, after the loss had exploded and the weights had grown, most in layer "
+            f"{layer!r}. Lower the rate, or pass tfa_optreg.callbacks.Rescue() to fit."
+        )
+    guard = "Keep any log, root, power, exp or division there away from values that it cannot take."
+    if (call := probe.first_bad_call()) is not None:
+        side = "in" if are_finite(call.inputs) else "in an operation just before"
+        return f"{began}, in the forward pass, {side} layer {call.layer.name!r}. {guard}"
+    if spoiled and record.layers[-1] not in spoiled:
+        following = record.layers[record.layers.index(spoiled[-1]) + 1]
+        return (
+            f"{began}, in the backward pass, in layer {spoiled[-1]!r} or between it and "
+            f"{following!r}. A root or a norm of 0 has no finite gradient, so add a small number."
+        )
+    return (
+        f"{began}, and came back from the loss through layer {record.layers[-1]!r}. Check that "
+        f"batch's data, the labels' range, and the loss. {guard}"
+    )

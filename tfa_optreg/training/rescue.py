@@ -1,0 +1,314 @@
+"""The callback that takes a run back to its last sound weights, and goes on at a lower rate."""
+
+import math
+import warnings
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfa_optreg.checks import Count, clean
+from tfa_optreg.hosts import holders, hooks
+from tfa_optreg.hosts.base import ApiOptimizer
+from tfa_optreg.hosts.facade import is_ours, stepper_of
+from tfa_optreg.protocols import Variable
+from tfa_optreg.rules.auto import Course
+from tfa_optreg.step import outside_changes, schedules
+from tfa_optreg.step.node import Node, is_stepper
+from tfa_optreg.step.state import Purpose, StateVariable
+from tfa_optreg.training import forward
+from tfa_optreg.training.watching import LAG, Logs, Place, Watcher, squared_norm
+
+# A loss is high at this many times the run's first one, and after a rescue at the second number.
+_HIGH = 10.0
+_HIGH_ON_PROBATION = 2.0
+_PROBATION = 50  # In batches, as are the numbers below.
+_HIGH_IN_A_ROW = 3
+_BAD_IN_A_ROW_IF_SKIPPED = 10
+
+# The weights are to blame for a high loss only if some variable has grown by this factor.
+_GROWTH = 1.5
+_SMALLEST_SIZE = 0.1  # Biases grow from 0 in any run.
+
+_FEWEST_BETWEEN_COPIES = 20
+_MOST_BETWEEN_COPIES = 400
+_UNTIL_SECOND_LOOK = 5
+
+# The first rate at which a run does not explode is still too high to learn well.
+_MARGIN = 1 / 3
+_UNTIL_MARGIN = 12
+
+_ARGUMENTS = (Purpose.RATE, Purpose.CHANGE, Purpose.HYPER)
+
+
+class Rescued(NamedTuple):
+    """One rescue.
+
+    Attributes:
+        epoch: Where the loss went wrong, from 0 as in Keras's callbacks.
+        batch: The same, within that epoch.
+        batches_lost: How far the run went back.
+        rate_factor: What the rate was multiplied by.
+    """
+
+    epoch: int
+    batch: int
+    batches_lost: int
+    rate_factor: float
+
+
+class Rescue(Watcher):
+    """Goes back to sound weights when the loss turns non-finite or explodes, and lowers the rate.
+
+    It keeps one copy of the weights and the optimizer's state in the host's memory, and warns of
+    each rescue. It works with Keras's own optimizers too.
+
+    Args:
+        tries: How many rescues one `fit` may take. The next failure puts the sound weights back,
+            and raises a RuntimeError.
+
+    Attributes:
+        rescues: The latest `fit`'s, each with `epoch`, `batch`, `batches_lost` and `rate_factor`.
+    """
+
+    turn = -2  # No other callback should see weights that are about to be dropped.
+
+    def __init__(self, tries: int = 10) -> None:
+        super().__init__()
+        self.tries: int = clean("tries", tries, Count)
+        self.rescues: list[Rescued] = []
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin(logs)
+        library = self._host.library
+        if self._host.backend.name == "torch" and hooks.has_other_processes(library, self._trained):
+            raise RuntimeError(
+                "Rescue needs one loss for all processes, which PyTorch's do not log."
+            )
+        self.rescues = []
+        self._copy: dict[Hashable, np.ndarray] = {}
+        self._sizes: dict[Hashable, float] = {}
+        self._ceilings: list[tuple[ApiOptimizer, float]] = []
+        self._usual_loss = self._usual_at_copy = 0.0
+        self._bad: list[tuple[Place, float]] = []  # The latest losses, if they are bad.
+        self._started_at = self._copied_at = self._next_copy = self._position
+        self._margin_at = math.inf
+        self._is_fresh = True  # The next loss is that of weights that are known to be sound.
+
+    def _before_first_batch(self) -> None:
+        self._host.sync(self._trained)
+        for optimizer in holders.ours(self._optimizers()):  # This applies any load that waits.
+            holders.node_of(optimizer, self._trained.trainable_variables if self._weights() else ())
+        steppers = holders.rule_steppers_of(self._trained)
+        self._skips = any(stepper.settings.options.skips for stepper in steppers)
+
+    def _between_batches(self) -> None:
+        is_copy_due = self._position >= self._next_copy
+        self._judge(self._losses.take(0 if is_copy_due else LAG))
+        if is_copy_due and not self._bad:
+            self._copy_if_sound()
+        if self._position >= self._margin_at and not self._bad:
+            self._margin_at = math.inf
+            self._lower_rates(_MARGIN)
+            *earlier, latest = self.rescues
+            self.rescues = [*earlier, latest._replace(rate_factor=latest.rate_factor * _MARGIN)]
+        if self._ceilings:
+            self._hold_rates_down()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._judge(self._losses.take(0, waits=False))
+        if self._copy and not _are_finite(self._measure()):  # ReLU may hide a NaN from the loss.
+            self._rescue(self._latest, loss=None)
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        """No further loss will tell whether a high one would have passed."""
+        if self._bad and not self._skips and _has_grown(self._sizes, self._measure()):
+            self._rescue(*self._bad[0])
+        self._copy = {}
+
+    # Judging
+
+    def _judge(self, losses: Iterable[tuple[Place, float]]) -> None:
+        for place, loss in losses:
+            self._latest = place
+            if self._is_fresh and math.isfinite(loss):
+                self._is_fresh = False
+                self._usual_loss = self._usual_at_copy = max(self._usual_at_copy, abs(loss), 1.0)
+            on_probation = bool(self.rescues) and self._is_early(place)
+            limit = self._usual_loss * (_HIGH_ON_PROBATION if on_probation else _HIGH)
+            if -math.inf < loss <= limit:
+                self._bad.clear()
+                continue
+            self._bad.append((place, loss))
+            if self._has_failed(loss):
+                self._rescue(*self._bad[0])
+
+    def _has_failed(self, loss: float) -> bool:
+        """A high loss is the data's doing if it passes, or if the weights have not grown."""
+        if self._skips and len(self._bad) < _BAD_IN_A_ROW_IF_SKIPPED:
+            return False
+        if not math.isfinite(loss):
+            return True
+        if len(self._bad) < _HIGH_IN_A_ROW:
+            return False
+        if _has_grown(self._sizes, self._measure()):
+            return True
+        self._usual_loss = loss
+        self._bad.clear()
+        return False
+
+    def _is_early(self, place: Place) -> bool:
+        return place.position - self._started_at < _PROBATION
+
+    # The copy
+
+    def _weights(self) -> list[Variable]:
+        """Those that training changes."""
+        model = self._trained
+        trainable = [each for each in self._host.weights_so_far(model) if each.trainable]
+        return trainable + forward.written(self._host, model)
+
+    def _state(self) -> list[tuple[Node, StateVariable]]:
+        """Without the rate, and without the end that `fit` has told Auto."""
+        found = []
+        for optimizer in self._optimizers():
+            root = stepper_of(optimizer) if is_ours(optimizer) else holders.node_of(optimizer)
+            for node in root.tree():
+                course = Course._fields if is_stepper(node) and node.planner else ()
+                state = [each for each in node.state_variables() if each.name not in course]
+                found += [(node, each) for each in state if each.purpose not in _ARGUMENTS]
+        return found
+
+    def _measure(self) -> dict[Hashable, float]:
+        """Each weight's root mean square. Batch norm's statistics only have to be finite."""
+        self._host.sync(self._trained)
+        backend = self._host.backend
+        sizes = {}
+        for weight in self._weights():
+            values = backend.numpy(weight)
+            size = math.sqrt(squared_norm(values) / max(values.size, 1))
+            is_judged = getattr(weight, "trainable", False) or not math.isfinite(size)
+            sizes[backend.key(weight)] = size if is_judged else 0.0
+        return sizes
+
+    def _copy_if_sound(self) -> None:
+        """The last step may have blown the weights up. After growth, the next losses must tell."""
+        earlier, sizes = self._sizes, self._measure()
+        if not self._copy and not _are_finite(sizes):
+            raise RuntimeError(
+                "Rescue found no sound weights to keep: they hold NaN or infinity. Begin with a "
+                "model that is built, as by keras.Input, and whose weights are finite."
+            )
+        if not _are_finite(sizes):
+            self._rescue(self._latest, loss=None)
+            return
+        self._sizes = sizes
+        if self._copy and _has_grown(earlier, sizes):
+            self._next_copy = self._position + _UNTIL_SECOND_LOOK
+        elif sizes:  # A model that only its first batch builds has none yet.
+            self._take_copy()
+
+    def _take_copy(self) -> None:
+        backend = self._host.backend
+        for variable in [*self._weights(), *(listed.variable for _, listed in self._state())]:
+            self._copy[backend.key(variable)] = backend.numpy(variable)
+        self._sizes_at_copy, self._usual_at_copy = self._sizes, self._usual_loss
+        self._copied_at = self._position
+        self._next_copy = self._position + self._batches_between_copies()
+
+    def _batches_between_copies(self) -> int:
+        """A tenth of the run, or of what has been seen of it."""
+        params = self.params or {}
+        planned = (params.get("epochs") or 1) * (params.get("steps") or 0)
+        tenth = max(planned, self._position) // 10
+        return min(max(tenth, _FEWEST_BETWEEN_COPIES), _MOST_BETWEEN_COPIES)
+
+    def _go_back(self) -> None:
+        self._host.sync(self._trained)
+        backend = self._host.backend
+        state = self._state()
+        for variable in [*self._weights(), *(listed.variable for _, listed in state)]:
+            if backend.key(variable) in self._copy:
+                backend.set_value(variable, self._copy[backend.key(variable)])
+        self._reset([pair for pair in state if backend.key(pair[1].variable) not in self._copy])
+        for root in holders.steppers_of(self._trained):
+            outside_changes.mark(root)
+        self._trained.reset_metrics()
+        self._losses.restart()
+
+    def _reset(self, state: Sequence[tuple[Node, StateVariable]]) -> None:
+        """That which the first step has made, after the copy."""
+        for node in dict.fromkeys(node for node, _ in state):
+            if not node.is_ours:
+                node.build(self._trained.trainable_variables)  # So that it knows whose is whose.
+            late = {id(listed.variable) for owner, listed in state if owner is node}
+            node.reset([each for each in node.state_variables() if id(each.variable) in late])
+
+    # Rescuing
+
+    def _rescue(self, place: Place, loss: float | None) -> None:
+        """`loss` is None if the losses were sound, and the weights are not."""
+        what = _in_words(place, loss)
+        has_exploded = loss is not None and math.isfinite(loss)
+        is_sudden = not has_exploded and place.position - self._started_at >= _HIGH_IN_A_ROW
+        lost = self._position - self._copied_at
+        self._go_back()
+        if len(self.rescues) >= self.tries:
+            raise RuntimeError(
+                f"{what}, and Rescue has used its {self.tries} tries. The model has the last sound "
+                "weights. Look for NaN and wild values in the data, and for a log, root or "
+                "division that can fail. tfa_optreg.callbacks.TrainingReport() shows where."
+            )
+        is_far_too_high = self._is_early(place) and not is_sudden
+        factor = 0.1 if is_far_too_high else 0.5
+        self.rescues.append(Rescued(place.epoch, place.batch, lost, factor))
+        rates = ", ".join(f"{rate:.3g}" for rate in self._lower_rates(factor))
+        self._margin_at = self._position + _UNTIL_MARGIN if is_far_too_high else math.inf
+        done = f"Rescue went back {lost:,} batches, in try {len(self.rescues)} of {self.tries}."
+        if rates:
+            done += f" The rate is now {rates}"
+            done += ", and if that holds, a third of it." if is_far_too_high else "."
+        if is_sudden:
+            done += ' If the data holds NaN, "auto" or skip_nonfinite=True is the cure.'
+        warnings.warn(f"{what}. {done}", stacklevel=2)
+        self._bad.clear()
+        self._sizes, self._is_fresh = self._sizes_at_copy, True
+        self._started_at = self._copied_at = self._position
+        self._next_copy = self._position + self._batches_between_copies()
+
+    def _lower_rates(self, factor: float) -> list[float]:
+        """Gives the new ones."""
+        self._host.sync(self._trained)
+        trainers = [pair for each in self._optimizers() for pair in holders.trainers_in(each)]
+        rates, self._ceilings = [], []
+        for optimizer, node in trainers:
+            if node.given_rate() is None:
+                continue
+            if node.scale_rate(factor):
+                self._trained.make_train_function(force=True)
+            rates.append(float(node.backend.numpy(node.next_rate())))
+            if not schedules.has_schedule(node):
+                self._ceilings.append((optimizer, rates[-1]))
+        return rates
+
+    def _hold_rates_down(self) -> None:
+        """A callback such as LearningRateScheduler would put the failed rate back."""
+        self._host.sync(self._trained)
+        for optimizer, ceiling in self._ceilings:
+            if self._host.backend.numpy(optimizer.learning_rate) > ceiling:
+                optimizer.learning_rate = ceiling
+
+
+def _in_words(place: Place, loss: float | None) -> str:
+    if loss is None:
+        return f"The weights held NaN or infinity after {place}"
+    return f"The loss {'exploded to' if math.isfinite(loss) else 'became'} {loss:.3g} at {place}"
+
+
+def _are_finite(sizes: dict[Hashable, float]) -> bool:
+    return all(map(math.isfinite, sizes.values()))
+
+
+def _has_grown(earlier: dict[Hashable, float], sizes: dict[Hashable, float]) -> bool:
+    limits = {key: _GROWTH * max(size, _SMALLEST_SIZE) for key, size in earlier.items()}
+    return not all(sizes[key] <= limit for key, limit in limits.items())

@@ -54,6 +54,7 @@ from tfa_optreg.optimizers.keras3 import ProximalAdagrad as ProximalAdagrad
 from tfa_optreg.optimizers.keras3 import RectifiedAdam as RectifiedAdam
 from tfa_optreg.optimizers.keras3 import RMSprop as RMSprop
 from tfa_optreg.optimizers.keras3 import RowwiseAdagrad as RowwiseAdagrad
+from tfa_optreg.optimizers.keras3 import Scaled as Scaled
 from tfa_optreg.optimizers.keras3 import ScheduleFreeAdamW as ScheduleFreeAdamW
 from tfa_optreg.optimizers.keras3 import ScheduleFreeSGD as ScheduleFreeSGD
 from tfa_optreg.optimizers.keras3 import Shampoo as Shampoo

@@ -25,6 +25,7 @@ class _Options(TypedDict, total=False):
     global_clipnorm: float | None
     decay: float
     skip_nonfinite: bool
+    skip_spikes: bool
     max_consecutive_skips: int | None
     state_dtype: Any
     stochastic_rounding: bool
@@ -115,6 +116,7 @@ class Adadelta(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -149,6 +151,7 @@ class Adafactor(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -179,6 +182,7 @@ class Adagrad(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -256,6 +260,7 @@ class Adamax(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -402,6 +407,7 @@ class Ftrl(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -487,6 +493,7 @@ class Lion(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -604,6 +611,7 @@ class Nadam(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -726,6 +734,7 @@ class RMSprop(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -776,6 +785,7 @@ class RowwiseAdagrad(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -822,6 +832,7 @@ class SGD(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -888,6 +899,9 @@ class SWA(AveragedOptimizerWrapper):
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
     ) -> None: ...
+
+class Scaled(_Schedule):
+    def __init__(self, schedule: _Varying, factor: Any, name: str = "Scaled") -> None: ...
 
 class ScheduleFreeAdamW(_Base):
     def __init__(

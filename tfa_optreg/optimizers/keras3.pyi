@@ -25,6 +25,7 @@ class _Options(TypedDict, total=False):
     global_clipnorm: float | None
     decay: float
     skip_nonfinite: bool
+    skip_spikes: bool
     max_consecutive_skips: int | None
     state_dtype: Any
     stochastic_rounding: bool
@@ -117,6 +118,7 @@ class Adadelta(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -152,6 +154,7 @@ class Adafactor(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -183,6 +186,7 @@ class Adagrad(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -261,6 +265,7 @@ class Adamax(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -408,6 +413,7 @@ class Ftrl(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -492,6 +498,7 @@ class Lion(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -610,6 +617,7 @@ class Nadam(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -733,6 +741,7 @@ class RMSprop(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -784,6 +793,7 @@ class RowwiseAdagrad(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -834,6 +844,7 @@ class SGD(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -900,6 +911,9 @@ class SWA(AveragedOptimizerWrapper):
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
     ) -> None: ...
+
+class Scaled(_Schedule):
+    def __init__(self, schedule: _Varying, factor: Any, name: str = "Scaled") -> None: ...
 
 class ScheduleFreeAdamW(_Base):
     def __init__(

@@ -25,6 +25,7 @@ class _Options(TypedDict, total=False):
     global_clipnorm: float | None
     decay: float
     skip_nonfinite: bool
+    skip_spikes: bool
     max_consecutive_skips: int | None
     state_dtype: Any
     stochastic_rounding: bool
@@ -109,6 +110,7 @@ class Adadelta(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -141,6 +143,7 @@ class Adafactor(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -169,6 +172,7 @@ class Adagrad(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -244,6 +248,7 @@ class Adamax(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -390,6 +395,7 @@ class Ftrl(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -473,6 +479,7 @@ class Lion(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -592,6 +599,7 @@ class Nadam(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -712,6 +720,7 @@ class RMSprop(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -760,6 +769,7 @@ class RowwiseAdagrad(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -806,6 +816,7 @@ class SGD(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -876,6 +887,9 @@ class SWA(AveragedOptimizerWrapper):
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
+
+class Scaled(_Schedule):
+    def __init__(self, schedule: _Varying, factor: Any, name: str = "Scaled") -> None: ...
 
 class ScheduleFreeAdamW(_Base):
     def __init__(

@@ -17,6 +17,7 @@ class _Options(TypedDict, total=False):
     global_clipnorm: float | None
     decay: float
     skip_nonfinite: bool
+    skip_spikes: bool
     max_consecutive_skips: int | None
     state_dtype: Any
     stochastic_rounding: bool
@@ -99,6 +100,7 @@ class Adadelta(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -129,6 +131,7 @@ class Adafactor(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -155,6 +158,7 @@ class Adagrad(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -228,6 +232,7 @@ class Adamax(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -333,6 +338,7 @@ class Ftrl(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -409,6 +415,7 @@ class Lion(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -476,6 +483,7 @@ class Nadam(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -583,6 +591,7 @@ class RMSprop(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -629,6 +638,7 @@ class RowwiseAdagrad(_Base):
         lazy_update: bool = True,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,
@@ -655,6 +665,7 @@ class SGD(_Base):
         lazy_update: bool = False,
         decay: float = 0.0,
         skip_nonfinite: bool = False,
+        skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
         stochastic_rounding: bool = True,

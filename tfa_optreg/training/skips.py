@@ -395,8 +395,8 @@ def tell_of_first_skip(roots: Sequence[Stepper]) -> None:
         if has_counter and stepper.count_of(SKIPS_IN_A_ROW):
             stepper.warn_once(
                 "first skip",
-                f"{stepper.kind} has skipped batch {_batches_of(stepper):,}, whose gradient held NaN "
-                "or infinity, or was far longer than usual. Its summary() counts any further ones.",
+                f"{stepper.kind} has skipped batch {_batches_of(stepper):,}, whose gradient held "
+                "NaN or infinity, or was far longer than usual. summary() counts any further ones.",
             )
 
 

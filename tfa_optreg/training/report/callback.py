@@ -89,9 +89,7 @@ class TrainingReport(Watcher):
         self._opened: _Opened | None = None
         self._next_sample = self._position
         self._layers: list[list[Variable]] = []
-        self._places: collections.deque[Place] = collections.deque(
-            maxlen=1000
-        )  # Of epochs' starts.
+        self._epoch_starts: collections.deque[Place] = collections.deque(maxlen=1000)
 
     def _before_first_batch(self) -> None:
         trainers = [pair for each in self._optimizers() for pair in holders.trainers_in(each)]
@@ -116,7 +114,7 @@ class TrainingReport(Watcher):
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         super().on_epoch_begin(epoch, logs)
-        self._places.append(Place(epoch, 0, self._position))
+        self._epoch_starts.append(Place(epoch, 0, self._position))
 
     def _between_batches(self) -> None:
         self._findings = None
@@ -244,8 +242,8 @@ class TrainingReport(Watcher):
         return squares
 
     def _place_of(self, position: int) -> Place:
-        earlier = [start for start in self._places if start.position <= position]
-        start = earlier[-1] if earlier else self._places[0]
+        earlier = [start for start in self._epoch_starts if start.position <= position]
+        start = earlier[-1] if earlier else self._epoch_starts[0]
         return Place(start.epoch, position - start.position, position)
 
     def _fetch(self, variables: Sequence[Variable]) -> dict[Hashable, np.ndarray]:

@@ -100,7 +100,8 @@ def _of_missing_gradients(record: Record) -> Iterator[str]:
             "for an output that the loss does not use, a stop_gradient, round or argmax after it, "
             "or weights that all start at zero."
         )
-    no_more = (seen[-max(len(seen) // 4, 3) :] == 0).all(axis=0) & ~never
+    latest = seen[-max(len(seen) // 4, 3) :]
+    no_more = np.array((latest == 0).all(axis=0) & ~never)
     has_learned_all = _fall_of_loss(record) > 0.9 and no_more[-1]
     if no_more.any() and not has_learned_all:
         yield (

@@ -66,10 +66,12 @@ class FirstNaN(NamedTuple):
 
 @dataclasses.dataclass
 class Record:
-    """Attributes:
-    layers: The names of those that are trained, from the inputs onward.
-    rescues: The positions of the latest ones.
-    is_auto: Whether Auto trains the model.
+    """The samples of a run, and its losses between them.
+
+    Attributes:
+        layers: The names of those that are trained, from the inputs onward.
+        rescues: The positions of the latest ones.
+        is_auto: Whether Auto trains the model.
     """
 
     layers: list[str] = dataclasses.field(default_factory=list)

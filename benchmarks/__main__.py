@@ -16,12 +16,13 @@ SECTIONS_IN = {
     "peaks": ["memory"],
     "auto_steps": ["auto_step"],
     "auto_parts": ["auto_parts"],
+    "troubles": ["bad_rows", "watching"],
     "floors": ["floors"],
     "on_jax": ["optax_adam"],
     "on_torch": ["pytorch"],
 }
 MODULES = {section: module for module, sections in SECTIONS_IN.items() for section in sections}
-NEEDING_OTHER_PACKAGES = ("addons", "optax_adam", "pytorch", "auto_step", "auto_parts")
+NEEDING_OTHER_PACKAGES = ("addons", "optax_adam", "pytorch", "auto_step", "auto_parts", "bad_rows")
 DEFAULT = [section for section in MODULES if section not in NEEDING_OTHER_PACKAGES]
 
 if unknown := set(sys.argv[1:]) - set(MODULES):

@@ -115,7 +115,7 @@ class _GanProgram(Program):
         """The Fréchet distance between the pixels of real and of generated digits."""
         model = self.build_model()
         model.compile(*(keras.optimizers.get(make_optimizer()) for _ in range(2)))
-        model.fit(self.train[0], batch_size=self.batch_size, epochs=self.epochs, verbose=0)
+        model.fit(self.train[0], batch_size=self.batch_size, epochs=self.epochs, **self.usual)
         fake = np.array(model.generator(np.random.normal(size=(5000, model.NOISE))))
         real = self.test[0]
         real_spread, fake_spread = np.cov(real.T), np.cov(fake.T)

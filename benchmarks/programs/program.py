@@ -11,11 +11,12 @@ VALIDATION_SHARE = 0.2
 
 
 def all_epochs(model, program):
-    model.fit(*program.train, program.batch_size, program.epochs, verbose=0)
+    model.fit(*program.train, program.batch_size, program.epochs, **program.usual)
 
 
 def _validated(model, program, callback):
-    arguments = {"validation_split": VALIDATION_SHARE, "callbacks": [callback], "verbose": 0}
+    arguments = program.usual | {"validation_split": VALIDATION_SHARE}
+    arguments["callbacks"].append(callback)
     model.fit(*program.train, program.batch_size, program.epochs, **arguments)
 
 
@@ -34,16 +35,16 @@ def on_plateau(model, program):
 
 def short_then_long(model, program):
     for epochs in (1, program.epochs - 1):
-        model.fit(*program.train, program.batch_size, epochs, verbose=0)
+        model.fit(*program.train, program.batch_size, epochs, **program.usual)
 
 
 def epoch_by_epoch(model, program):
     for _ in range(program.epochs):
-        model.fit(*program.train, program.batch_size, verbose=0)
+        model.fit(*program.train, program.batch_size, **program.usual)
 
 
 def from_generator(model, program):
-    model.fit(program.batches(), verbose=0, shuffle=False)
+    model.fit(program.batches(), shuffle=False, **program.usual)
 
 
 def batch_by_batch(model, program):
@@ -59,6 +60,7 @@ class Program:
         train: A pair (x, y). Callbacks validate on a part of it.
         test: The pair that gives the score, which no training sees.
         first_rate: Where the search for AdamW's rate starts.
+        callbacks: Further ones for each call of `fit`.
     """
 
     build_model: Callable[[], keras.Model]
@@ -70,6 +72,12 @@ class Program:
     fit: Callable = all_epochs
     patience: int = 5
     first_rate: float = 0.003
+    callbacks: tuple = ()
+
+    @property
+    def usual(self):
+        """Arguments for each call of `fit`."""
+        return {"verbose": 0, "callbacks": list(self.callbacks)}
 
     @property
     def steps(self):

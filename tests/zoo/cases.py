@@ -105,6 +105,7 @@ def shared_options(keras, layers):
         "accumulation": {"gradient_accumulation_steps": 2},
         "use_ema": {"use_ema": True, "ema_momentum": 0.6, "ema_overwrite_frequency": 2},
         "skip_nonfinite": {"skip_nonfinite": True},
+        "skip_spikes": {"skip_spikes": True},
         "bfloat16": {"state_dtype": "bfloat16"},
         "int8": {"state_dtype": "int8"},
         "decay": {"decay": 0.4},

@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
 
 def steps_for(sample, arguments):
     """Three updates, or two cycles and a half, and one more step if there is one to skip."""
-    skips = arguments.get("skip_nonfinite", False)
+    skips = "skip_nonfinite" in arguments or "skip_spikes" in arguments
     count = 5 if "gradient_accumulation_steps" in arguments else 3
     return specimens.gradient_steps(sample, count + skips, spoiled=1 if skips else None)
 

@@ -19,6 +19,7 @@ from tests.support import (
     step,
     values,
 )
+from tfa_optreg.hosts.facade import stepper_of
 from tfa_optreg.rules import fields
 
 WRAPPERS = {
@@ -308,7 +309,13 @@ def test_a_nonfinite_step_is_skipped_whole(name, host):
     for index, bad in enumerate([np.nan, np.inf, -np.inf]):
         step(optimizer, [gradients(7)[0], np.array([1, bad, 1, 1], "float32")], weights)
         step(optimizer, gradients(index), weights)
-    assert_same(values(weights), train(make(name, host), start(host), range(3)))
+    unbroken, expected = make(name, host), start(host)
+    for index in range(3):
+        if name == "Auto":  # Its schedule counts the skipped batches, to end with `fit`.
+            stepper_of(unbroken).build(expected)
+            unbroken.skipped_steps.assign(index + 1)
+        step(unbroken, gradients(index), expected)
+    assert_same(values(weights), values(expected))
     assert values([optimizer.skipped_steps, optimizer.iterations]) == [3, 3]
 
 

@@ -247,7 +247,7 @@ def patched():
         if isinstance(member, types.FunctionType)
     ]
     names = {member.__name__ for member in found if "tfa_optreg" in member.__code__.co_filename}
-    return names - {"compile", "compile_from_config"}  # These are patched at import.
+    return names - {"compile", "compile_from_config", "fit"}  # These are patched at import.
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
 model.compile("adam", "mse")
 assert tfa.optimizers.Adam and tfa.list_optimizers() and not patched()

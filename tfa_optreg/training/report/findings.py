@@ -10,7 +10,7 @@ from tfa_optreg.training.report.probe import Probe, are_finite
 from tfa_optreg.training.report.record import FirstNaN, Record
 
 _INPUTS = (0.01, 50.0)
-_TARGETS = (0.01, 100.0)
+_TARGETS = (0.01, 300.0)
 
 _FEWEST_LAYERS_FOR_A_TREND = 5
 _STEEP = 300.0  # The ratio of the gradients at the two ends of a model.

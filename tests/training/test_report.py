@@ -11,6 +11,7 @@ import pytest
 from tests import support
 from tests.support import HOSTS, KERAS_HOSTS, NEW_HOSTS, assert_close, library, space, stock
 from tests.training.troubles import X, Y, batch_norm, callbacks, dense, fit, net, with_rows
+from tfa_optreg.hosts.facade import stepper_of
 from tfa_optreg.training.report.record import MOST_SAMPLES, Record, Sample
 
 MAIN = HOSTS[0]
@@ -53,7 +54,7 @@ def test_its_figures_are_those_of_plain_descent(host):
         before = twin.get_weights()
         loss = fit(twin, x=X[:16], y=Y[:16], epochs=1)["loss"]
         moves = norms([new - old for new, old in zip(twin.get_weights(), before, strict=True)])
-        actual = [sample.gradients, sample.moves, sample.rate, stretch.loss]
+        actual = [sample.gradients, sample.moves, stretch.rate, stretch.loss]
         assert_close(actual, [moves / 0.05, moves / norms(before), 0.05, loss], 1e-4)
     assert_close(model.get_weights(), twin.get_weights())
 
@@ -111,6 +112,10 @@ FAULTS = {
     "overflow": (
         {"name": "SGD", "rate": 10.0},
         ["epoch 1, after the loss had exploded.* layer '", "rate is far too high"],
+    ),
+    "overflow before a NaN input": (
+        {"name": "SGD", "rate": 10.0, "x": with_rows(X, np.nan, 500)},
+        ["after the loss had exploded", "also comes in with the data.* row 500 ", "far too high"],
     ),
     "rescaled inputs": (
         {"hidden": [lambda layers: layers.Rescaling(1e-3), dense("first")], "x": 1000 * X},
@@ -186,6 +191,7 @@ def test_findings_are_there_after_an_error_and_leave_the_model_alone():
     before = model.get_weights()
     assert_found(report.findings, ["batch 32 of epoch 1, after layer 'head'"])
     support.assert_same(model.get_weights(), before)
+    assert stepper_of(model.optimizer).gradient_log is None
 
 
 @pytest.mark.slow
@@ -209,8 +215,8 @@ def test_the_record_of_a_long_run_is_bounded():
     for position in range(0, 4_000_000, 40):
         record.add_loss(position, 1 / (1 + position) if position != 120_000 else 7.0)
         if position >= next_sample:
-            record.end_stretch(has_skipped=False)
-            record.add_sample(Sample(position, 0.1, layers, layers, layers, layers))
+            record.end_stretch(has_skipped=False, rate=0.1)
+            record.add_sample(Sample(position, layers, layers, layers, layers))
             next_sample = position + record.gap_after(position)
             sizes.append(len(pickle.dumps(record)))
     assert max(sizes) < 1.2 * max(sizes[: 3 * MOST_SAMPLES])

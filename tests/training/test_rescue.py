@@ -1,5 +1,7 @@
 """The callback Rescue."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -145,11 +147,57 @@ def test_a_lowered_schedule_of_keras_is_saved(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Auto skipped")
+@pytest.mark.filterwarnings("ignore:Auto skipped|10 steps in a row")
 def test_batches_that_the_optimizer_skips_need_no_rescue():
     model, rescue = net(MAIN, "auto", dense("first"), batch_norm), new_rescue()
-    fit(model, rescue, x=with_rows(X, np.nan, 0, 100, 116), y=with_rows(Y, 1e6, 300, 639))
+    x = with_rows(X, np.nan, 0, 100, 116, *range(400, 600))
+    fit(model, rescue, x=x, y=with_rows(Y, 1e6, 300, 639))
     assert not rescue.rescues
+
+
+def one_step_at(rate, batch, usual=0.003):
+    """It is a batch of the run, and not of an epoch."""
+    positions = itertools.count()
+
+    def set_rate(_, logs=None):
+        callback.model.optimizer.learning_rate = rate if next(positions) == batch else usual
+
+    callback = library(MAIN).callbacks.LambdaCallback(on_train_batch_begin=set_rate)
+    return callback
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("batch", "skips", "scale"),
+    [
+        pytest.param(39, False, 1, id="just before a copy"),
+        pytest.param(74, True, 1, id="near the end, with skipping"),
+        pytest.param(50, False, 1e-8, id="of a tiny loss"),
+    ],
+)
+def test_one_wild_step_is_undone(batch, skips, scale):
+    optimizer = space(MAIN).Adam(skip_nonfinite=skips, epsilon=1e-15)
+    model, rescue = net(MAIN, optimizer, loss_weights=[scale]), new_rescue()
+    fit(model, one_step_at(5.0, batch), rescue)
+    assert len(rescue.rescues) == 1
+    assert loss_of(model) < GOOD_LOSS
+
+
+@pytest.mark.slow
+def test_a_loss_that_loses_all_it_had_gained_has_exploded():
+    """Its worst is 2 to 10 times the first."""
+    model, rescue = net(MAIN, stock(MAIN).Adam(), dense("first", "tanh")), new_rescue()
+    y = 3 + X[:, :1] / 10
+
+    def spoil(epoch, logs=None):
+        if epoch == 5:
+            *others, bias = model.get_weights()
+            model.set_weights([*others, bias + 6])
+
+    spoiler = library(MAIN).callbacks.LambdaCallback(on_epoch_begin=spoil)
+    history = fit(model, one_step_at(0, None, usual=0.02), spoiler, rescue, y=y, epochs=6)
+    assert len(rescue.rescues) == 1
+    assert history["loss"][-1] < 0.1
 
 
 @pytest.mark.slow
@@ -195,3 +243,12 @@ def test_bad_input():
     model.set_weights([weight * np.nan for weight in model.get_weights()])
     with pytest.raises(RuntimeError, match="no sound weights"):
         fit(model, new_rescue())
+
+
+@pytest.mark.slow
+@support.needs_tensorflow
+def test_a_model_that_a_bad_first_batch_builds_has_no_sound_weights():
+    model = net(MAIN, "sgd", dense("first", None), is_built=False)
+    batches = ((X[:16] * np.nan, Y[:16]) for _ in range(9))
+    with pytest.raises(RuntimeError, match="no sound weights"):
+        model.fit(batches, shuffle=False, verbose=0, callbacks=[new_rescue()])

@@ -131,6 +131,15 @@ def test_a_fit_in_which_most_batches_are_bad_raises(rows, epochs_before):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:10 steps in a row")
+def test_bad_batches_that_all_come_first_are_not_most():
+    with pytest.warns(
+        UserWarning, match="skipped 30 of this fit's 80 batches. The first was batch 1 "
+    ):
+        fit(net(MAIN, "auto"), x=np.r_[X[:480] * np.nan, X, X[:160]], y=np.r_[Y, Y], epochs=1)
+
+
+@pytest.mark.slow
 def test_auto_learns_a_rare_class_with_a_large_weight():
     x = np.random.RandomState(1).normal(size=(6400, 6)).astype("float32")
     y = (x[:, 0] > 2.7).astype("float32")
@@ -141,11 +150,16 @@ def test_auto_learns_a_rare_class_with_a_large_weight():
     assert np.mean(support.as_numpy(model(x[y > 0])) > 0) > 0.8
 
 
-def test_train_on_batch_tells_of_the_first_skip():
+@pytest.mark.filterwarnings("ignore:10 steps in a row")
+def test_train_on_batch_tells_of_the_first_skip_and_raises_at_most():
     model = net(MAIN, "auto")
     model.train_on_batch(X[:16], Y[:16])
     with pytest.warns(UserWarning, match="Auto has skipped batch 2"):
         assert np.isnan(model.train_on_batch(X[:16], Y[:16] * np.nan))
+    for _ in range(19):
+        model.train_on_batch(X[:16], Y[:16] * np.nan)
+    with pytest.raises(RuntimeError, match="Most batches"):
+        model.train_on_batch(X[:16], Y[:16] * np.nan)
 
 
 @support.needs_keras3

@@ -69,16 +69,15 @@ class StockNode(Node):
         of_legacy = getattr(self._optimizer, "_hyper", {}).get("learning_rate")
         return getattr(self._optimizer, "_learning_rate", of_legacy)
 
-    def scale_rate(self, factor: float) -> bool:
+    def scale_rate(self, factor: float) -> None:
         rate = self.given_rate()
         if not is_function(rate):
             self._optimizer.learning_rate = factor * float(self.backend.numpy(rate))
-            return False
+            return
         scaled = self.host.library.utils.get_registered_object("tfa_optreg>Scaled")
         if isinstance(rate, scaled):
             rate, factor = rate.schedule, rate.factor * factor
         self._optimizer.learning_rate = scaled(rate, factor)
-        return True
 
     def batches_in_a_step(self) -> int:
         return getattr(self._optimizer, "gradient_accumulation_steps", None) or 1

@@ -102,8 +102,8 @@ class Node(abc.ABC):
         backend = self.backend
         return current(self.given_rate(), backend.read(self.iterations), backend, "float32")
 
-    def scale_rate(self, factor: float) -> bool:
-        """Scales the rate or its schedule from now on. Gives whether to trace the step again."""
+    def scale_rate(self, factor: float) -> None:
+        """Scales the rate or its schedule from now on."""
         raise NotImplementedError
 
     @abc.abstractmethod

@@ -17,7 +17,7 @@ from tfa_optreg.parts import losses
 from tfa_optreg.protocols import Model
 from tfa_optreg.rules.base import Rule
 from tfa_optreg.rules.pieces import running_mean
-from tfa_optreg.step import tasks
+from tfa_optreg.step import fits, tasks
 from tfa_optreg.step.formula import Formula
 from tfa_optreg.step.options import (
     EARLY_SIZE,
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 SKIPS_THAT_WARN = 10
 LEAD_THAT_RAISES = 20  # Of the skipped batches over the others. Chance alone may give a small one.
+_LEAD_IN_FIT = 500  # Bad data may all come first. `SkipTally` judges once an epoch has ended.
 LASTING = 5  # After this many skips in a row, a long gradient is the new usual.
 
 _TIMES_RECENT = 10.0
@@ -166,8 +167,12 @@ def alarms(
     if options.skip_spikes:
         lead = counts[SKIPPED_STEPS] - counts[TAKEN_BATCHES]
         message = f"Most batches were skipped: {_cause(options)}"
-        found.append(Alarm((lead >= LEAD_THAT_RAISES) & (in_a_row > 0), message, is_error=True))
+        found.append(Alarm((lead >= lead_that_raises()) & (in_a_row > 0), message, is_error=True))
     return found
+
+
+def lead_that_raises() -> int:
+    return _LEAD_IN_FIT if fits.is_in_progress() else LEAD_THAT_RAISES
 
 
 def _cause(options: Options) -> str:

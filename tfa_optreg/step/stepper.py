@@ -652,13 +652,12 @@ class RuleStepper(Stepper):
             self.count_at_new_rate = self.present_count()
         return result
 
-    def scale_rate(self, factor: float) -> bool:
+    def scale_rate(self, factor: float) -> None:
         if is_step_function(self.given_rate()):
             earlier = self.backend.peek(self.arguments.steering()[RATE_SCALE]) or 1.0
             self.arguments.steer(RATE_SCALE, factor * earlier)
         else:
             self.set(RATE, factor * float(self.backend.numpy(self.next_rate())))
-        return False
 
     def is_at(self, count: Array) -> bool:
         """Whether it has taken no step since it had this count, which may be None."""

@@ -65,6 +65,9 @@ class WatchesBatches(GoesFirst):
     def before_batch(self, batch: int) -> None:
         raise NotImplementedError
 
+    def after_fit(self) -> None:
+        """Unlike `on_train_end`, this comes after an error too."""
+
 
 def install_patches(host: Host) -> None:
     """Makes the patches that an optimizer of this host needs."""
@@ -128,7 +131,7 @@ def _train_on_batch(
     skip_watch = skips.SkipWatch.of(model, roots)
     if skip_watch is not None:
         skip_watch.count(1)
-    skips.tell_of_first_skip(roots)
+    skips.tell_after_batch(roots)
     return logs
 
 
@@ -221,6 +224,8 @@ class _Fit:
             raise
         finally:
             self._note_fit(is_in_fit=False)
+            for watcher in self._watchers:
+                watcher.after_fit()
 
     @contextlib.contextmanager
     def _with_our_callbacks(self) -> Iterator[Any]:

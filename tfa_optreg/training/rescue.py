@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from tfa_optreg.checks import Count, clean
 from tfa_optreg.hosts import holders, hooks
 from tfa_optreg.hosts.base import ApiOptimizer
 from tfa_optreg.hosts.facade import is_ours, stepper_of
-from tfa_optreg.protocols import Variable
+from tfa_optreg.parts import losses
+from tfa_optreg.protocols import Variable, is_function
 from tfa_optreg.rules.auto import Course
 from tfa_optreg.step import outside_changes, schedules
 from tfa_optreg.step.node import Node, is_stepper
@@ -19,15 +20,22 @@ from tfa_optreg.step.state import Purpose, StateVariable
 from tfa_optreg.training import forward
 from tfa_optreg.training.watching import LAG, Logs, Place, Watcher, squared_norm
 
-# A loss is high at this many times the run's first one, and after a rescue at the second number.
+Sizes: TypeAlias = dict[Hashable, float]  # Each weight's root mean square, by its key.
+
+# A high loss is above the first one, and this many times the lower of that and the recent ones.
 _HIGH = 10.0
-_HIGH_ON_PROBATION = 2.0
-_PROBATION = 50  # In batches, as are the numbers below.
+_HIGH_ON_PROBATION = 2.0  # Times the first loss.
+_PROBATION = 50  # In batches after a rescue.
+_RECENT_BATCHES = 20
+
 _HIGH_IN_A_ROW = 3
 _BAD_IN_A_ROW_IF_SKIPPED = 10
+_LONG_EPOCH = 400  # What an epoch of unknown length is taken to have.
 
-# The weights are to blame for a high loss only if some variable has grown by this factor.
+# The weights are to blame for high losses only if some variable has grown by the first factor. For
+# NaN that the optimizer skips, it takes the second.
 _GROWTH = 1.5
+_WILD_GROWTH = 10.0
 _SMALLEST_SIZE = 0.1  # Biases grow from 0 in any run.
 
 _FEWEST_BETWEEN_COPIES = 20
@@ -35,8 +43,8 @@ _MOST_BETWEEN_COPIES = 400
 _UNTIL_SECOND_LOOK = 5
 
 # The first rate at which a run does not explode is still too high to learn well.
-_MARGIN = 1 / 3
-_UNTIL_MARGIN = 12
+_SECOND_CUT = 1 / 3
+_UNTIL_SECOND_CUT = 12
 
 _ARGUMENTS = (Purpose.RATE, Purpose.CHANGE, Purpose.HYPER)
 
@@ -55,6 +63,12 @@ class Rescued(NamedTuple):
     batch: int
     batches_lost: int
     rate_factor: float
+
+
+class _Copy(NamedTuple):
+    values: dict[Hashable, np.ndarray]
+    sizes: Sizes
+    first_loss: float
 
 
 class Rescue(Watcher):
@@ -86,19 +100,19 @@ class Rescue(Watcher):
                 "Rescue needs one loss for all processes, which PyTorch's do not log."
             )
         self.rescues = []
-        self._copy: dict[Hashable, np.ndarray] = {}
-        self._sizes: dict[Hashable, float] = {}
+        self._copy: _Copy | None = None
+        self._sizes_at_look: Sizes = {}
         self._ceilings: list[tuple[ApiOptimizer, float]] = []
-        self._usual_loss = self._usual_at_copy = 0.0
+        self._latest = Place(0, 0, self._position)  # That of the last loss that was judged.
+        self._first_loss = self._recent_loss = math.nan
         self._bad: list[tuple[Place, float]] = []  # The latest losses, if they are bad.
         self._started_at = self._copied_at = self._next_copy = self._position
-        self._margin_at = math.inf
-        self._is_fresh = True  # The next loss is that of weights that are known to be sound.
+        self._second_cut_at = math.inf
 
     def _before_first_batch(self) -> None:
         self._host.sync(self._trained)
         for optimizer in holders.ours(self._optimizers()):  # This applies any load that waits.
-            holders.node_of(optimizer, self._trained.trainable_variables if self._weights() else ())
+            holders.node_of(optimizer, self._trainable())
         steppers = holders.rule_steppers_of(self._trained)
         self._skips = any(stepper.settings.options.skips for stepper in steppers)
 
@@ -107,11 +121,11 @@ class Rescue(Watcher):
         self._judge(self._losses.take(0 if is_copy_due else LAG))
         if is_copy_due and not self._bad:
             self._copy_if_sound()
-        if self._position >= self._margin_at and not self._bad:
-            self._margin_at = math.inf
-            self._lower_rates(_MARGIN)
+        if self._position >= self._second_cut_at and not self._bad:
+            self._second_cut_at = math.inf
+            self._lower_rates(_SECOND_CUT)
             *earlier, latest = self.rescues
-            self.rescues = [*earlier, latest._replace(rate_factor=latest.rate_factor * _MARGIN)]
+            self.rescues = [*earlier, latest._replace(rate_factor=latest.rate_factor * _SECOND_CUT)]
         if self._ceilings:
             self._hold_rates_down()
 
@@ -121,41 +135,53 @@ class Rescue(Watcher):
             self._rescue(self._latest, loss=None)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        """No further loss will tell whether a high one would have passed."""
-        if self._bad and not self._skips and _has_grown(self._sizes, self._measure()):
+        """No further loss will tell whether the bad ones would have passed."""
+        if self._bad and self._blames_weights():
             self._rescue(*self._bad[0])
-        self._copy = {}
+
+    def after_fit(self) -> None:
+        self._copy = None
 
     # Judging
 
-    def _judge(self, losses: Iterable[tuple[Place, float]]) -> None:
-        for place, loss in losses:
+    def _judge(self, own_losses: Iterable[tuple[Place, float]]) -> None:
+        for place, loss in own_losses:
             self._latest = place
-            if self._is_fresh and math.isfinite(loss):
-                self._is_fresh = False
-                self._usual_loss = self._usual_at_copy = max(self._usual_at_copy, abs(loss), 1.0)
-            on_probation = bool(self.rescues) and self._is_early(place)
-            limit = self._usual_loss * (_HIGH_ON_PROBATION if on_probation else _HIGH)
-            if -math.inf < loss <= limit:
+            if math.isnan(self._first_loss) and math.isfinite(loss):
+                # A loss that only `train_step` knows may pass 0, as a GAN's does.
+                least = 0.0 if losses.names_in(self._trained) else 1.0
+                self._first_loss = self._recent_loss = max(abs(loss), least)
+            if -math.inf < loss <= self._limit_at(place):
+                self._recent_loss += (abs(loss) - self._recent_loss) / _RECENT_BATCHES
                 self._bad.clear()
                 continue
             self._bad.append((place, loss))
             if self._has_failed(loss):
                 self._rescue(*self._bad[0])
 
+    def _limit_at(self, place: Place) -> float:
+        on_probation = bool(self.rescues) and self._is_early(place)
+        highest = self._first_loss * (_HIGH_ON_PROBATION if on_probation else _HIGH)
+        return min(max(_HIGH * self._recent_loss, self._first_loss), highest)
+
     def _has_failed(self, loss: float) -> bool:
-        """A high loss is the data's doing if it passes, or if the weights have not grown."""
-        if self._skips and len(self._bad) < _BAD_IN_A_ROW_IF_SKIPPED:
-            return False
-        if not math.isfinite(loss):
+        """A bad loss is the data's doing if it passes, or if the weights have not grown."""
+        if not self._skips and not math.isfinite(loss):
             return True
-        if len(self._bad) < _HIGH_IN_A_ROW:
+        if len(self._bad) % (_BAD_IN_A_ROW_IF_SKIPPED if self._skips else _HIGH_IN_A_ROW):
             return False
-        if _has_grown(self._sizes, self._measure()):
+        if self._blames_weights():
             return True
-        self._usual_loss = loss
-        self._bad.clear()
-        return False
+        if math.isfinite(loss):
+            self._first_loss = self._recent_loss = max(loss, self._first_loss)
+            self._bad.clear()
+        epoch = (self.params or {}).get("steps") or _LONG_EPOCH
+        return len(self._bad) > epoch / 2  # A stretch of bad data would have ended by now.
+
+    def _blames_weights(self) -> bool:
+        high = sum(math.isfinite(loss) for _, loss in self._bad)
+        growth = _WILD_GROWTH if self._skips and high < _HIGH_IN_A_ROW else _GROWTH
+        return self._copy is not None and _has_grown(self._copy.sizes, self._measure(), growth)
 
     def _is_early(self, place: Place) -> bool:
         return place.position - self._started_at < _PROBATION
@@ -164,9 +190,7 @@ class Rescue(Watcher):
 
     def _weights(self) -> list[Variable]:
         """Those that training changes."""
-        model = self._trained
-        trainable = [each for each in self._host.weights_so_far(model) if each.trainable]
-        return trainable + forward.written(self._host, model)
+        return self._trainable() + forward.written(self._host, self._trained)
 
     def _state(self) -> list[tuple[Node, StateVariable]]:
         """Without the rate, and without the end that `fit` has told Auto."""
@@ -179,8 +203,8 @@ class Rescue(Watcher):
                 found += [(node, each) for each in state if each.purpose not in _ARGUMENTS]
         return found
 
-    def _measure(self) -> dict[Hashable, float]:
-        """Each weight's root mean square. Batch norm's statistics only have to be finite."""
+    def _measure(self) -> Sizes:
+        """Batch norm's statistics only have to be finite."""
         self._host.sync(self._trained)
         backend = self._host.backend
         sizes = {}
@@ -193,26 +217,22 @@ class Rescue(Watcher):
 
     def _copy_if_sound(self) -> None:
         """The last step may have blown the weights up. After growth, the next losses must tell."""
-        earlier, sizes = self._sizes, self._measure()
-        if not self._copy and not _are_finite(sizes):
-            raise RuntimeError(
-                "Rescue found no sound weights to keep: they hold NaN or infinity. Begin with a "
-                "model that is built, as by keras.Input, and whose weights are finite."
-            )
+        sizes = self._measure()
         if not _are_finite(sizes):
             self._rescue(self._latest, loss=None)
             return
-        self._sizes = sizes
-        if self._copy and _has_grown(earlier, sizes):
+        earlier, self._sizes_at_look = self._sizes_at_look, sizes
+        if self._copy and _has_grown(earlier, sizes, _GROWTH):
             self._next_copy = self._position + _UNTIL_SECOND_LOOK
         elif sizes:  # A model that only its first batch builds has none yet.
-            self._take_copy()
+            self._take_copy(sizes)
 
-    def _take_copy(self) -> None:
+    def _take_copy(self, sizes: Sizes) -> None:
         backend = self._host.backend
+        values = self._copy.values if self._copy else {}  # In place, so that there are never two.
         for variable in [*self._weights(), *(listed.variable for _, listed in self._state())]:
-            self._copy[backend.key(variable)] = backend.numpy(variable)
-        self._sizes_at_copy, self._usual_at_copy = self._sizes, self._usual_loss
+            values[backend.key(variable)] = backend.numpy(variable)
+        self._copy = _Copy(values, sizes, self._first_loss)
         self._copied_at = self._position
         self._next_copy = self._position + self._batches_between_copies()
 
@@ -223,18 +243,20 @@ class Rescue(Watcher):
         tenth = max(planned, self._position) // 10
         return min(max(tenth, _FEWEST_BETWEEN_COPIES), _MOST_BETWEEN_COPIES)
 
-    def _go_back(self) -> None:
+    def _go_back(self, copy: _Copy) -> None:
         self._host.sync(self._trained)
         backend = self._host.backend
         state = self._state()
         for variable in [*self._weights(), *(listed.variable for _, listed in state)]:
-            if backend.key(variable) in self._copy:
-                backend.set_value(variable, self._copy[backend.key(variable)])
-        self._reset([pair for pair in state if backend.key(pair[1].variable) not in self._copy])
+            if backend.key(variable) in copy.values:
+                backend.set_value(variable, copy.values[backend.key(variable)])
+        self._reset([pair for pair in state if backend.key(pair[1].variable) not in copy.values])
         for root in holders.steppers_of(self._trained):
             outside_changes.mark(root)
         self._trained.reset_metrics()
         self._losses.restart()
+        self._sizes_at_look = copy.sizes
+        self._first_loss = self._recent_loss = copy.first_loss
 
     def _reset(self, state: Sequence[tuple[Node, StateVariable]]) -> None:
         """That which the first step has made, after the copy."""
@@ -248,11 +270,16 @@ class Rescue(Watcher):
 
     def _rescue(self, place: Place, loss: float | None) -> None:
         """`loss` is None if the losses were sound, and the weights are not."""
+        if self._copy is None:
+            raise RuntimeError(
+                "Rescue found no sound weights to keep: they hold NaN or infinity. Begin with a "
+                "model that is built, as by keras.Input, and whose weights are finite."
+            )
         what = _in_words(place, loss)
         has_exploded = loss is not None and math.isfinite(loss)
         is_sudden = not has_exploded and place.position - self._started_at >= _HIGH_IN_A_ROW
         lost = self._position - self._copied_at
-        self._go_back()
+        self._go_back(self._copy)
         if len(self.rescues) >= self.tries:
             raise RuntimeError(
                 f"{what}, and Rescue has used its {self.tries} tries. The model has the last sound "
@@ -263,16 +290,15 @@ class Rescue(Watcher):
         factor = 0.1 if is_far_too_high else 0.5
         self.rescues.append(Rescued(place.epoch, place.batch, lost, factor))
         rates = ", ".join(f"{rate:.3g}" for rate in self._lower_rates(factor))
-        self._margin_at = self._position + _UNTIL_MARGIN if is_far_too_high else math.inf
+        self._second_cut_at = self._position + _UNTIL_SECOND_CUT if is_far_too_high else math.inf
         done = f"Rescue went back {lost:,} batches, in try {len(self.rescues)} of {self.tries}."
         if rates:
             done += f" The rate is now {rates}"
             done += ", and if that holds, a third of it." if is_far_too_high else "."
-        if is_sudden:
+        if is_sudden and not self._skips:
             done += ' If the data holds NaN, "auto" or skip_nonfinite=True is the cure.'
         warnings.warn(f"{what}. {done}", stacklevel=2)
         self._bad.clear()
-        self._sizes, self._is_fresh = self._sizes_at_copy, True
         self._started_at = self._copied_at = self._position
         self._next_copy = self._position + self._batches_between_copies()
 
@@ -284,7 +310,8 @@ class Rescue(Watcher):
         for optimizer, node in trainers:
             if node.given_rate() is None:
                 continue
-            if node.scale_rate(factor):
+            node.scale_rate(factor)
+            if not node.is_ours and is_function(node.given_rate()):  # The trace has the old one.
                 self._trained.make_train_function(force=True)
             rates.append(float(node.backend.numpy(node.next_rate())))
             if not schedules.has_schedule(node):
@@ -305,10 +332,10 @@ def _in_words(place: Place, loss: float | None) -> str:
     return f"The loss {'exploded to' if math.isfinite(loss) else 'became'} {loss:.3g} at {place}"
 
 
-def _are_finite(sizes: dict[Hashable, float]) -> bool:
+def _are_finite(sizes: Sizes) -> bool:
     return all(map(math.isfinite, sizes.values()))
 
 
-def _has_grown(earlier: dict[Hashable, float], sizes: dict[Hashable, float]) -> bool:
-    limits = {key: _GROWTH * max(size, _SMALLEST_SIZE) for key, size in earlier.items()}
+def _has_grown(earlier: Sizes, sizes: Sizes, factor: float) -> bool:
+    limits = {key: factor * max(size, _SMALLEST_SIZE) for key, size in earlier.items()}
     return not all(sizes[key] <= limit for key, limit in limits.items())

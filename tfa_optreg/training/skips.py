@@ -309,7 +309,7 @@ class SkipWatch:
             in_a_row = counts[SKIPS_IN_A_ROW]
             if options.skip_spikes:  # `SkipTally` tells of the skips, so only an error is awaited.
                 lead = counts[SKIPPED_STEPS] - counts[TAKEN_BATCHES]
-                distances.append(skipping.LEAD_THAT_RAISES - lead)
+                distances.append(skipping.lead_that_raises() - lead)
             else:
                 distances.append(_steps_to_reach(skipping.SKIPS_THAT_WARN, in_a_row))
             if options.max_consecutive_skips:
@@ -344,8 +344,7 @@ class SkipTally:
 
     @classmethod
     def all_of(cls, roots: Sequence[Stepper]) -> list["SkipTally"]:
-        steppers = [each for each in _skipping_in(roots) if each.settings.options.skip_spikes]
-        return [cls(each) for each in steppers if not each.backend.in_v1_graph()]
+        return list(map(cls, _skipping_spikes_in(roots)))
 
     def after_epoch(self, epoch: int) -> None:
         """Raises if most batches were bad. The step's own alarm goes by the whole run."""
@@ -388,16 +387,24 @@ class SkipTally:
         self._stepper.backend.fill(self._stepper.state.shared()[FIRST_SKIP], batch)
 
 
-def tell_of_first_skip(roots: Sequence[Stepper]) -> None:
+def tell_after_batch(roots: Sequence[Stepper]) -> None:
     """For `train_on_batch`, which has no end at which to give the count."""
-    for stepper in _skipping_in(roots):
-        has_counter = stepper.settings.options.skip_spikes and not stepper.backend.in_v1_graph()
-        if has_counter and stepper.count_of(SKIPS_IN_A_ROW):
-            stepper.warn_once(
-                "first skip",
-                f"{stepper.kind} has skipped batch {_batches_of(stepper):,}, whose gradient held "
-                "NaN or infinity, or was far longer than usual. summary() counts any further ones.",
-            )
+    for stepper in _skipping_spikes_in(roots):
+        if not stepper.count_of(SKIPS_IN_A_ROW):
+            continue
+        for alarm in skipping.alarms(stepper.settings.options, _counts_of(stepper)):
+            if alarm.is_due and alarm.is_error:
+                raise RuntimeError(alarm.message)
+        stepper.warn_once(
+            "first skip",
+            f"{stepper.kind} has skipped batch {_batches_of(stepper):,}, whose gradient held NaN "
+            "or infinity, or was far longer than usual. summary() counts any further ones.",
+        )
+
+
+def _skipping_spikes_in(roots: Sequence[Stepper]) -> list[RuleStepper]:
+    steppers = [each for each in _skipping_in(roots) if each.settings.options.skip_spikes]
+    return [each for each in steppers if not each.backend.in_v1_graph()]
 
 
 def _batches_of(stepper: RuleStepper) -> int:

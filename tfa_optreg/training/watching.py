@@ -11,7 +11,7 @@ import numpy as np
 from tfa_optreg import hosts
 from tfa_optreg.hosts import holders, hooks
 from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
-from tfa_optreg.protocols import Model
+from tfa_optreg.protocols import Model, Variable
 from tfa_optreg.training import fitting
 
 Logs: TypeAlias = dict[str, Any]
@@ -110,6 +110,7 @@ class Watcher(fitting.WatchesBatches):
         super().__init__()
         hooks.spare_waiting_for_logs(self)
         self._position = 0
+        self._has_begun = False
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._trained = self.model  # On JAX, each use of that property fetches the model's state.
@@ -154,6 +155,13 @@ class Watcher(fitting.WatchesBatches):
         if not self._trained.built and self._fit is not None:
             with holders.strategy_scope(self._trained):
                 hooks.build_for_data(self._host.library, self._trained, self._fit.inputs)
+
+    def _trainable(self) -> list[Variable]:
+        """In Keras 2 a frozen layer's variables do not know it, and an unbuilt model raises."""
+        try:
+            return list(self._trained.trainable_variables)
+        except ValueError:
+            return []
 
     def _optimizers(self) -> list[ApiOptimizer]:
         """Those that train. Keras gives a GAN one more, which is never used."""

@@ -1,6 +1,7 @@
 """Samples a run, one step in many: the weights before and after it, and its log of gradients."""
 
 import collections
+import contextlib
 import math
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
@@ -31,7 +32,6 @@ class _Opened(NamedTuple):
 
     position: int
     iterations: int
-    rate: float
     weights: dict[Hashable, np.ndarray]
 
 
@@ -58,22 +58,17 @@ class TrainingReport(Watcher):
     def findings(self) -> list[str]:
         """Sentences that name a layer, the cause and what to do. A healthy run has none."""
         if self._findings is None:
-            self._findings = findings.of(self._record, self._finished_probe())
+            self._findings = findings.of(self._record, self._probe_of_run())
         return list(self._findings)
 
     def plot(self) -> Any:
         """A matplotlib figure: the loss and the rate, over maps of the layers by time."""
-        self._finished_probe()
+        self._probe_of_run()
         return plot.figure_of(self._record)
 
-    def _finished_probe(self) -> Probe:
-        """A `fit` that has raised calls no `on_train_end`."""
+    def _probe_of_run(self) -> Probe:
         if self._probe is None:
             raise RuntimeError("Nothing is recorded yet. Pass this callback to fit first.")
-        self._read_losses(lag=0, waits=False)
-        self._note_rescues()
-        self._read_logs()
-        self._end_stretch()
         return self._probe
 
     # Keras's hooks
@@ -133,9 +128,17 @@ class TrainingReport(Watcher):
             self._close_if_due()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
+        self.after_fit()
+
+    def after_fit(self) -> None:
         if not self._has_begun:
             return
-        self._finished_probe()
+        self._has_begun = False
+        self._read_losses(lag=0, waits=False)
+        with contextlib.suppress(RuntimeError):  # On JAX, an error in a step loses all state.
+            self._note_rescues()
+            self._read_logs()
+            self._end_stretch()
         self._opened = self._findings = None
         for stepper in self._steppers:
             measuring.stop_log(stepper)
@@ -151,14 +154,14 @@ class TrainingReport(Watcher):
         for place, loss in self._losses.take(lag, waits):
             if not math.isfinite(loss) and self._record.first_nan is None:
                 self._read_logs()  # A gradient may have been NaN before the loss was.
-                self._note_nan(place, gradients=None)
+                self._note_nan(place, norms=None)
             self._record.add_loss(place.position, loss)
 
-    def _note_nan(self, place: Place, gradients: np.ndarray | None, is_exact: bool = True) -> None:
+    def _note_nan(self, place: Place, norms: np.ndarray | None, is_exact: bool = True) -> None:
         record = self._record
         if record.first_nan is None:
             has_risen = record.latest_loss() > _RISEN * abs(record.first_loss)
-            record.first_nan = FirstNaN(place, gradients, has_risen, is_exact)
+            record.first_nan = FirstNaN(place, norms, has_risen, is_exact)
 
     def _note_rescues(self) -> None:
         rescues = [] if self._rescue is None else self._rescue.rescues[self._seen_rescues :]
@@ -173,7 +176,8 @@ class TrainingReport(Watcher):
 
     def _end_stretch(self) -> None:
         earlier, self._skipped = self._skipped, self._skipped_steps()
-        self._record.end_stretch(has_skipped=self._skipped > earlier)
+        rate = measuring.effective_rate(self._nodes[0])
+        self._record.end_stretch(has_skipped=self._skipped > earlier, rate=rate)
 
     def _skipped_steps(self) -> int:
         return sum(stepper.count_of(SKIPPED_STEPS) for stepper in self._steppers)
@@ -191,7 +195,7 @@ class TrainingReport(Watcher):
             measuring.clear_log(stepper)
         self._cleared_at = self._position
         weights = self._fetch([variable for layer in self._layers for variable in layer])
-        self._opened = _Opened(self._position, self._count(), self._rate(), weights)
+        self._opened = _Opened(self._position, self._count(), weights)
         self._next_sample = self._position + self._record.gap_after(self._position)
 
     def _close_if_due(self) -> None:
@@ -213,7 +217,7 @@ class TrainingReport(Watcher):
             whole = np.where(sizes > 0, sizes, np.maximum(later_sizes, 1e-30))
             relative_moves = self._by_layer(moves) / whole / steps
         gradients, of_vectors = self._by_layer(squares), self._by_layer(squares, only_vectors=True)
-        sample = Sample(opened.position, opened.rate, sizes, gradients, of_vectors, relative_moves)
+        sample = Sample(opened.position, sizes, gradients, of_vectors, relative_moves)
         self._record.add_sample(sample)
         if not np.isfinite(sizes).all():  # ReLU may hide a NaN from the loss.
             self._note_nan(self._place_of(opened.position), sizes, is_exact=False)
@@ -254,14 +258,12 @@ class TrainingReport(Watcher):
     def _count(self) -> int:
         return int(self._host.backend.numpy(self._nodes[0].iterations))
 
-    def _rate(self) -> float:
-        return measuring.effective_rate(self._nodes[0])
-
     # Layers
 
     def _find_layers(self) -> list[list[Variable]]:
         """Each one's trainable variables. Layers that thaw or freeze begin a new record."""
-        found = _trained_layers(tree_of(self._host, self._trained), prefix="")
+        trainable = set(map(id, self._trainable()))
+        found = _trained_layers(tree_of(self._host, self._trained), trainable, prefix="")
         layers = list({id(each.layer): each for each in found}.values())  # Some are shared.
         names = _shortest_names([each.path for each in layers])
         if self._record.layers not in ([], names):
@@ -292,14 +294,15 @@ class TrainingReport(Watcher):
         }
 
 
-def _trained_layers(branch: Branch, prefix: str) -> Iterator[_Trained]:
-    """An attention or recurrent layer counts as one."""
+def _trained_layers(branch: Branch, trainable: set[int], prefix: str) -> Iterator[_Trained]:
+    """An attention or recurrent layer counts as one. `trainable` has ids of variables."""
     is_whole = branch.is_single_layer
-    variables = [v for v in (branch.variables if is_whole else branch.own).values() if v.trainable]
+    held = branch.variables if is_whole else branch.own
+    variables = [each for each in held.values() if id(each) in trainable]
     if variables:
         yield _Trained(branch.layer, prefix + branch.layer.name, variables)
     for child in () if is_whole else branch.children:
-        yield from _trained_layers(child, f"{prefix}{branch.layer.name}/")
+        yield from _trained_layers(child, trainable, f"{prefix}{branch.layer.name}/")
 
 
 def _shortest_names(paths: Sequence[str]) -> list[str]:

@@ -26,13 +26,16 @@ _SKIP = '"auto" and skip_nonfinite=True skip such batches'
 
 def of(record: Record, probe: Probe) -> list[str]:
     """The causes come first. What only follows from one of them is left out."""
-    of_scale = list(_of_scale(record, probe))
-    of_layers = [*_of_missing_gradients(record), *_of_depth(record, is_data_plain=not of_scale)]
+    of_targets = list(_of_targets(record, probe))
+    of_scale = [*_of_inputs(probe), *of_targets]
+    of_layers = list(_of_missing_gradients(record))
+    if not of_targets:  # While all errors have one sign, no gradient passes a batch norm.
+        of_layers += _of_depth(record, is_data_plain=not of_scale)
     of_rate = list(_of_high_rate(record)) or ([] if of_layers else list(_of_low_rate(record)))
-    of_nan = [] if record.first_nan is None else [_of_nan(record, record.first_nan, probe)]
+    of_nan = [] if record.first_nan is None else list(_of_nan(record, record.first_nan, probe))
     others = of_nan + of_rate + of_layers
-    has_auto_coped = record.is_auto and not of_rate + of_layers and _fall_of_loss(record) > 0.5
-    return others if has_auto_coped else of_scale + others
+    has_gone_well = not (of_rate or of_layers) and _fall_of_loss(record) > 0.5
+    return others if record.is_auto and has_gone_well else of_scale + others
 
 
 def _table(record: Record, figure: str) -> np.ndarray:
@@ -69,13 +72,16 @@ def _listed(names: Sequence[str]) -> str:
 # The data's scale
 
 
-def _of_scale(record: Record, probe: Probe) -> Iterator[str]:
+def _of_inputs(probe: Probe) -> Iterator[str]:
     layer, size = probe.size_of_inputs() or ("", math.nan)
     if size < _INPUTS[0] or size > _INPUTS[1]:
         yield (
             f"The inputs are far from unit scale: layer {layer!r} gets values of about {size:.2g}. "
             "Standardize them, as with a Normalization or Rescaling layer."
         )
+
+
+def _of_targets(record: Record, probe: Probe) -> Iterator[str]:
     size = probe.size_of_targets() or math.nan
     if record.layers and (size < _TARGETS[0] or size > _TARGETS[1]):
         yield (
@@ -93,7 +99,7 @@ def _of_missing_gradients(record: Record) -> Iterator[str]:
     seen = seen[np.isfinite(seen).any(axis=1)]
     if len(seen) < 3:  # A layer of zeros holds the first gradients back from those before it.
         return
-    never = np.array((seen == 0).all(axis=0))
+    never: np.ndarray = ~np.any(seen, axis=0)
     if never.any():
         yield (
             f"No gradient reaches {_listed(list(itertools.compress(record.layers, never)))}. Look "
@@ -101,7 +107,7 @@ def _of_missing_gradients(record: Record) -> Iterator[str]:
             "or weights that all start at zero."
         )
     latest = seen[-max(len(seen) // 4, 3) :]
-    no_more = np.array((latest == 0).all(axis=0) & ~never)
+    no_more: np.ndarray = ~np.any(latest, axis=0) & ~never
     has_learned_all = _fall_of_loss(record) > 0.9 and no_more[-1]
     if no_more.any() and not has_learned_all:
         yield (
@@ -188,25 +194,31 @@ def _of_low_rate(record: Record) -> Iterator[str]:
 # NaN
 
 
-def _of_nan(record: Record, nan: FirstNaN, probe: Probe) -> str:
+def _of_nan(record: Record, nan: FirstNaN, probe: Probe) -> Iterator[str]:
     began = f"A NaN or infinity began {'at' if nan.is_exact else 'before'} {nan.place}"
+    if nan.has_risen:
+        sizes = np.nan_to_num(_table(record, "weights"))
+        largest = record.layers[int(sizes[-1].argmax()) if sizes.size else -1]
+        yield (
+            f"{began}, after the loss had exploded and the weights had grown, most in layer "
+            f"{largest!r}. Lower the rate, or pass tfa_optreg.callbacks.Rescue() to fit."
+        )
+        began = "A NaN or infinity also comes in with the data"
     if (bad := probe.bad_data()) is not None:
         where = "" if bad.row is None else f", first in row {bad.row:,} (from 0)"
         layer = record.layers[0 if bad.part == "inputs" else -1]
         side = "before" if bad.part == "inputs" else "after"
-        return (
+        yield (
             f"{began}, {side} layer {layer!r}: the {bad.part} hold such values{where}. Drop or "
             f"fill those rows. {_SKIP}."
         )
-    gradients = np.full(len(record.layers), np.nan) if nan.gradients is None else nan.gradients
-    spoiled = list(itertools.compress(record.layers, ~np.isfinite(gradients)))
-    if nan.has_risen:
-        sizes = np.nan_to_num(_table(record, "weights"))
-        layer = record.layers[int(sizes[-1].argmax())] if sizes.size else spoiled[0]
-        return (
-            f"{began}, after the loss had exploded and the weights had grown, most in layer "
-            f"{layer!r}. Lower the rate, or pass tfa_optreg.callbacks.Rescue() to fit."
-        )
+    elif not nan.has_risen:
+        yield _of_nan_in_the_model(record, nan, probe, began)
+
+
+def _of_nan_in_the_model(record: Record, nan: FirstNaN, probe: Probe, began: str) -> str:
+    norms = np.full(len(record.layers), np.nan) if nan.norms is None else nan.norms
+    spoiled = list(itertools.compress(record.layers, ~np.isfinite(norms)))
     guard = "Keep any log, root, power, exp or division there away from values that it cannot take."
     if (call := probe.first_bad_call()) is not None:
         side = "in" if are_finite(call.inputs) else "in an operation just before"

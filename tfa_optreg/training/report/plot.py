@@ -69,8 +69,8 @@ def _draw_losses(axes: Any, record: Record) -> None:
         axes.plot([first], [1], "X", color="black", label="first NaN", **at_the_top)
 
     beside = axes.twinx()
-    rates = [sample.rate for sample in record.samples]
-    beside.plot([sample.position for sample in record.samples], rates, color=_BLUE, label="rate")
+    rates = [stretch.rate for stretch in record.stretches]
+    beside.plot(positions, rates, color=_BLUE, label="rate")
     if record.rescues and min(rates, default=0) > 0:
         beside.set_yscale("log")
     else:

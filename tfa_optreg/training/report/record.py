@@ -26,7 +26,6 @@ class Sample(NamedTuple):
     """
 
     position: int
-    rate: float
     weights: np.ndarray
     gradients: np.ndarray
     of_vectors: np.ndarray
@@ -41,25 +40,27 @@ class Stretch(NamedTuple):
         loss: The median of its latest finite ones.
         highest: Its highest finite loss.
         skip: The position of its worst batch, if the optimizer has skipped any.
+        rate: That of the step after it.
     """
 
     position: int
     loss: float
     highest: float
     skip: int | None
+    rate: float
 
 
 class FirstNaN(NamedTuple):
     """Where a loss or a gradient first was not finite.
 
     Attributes:
-        gradients: Each layer's norm in that batch, if they were measured.
+        norms: Those of each layer's gradient in that batch, or else of its weights, if measured.
         has_risen: Whether the loss had exploded before.
         is_exact: False if only the weights have shown it, some time afterwards.
     """
 
     place: Place
-    gradients: np.ndarray | None
+    norms: np.ndarray | None
     has_risen: bool
     is_exact: bool
 
@@ -117,15 +118,14 @@ class Record:
             return self._losses[-1]
         return next((s.highest for s in self.stretches[::-1] if math.isfinite(s.highest)), math.nan)
 
-    def end_stretch(self, has_skipped: bool) -> None:
+    def end_stretch(self, has_skipped: bool, rate: float) -> None:
         if self._worst is None:
             return
         loss, highest = math.nan, math.nan
         if self._losses:
             loss, highest = statistics.median(self._losses), self._highest
-        self.stretches.append(
-            Stretch(self._latest, loss, highest, self._worst[1] if has_skipped else None)
-        )
+        skip = self._worst[1] if has_skipped else None
+        self.stretches.append(Stretch(self._latest, loss, highest, skip, rate))
         self._losses.clear()
         self._highest, self._worst = -math.inf, None
         if len(self.stretches) >= 2 * MOST_SAMPLES:

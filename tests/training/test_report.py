@@ -67,12 +67,29 @@ def wide_normal():
     return {"class_name": "RandomNormal", "config": {"stddev": 1.5, "seed": None}}
 
 
+def constant(value):
+    return {"class_name": "Constant", "config": {"value": value}}
+
+
+def recurrent(layers):
+    return layers.SimpleRNN(4, None, recurrent_initializer=constant(0.5), name="recurrent")
+
+
 ROOT = function("root", lambda x: (x * x) ** 0.5)
 FAULTS = {
     "no gradient": (
         {"hidden": [dense("first"), function("stop", stop_gradient), dense("second")]},
         ["No gradient reaches layer 'first'. "],
     ),
+    "dead layer": (
+        {"hidden": [dense("first"), dense("dead", bias_initializer=constant(-99)), dense("third")]},
+        ["No gradient reaches layers 'first' .* Layer 'dead' gives 0 for every example"],
+    ),
+    "exploding in time": (
+        {"hidden": [lambda layers: layers.RepeatVector(20), recurrent]},
+        ["explode with depth.* to 'recurrent'"],
+    ),
+    "wild targets": ({"y": with_rows(Y, 99999, 70, 90)}, ["targets hold wild .* 2 .* row 70 "]),
     "vanishing": ({"hidden": deep("sigmoid"), "name": "SGD"}, ["vanish with depth.* 'd0'"]),
     "exploding": (
         {"hidden": deep("relu", kernel_initializer=wide_normal())},
@@ -148,6 +165,17 @@ def test_each_fault_is_found_and_no_other(fault):
 def test_the_layer_of_a_nan_on_each_host(host):
     arguments, patterns = FAULTS["NaN forward"]
     assert_found(findings_with(host, **arguments), patterns)
+
+
+@pytest.mark.slow
+def test_a_second_input_is_traced_to_its_own_layer():
+    keras = library(MAIN)
+    inputs = [keras.Input((6,)), keras.Input((1,))]
+    branches = [dense(name)(keras.layers)(each) for name, each in zip("ab", inputs, strict=True)]
+    model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Concatenate()(branches)))
+    model.compile(space(MAIN).Adam(), "mse")
+    findings = report_of(model, x=[X, with_rows(5e4 + 1e4 * Y, np.nan, 500)]).findings
+    assert_found(findings, ["unit scale: layer 'b'", "before layer 'b': the inputs .* row 500 "])
 
 
 @pytest.mark.slow

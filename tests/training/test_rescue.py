@@ -180,7 +180,7 @@ def test_one_wild_step_is_undone(batch, skips, scale):
     model, rescue = net(MAIN, optimizer, loss_weights=[scale]), new_rescue()
     fit(model, one_step_at(5.0, batch), rescue)
     assert len(rescue.rescues) == 1
-    assert loss_of(model) < GOOD_LOSS
+    assert loss_of(model) < 0.5  # A rescue this early leaves a low rate for the rest.
 
 
 @pytest.mark.slow
@@ -198,6 +198,37 @@ def test_a_loss_that_loses_all_it_had_gained_has_exploded():
     history = fit(model, one_step_at(0, None, usual=0.02), spoiler, rescue, y=y, epochs=6)
     assert len(rescue.rescues) == 1
     assert history["loss"][-1] < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch_size", [16, 640])
+def test_keras_stoppers_do_not_end_a_rescued_run(batch_size):
+    stock_callbacks = library(MAIN).callbacks
+    stoppers = [stock_callbacks.TerminateOnNaN(), stock_callbacks.EarlyStopping("loss", patience=3)]
+    model = net(MAIN, stock(MAIN).SGD(3.0 if batch_size > 16 else 100.0))
+    arguments = {"verbose": 0, "callbacks": [*stoppers, new_rescue()]}
+    model.fit(X, Y, batch_size, epochs=batch_size // 8, **arguments)
+    assert loss_of(model) < 0.5
+
+
+@pytest.mark.slow
+def test_a_classifier_whose_loss_keras_clips():
+    keras = library(MAIN)
+    labels = np.c_[X, -X].argmax(1)
+    body = [dense(name)(keras.layers) for name in "ab"]
+    clipped = [keras.layers.Dense(12, "softmax"), keras.layers.Lambda(lambda p: p + 0)]
+    model = keras.Sequential([keras.Input((6,)), *body, *clipped])
+    model.compile(stock(MAIN).Adam(10.0), "sparse_categorical_crossentropy")
+    assert fit(model, new_rescue(), y=labels, epochs=6)["loss"][-1] < 1.5
+
+
+@pytest.mark.slow
+def test_a_schedule_that_jumps_too_high_is_brought_down_at_once():
+    jumping = library(MAIN).optimizers.schedules.PiecewiseConstantDecay([100], [0.01, 3.0])
+    model, rescue = net(MAIN, stock(MAIN).Adam(jumping)), new_rescue()
+    fit(model, rescue, epochs=5)
+    assert [each.rate_factor for each in rescue.rescues] == [pytest.approx(0.01 / 3)]
+    assert loss_of(model) < GOOD_LOSS
 
 
 @pytest.mark.slow

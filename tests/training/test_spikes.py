@@ -139,6 +139,14 @@ def test_bad_batches_that_all_come_first_are_not_most():
         fit(net(MAIN, "auto"), x=np.r_[X[:480] * np.nan, X, X[:160]], y=np.r_[Y, Y], epochs=1)
 
 
+def test_wild_targets_in_most_batches_raise_before_any_step():
+    model, y = net(MAIN, "auto"), with_rows(Y, 9999, *range(7, 640, 16))
+    with pytest.raises(RuntimeError, match="40 of the 640 targets are wild, first that in row 7 "):
+        fit(model, y=y)
+    assert support.as_numpy(model.optimizer.iterations) == 0
+    fit(model, y=y, sample_weight=(y[:, 0] < 9999) * 1.0, epochs=1)
+
+
 @pytest.mark.slow
 def test_auto_learns_a_rare_class_with_a_large_weight():
     x = np.random.RandomState(1).normal(size=(6400, 6)).astype("float32")

@@ -6,6 +6,7 @@ from tfa_optreg.parts.calls import leaves
 from tfa_optreg.protocols import Model
 
 _OF_REGRESSION = re.compile(r"^(mse|mae|mape|msle)$|mean_?(squared|absolute)|huber|log_?cosh")
+_OF_SQUARES = re.compile(r"^(mse|mean_?squared_?error)$")
 _OF_CLASSIFICATION = re.compile(r"^bce$|crossentropy")
 
 
@@ -16,6 +17,10 @@ def names_in(model: Model | None) -> list[str]:
 
 def is_regression(model: Model | None) -> bool:
     return _all_match(model, _OF_REGRESSION)
+
+
+def is_squared_error(model: Model | None) -> bool:
+    return _all_match(model, _OF_SQUARES)
 
 
 def is_classification(model: Model | None) -> bool:

@@ -65,6 +65,10 @@ class WatchesBatches(GoesFirst):
     def before_batch(self, batch: int) -> None:
         raise NotImplementedError
 
+    def replaces(self, callback: object) -> bool:
+        """Whether it does another one's job, so that `fit` must leave that out."""
+        return False
+
     def after_fit(self) -> None:
         """Unlike `on_train_end`, this comes after an error too."""
 
@@ -106,6 +110,7 @@ def _fit(original: Callable[..., Value], model: Model, /, *args: Value, **kwargs
     staleness.review(model)
     roots = holders.steppers_of(model)
     is_by_position = len(args) > _CALLBACKS_POSITION
+    skips.refuse_mostly_wild_targets(model, roots, named)
     fit = _Fit(model, roots, named)
 
     with _training(model, roots, fit), fit.running() as callbacks:
@@ -230,7 +235,8 @@ class _Fit:
     @contextlib.contextmanager
     def _with_our_callbacks(self) -> Iterator[Any]:
         first, last = self._our_callbacks()
-        surrounded = [first, *self.callbacks, last]
+        replaced = [c for c in self.callbacks if any(w.replaces(c) for w in self._watchers)]
+        surrounded = [first, *(c for c in self.callbacks if c not in replaced), last]
         if not self._is_callback_list:
             yield surrounded
             return
@@ -244,6 +250,7 @@ class _Fit:
                 yield given
         finally:
             given.callbacks = [c for c in given.callbacks if c is not first and c is not last]
+            given.callbacks += replaced
 
     def _our_callbacks(self) -> tuple[Any, Any]:
         before: dict[str, Callable[..., None]] = {

@@ -14,15 +14,18 @@ from tfa_optreg.hosts import holders, patches
 from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
 from tfa_optreg.hosts.facade import is_ours, stepper_of
 from tfa_optreg.ops import Array
+from tfa_optreg.parts import losses
 from tfa_optreg.private import unconverted
-from tfa_optreg.protocols import Model, Value, Variable, metric_variables
+from tfa_optreg.protocols import Config, Model, Value, Variable, metric_variables
 from tfa_optreg.step import fits, skipping
 from tfa_optreg.step.options import FIRST_SKIP, SKIPPED_STEPS, SKIPS_IN_A_ROW, TAKEN_BATCHES
 from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers, steps_for
-from tfa_optreg.training import forward
+from tfa_optreg.training import forward, outliers
 from tfa_optreg.training.sam import sam_in
 
 Method: TypeAlias = Callable[..., Any]
+
+_DEFAULT_BATCH_SIZE = 32
 
 # The patches act on these alone: the models that skip, and each one's `optimizer`.
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -385,6 +388,24 @@ class SkipTally:
 
     def _set_first(self, batch: int) -> None:
         self._stepper.backend.fill(self._stepper.state.shared()[FIRST_SKIP], batch)
+
+
+def refuse_mostly_wild_targets(model: Model, roots: Sequence[Stepper], given: Config) -> None:
+    """Where most batches have one, their gradients are the usual ones. `given` is to `fit`."""
+    may_be_masked = given.get("sample_weight") is not None
+    if may_be_masked or not (_skipping_spikes_in(roots) and losses.is_squared_error(model)):
+        return
+    is_wild = outliers.wild_rows(given.get("y"))
+    if not is_wild.any():
+        return
+    batch_size = min(given.get("batch_size") or _DEFAULT_BATCH_SIZE, len(is_wild))
+    share_of_sound_batches = (1 - is_wild.mean()) ** batch_size
+    if share_of_sound_batches < 0.5:
+        raise RuntimeError(
+            f"Most batches would be bad: {is_wild.sum():,} of the {len(is_wild):,} targets are "
+            f"wild, first that in row {is_wild.argmax():,} (from 0). Drop or mend those rows. If "
+            "they are true, train on their logarithm, or give the optimizer skip_spikes=False."
+        )
 
 
 def tell_after_batch(roots: Sequence[Stepper]) -> None:

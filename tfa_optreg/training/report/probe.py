@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from tfa_optreg.parts.calls import leaves
 from tfa_optreg.parts.layers import ApiLayer
 from tfa_optreg.parts.losses import is_regression
 from tfa_optreg.protocols import Model, Value
-from tfa_optreg.training import forward
+from tfa_optreg.training import forward, outliers
 
 _ROWS_IN_A_BATCH = 128
 _MOST_BATCHES = 2000
@@ -28,10 +28,11 @@ _BATCHES_FOR_A_SIZE = 4
 
 
 class BadData(NamedTuple):
-    """`row` is None unless the data is arrays."""
+    """`row` is None unless the data is arrays. `layer` gets it first, if that is known."""
 
     part: str
     row: int | None
+    layer: str | None
 
 
 class Call(NamedTuple):
@@ -58,33 +59,63 @@ class Probe:
         self._data = inputs, targets
 
     def bad_data(self) -> BadData | None:
+        """The first NaN or infinity."""
+        is_arrays = hooks.rows_of(self._host.library, self._data[0]) is not None
         for index, batch in enumerate(self._batches(_MOST_BATCHES)):
             for part, arrays in zip(("inputs", "targets"), batch, strict=True):
-                for array in self._floats(arrays):
-                    rows = np.nonzero(~np.isfinite(np.atleast_1d(array)))[0]
-                    if rows.size:
-                        is_arrays = hooks.rows_of(self._host.library, self._data[0]) is not None
-                        row = index * _ROWS_IN_A_BATCH + int(rows[0])
-                        return BadData(part, row if is_arrays else None)
+                bad = [~np.isfinite(np.atleast_1d(array)) for array in self._floats(arrays)]
+                rows = [int(np.nonzero(flags)[0][0]) for flags in bad if flags.any()]
+                if not rows:
+                    continue
+                row = index * _ROWS_IN_A_BATCH + min(rows) if is_arrays else None
+                call = None
+                if part == "inputs":
+                    with self._weights_of(self.weights):
+                        call = self._first_call(arrays, lambda call: not are_finite(call.inputs))
+                return BadData(part, row, None if call is None else call.layer.name)
         return None
+
+    def wild_rows(self) -> dict[str, np.ndarray]:
+        """Their indices, for each part of the data that has any."""
+        inputs, targets = self._data
+        parts = {"inputs": inputs, "targets": targets if is_regression(self.model) else None}
+        rows = {part: np.flatnonzero(outliers.wild_rows(data)) for part, data in parts.items()}
+        return {part: indices for part, indices in rows.items() if indices.size}
 
     def first_bad_call(self) -> Call | None:
         """The first to end that gives NaN or infinity."""
-        with self._earlier_weights():
+        with self._weights_of(self.weights):
             for inputs, _ in self._batches(_MOST_PASSES):
                 found = self._first_call(inputs, lambda call: not are_finite(call.outputs))
                 if found is not None:
                     return found
         return None
 
-    def size_of_inputs(self) -> tuple[str, float] | None:
-        """The first trained layer's name and the size of what it gets, if it has a kernel."""
-        for inputs, _ in self._batches(1):
-            with self._earlier_weights():
-                first = self._first_call(inputs, lambda call: call.layer in self.trained)
-            if first is not None and _has_kernel(first.layer) and first.inputs:
-                return first.layer.name, _size_of(first.inputs[:1])
-        return None
+    def first_dead_layer(self) -> str | None:
+        """One that gives only zeros, and is not to blame on its inputs."""
+
+        def is_dead(call: Call) -> bool:
+            is_silent = bool(call.outputs) and not any(map(np.any, call.outputs))
+            return is_silent and any(map(np.any, call.inputs))
+
+        dead = self._first_call_on_a_batch(self.weights, is_dead)
+        return None if dead is None else dead.layer.name
+
+    def inputs_outside(self, least: float, most: float) -> tuple[str, float] | None:
+        """The first trained kernel's layer that gets data of such a size, and that size."""
+
+        def gets_such(call: Call) -> bool:
+            if not (call.layer in self.trained and _has_kernel(call.layer) and call.inputs):
+                return False
+            size = _size_of(call.inputs[:1])
+            varies = bool(np.any(call.inputs[0] != call.inputs[0][:1]))
+            return varies and (size < least or size > most)
+
+        # With these weights, nothing but the data is left to reach a layer.
+        key = self._host.backend.key
+        zeros = {key(each): np.zeros(ops.shape(each)) for each in self.model.trainable_variables}
+        found = self._first_call_on_a_batch(zeros, gets_such)
+        return None if found is None else (found.layer.name, _size_of(found.inputs[:1]))
 
     def size_of_targets(self) -> float | None:
         if not is_regression(self.model):
@@ -105,6 +136,14 @@ class Probe:
                 if array.dtype.kind in kinds or "float" in ops.dtype(array):
                     found.append(array.astype("float64"))
         return found
+
+    def _first_call_on_a_batch(
+        self, weights: Mapping[Hashable, np.ndarray], is_wanted: Callable[[Call], bool]
+    ) -> Call | None:
+        for inputs, _ in self._batches(1):
+            with self._weights_of(weights):
+                return self._first_call(inputs, is_wanted)
+        return None
 
     def _first_call(self, inputs: Value, is_wanted: Callable[[Call], bool]) -> Call | None:
         wanted: list[Call] = []
@@ -127,7 +166,7 @@ class Probe:
         return wanted[0] if wanted else None
 
     @contextlib.contextmanager
-    def _earlier_weights(self) -> Iterator[None]:
+    def _weights_of(self, weights: Mapping[Hashable, np.ndarray]) -> Iterator[None]:
         host, backend = self._host, self._host.backend
         host.sync(self.model)
         changing = [each for each in host.weights_so_far(self.model) if each.trainable]
@@ -135,8 +174,8 @@ class Probe:
         present = [backend.numpy(variable) for variable in changing]
         try:
             for variable in changing:
-                if backend.key(variable) in self.weights:
-                    backend.set_value(variable, self.weights[backend.key(variable)])
+                if backend.key(variable) in weights:
+                    backend.set_value(variable, weights[backend.key(variable)])
             with backend.rewinding_randomness():
                 yield
         finally:

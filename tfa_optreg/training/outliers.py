@@ -1,0 +1,35 @@
+"""Finds the rows of a table that hold wild values, such as 9999 for "unknown"."""
+
+import warnings
+
+import numpy as np
+
+from tfa_optreg.parts.calls import leaves
+from tfa_optreg.protocols import Value
+
+_WILD = 1000.0  # Times the usual distance from a column's median.
+_MOST_NUMBERS = 10_000_000
+
+
+def wild_rows(nested: Value) -> np.ndarray:
+    """A flag for each row of these arrays. Empty if none is a table of numbers in the memory."""
+    flags = [_wild_in(table) for table in map(_as_table, leaves(nested)) if table.size]
+    return np.any(flags, axis=0) if flags else np.zeros(0, bool)
+
+
+def _as_table(array: Value) -> np.ndarray:
+    shape: tuple[int, ...] = getattr(array, "shape", ())
+    try:
+        if len(shape) in (1, 2) and np.prod(shape) <= _MOST_NUMBERS:
+            return np.asarray(array, "float32").reshape(shape[0], -1)
+    except (TypeError, ValueError, RuntimeError):  # It is ragged, sparse, text, or on a GPU.
+        pass
+    return np.zeros((0, 0))
+
+
+def _wild_in(table: np.ndarray) -> np.ndarray:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # A constant column has no usual distance.
+        distances = np.abs(table - np.nanmedian(table, axis=0))
+        usual = np.nanmedian(np.where(distances > 0, distances, np.nan), axis=0)
+    return np.any(distances > _WILD * usual, axis=1)

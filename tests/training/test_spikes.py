@@ -6,6 +6,7 @@ import pytest
 from tests import support
 from tests.support import HOSTS, NEW_HOSTS, assert_close, assert_same, library, space
 from tests.training.troubles import X, Y, batch_norm, dense, fit, loss_of, net, with_rows
+from tfa_optreg.training.outliers import wild_rows
 
 MAIN = HOSTS[0]
 NOISE = np.random.RandomState(0).normal(size=(60, 8)).astype("float32")
@@ -145,6 +146,12 @@ def test_wild_targets_in_most_batches_raise_before_any_step():
         fit(model, y=y)
     assert support.as_numpy(model.optimizer.iterations) == 0
     fit(model, y=y, sample_weight=(y[:, 0] < 9999) * 1.0, epochs=1)
+
+
+def test_a_long_tail_has_no_wild_rows():
+    table = np.random.RandomState(0).lognormal(sigma=4, size=(1000, 2))
+    assert not wild_rows(table).any()
+    assert list(np.flatnonzero(wild_rows([table, with_rows(np.arange(1000), 1e7, 5)]))) == [5]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from tfa_optreg.parts.calls import leaves
 from tfa_optreg.protocols import Value
 
 _WILD = 1000.0  # Times the usual distance from a column's median.
+_FAR = 30.0
 _MOST_NUMBERS = 10_000_000
 
 
@@ -32,4 +33,7 @@ def _wild_in(table: np.ndarray) -> np.ndarray:
         warnings.simplefilter("ignore", RuntimeWarning)  # A constant column has no usual distance.
         distances = np.abs(table - np.nanmedian(table, axis=0))
         usual = np.nanmedian(np.where(distances > 0, distances, np.nan), axis=0)
-    return np.any(distances > _WILD * usual, axis=1)
+    is_wild = distances > _WILD * usual
+    is_only_far = (distances > _FAR * usual) & ~is_wild
+    has_gap = is_only_far.sum(axis=0) < is_wild.sum(axis=0)  # A long tail, as of ids, has none.
+    return np.any(is_wild & has_gap, axis=1)

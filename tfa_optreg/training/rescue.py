@@ -36,7 +36,7 @@ _BAD_IN_A_ROW_IF_SKIPPED = 10
 _LONG_EPOCH = 400  # What an epoch of unknown length is taken to have.
 
 # The weights are to blame for high losses only if some variable has grown by the first factor. For
-# NaN that the optimizer skips, it takes the second.
+# NaN that the optimizer skips, and for too few high losses to go by, it takes the second.
 _GROWTH = 1.5
 _WILD_GROWTH = 10.0
 _SMALLEST_SIZE = 0.1  # Biases grow from 0 in any run.
@@ -211,7 +211,7 @@ class Rescue(Watcher):
 
     def _blames_weights(self) -> bool:
         high = sum(math.isfinite(loss) for _, loss in self._bad)
-        growth = _WILD_GROWTH if self._skips and high < _HIGH_IN_A_ROW else _GROWTH
+        growth = _WILD_GROWTH if high < _HIGH_IN_A_ROW else _GROWTH
         return self._copy is not None and _has_grown(self._copy.sizes, self._measure(), growth)
 
     def _is_early(self, place: Place) -> bool:

@@ -148,9 +148,11 @@ def test_wild_targets_in_most_batches_raise_before_any_step():
     fit(model, y=y, sample_weight=(y[:, 0] < 9999) * 1.0, epochs=1)
 
 
-def test_a_long_tail_has_no_wild_rows():
+def test_a_long_tail_and_a_dark_pixel_have_no_wild_rows():
     table = np.random.RandomState(0).lognormal(sigma=4, size=(1000, 2))
+    pixels = np.c_[X, with_rows(Y / 10_000, 1.0, 5)]
     assert not wild_rows(table).any()
+    assert not wild_rows(pixels).any()
     assert list(np.flatnonzero(wild_rows([table, with_rows(np.arange(1000), 1e7, 5)]))) == [5]
 
 

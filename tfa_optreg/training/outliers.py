@@ -9,6 +9,7 @@ from tfa_optreg.protocols import Value
 
 _WILD = 1000.0  # Times the usual distance from a column's median.
 _FAR = 30.0
+_SAMPLED_ROWS = 1000
 _MOST_NUMBERS = 10_000_000
 
 
@@ -29,10 +30,14 @@ def _as_table(array: Value) -> np.ndarray:
 
 
 def _wild_in(table: np.ndarray) -> np.ndarray:
+    sample = table[np.random.RandomState(0).randint(len(table), size=_SAMPLED_ROWS)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # A constant column has no usual distance.
-        distances = np.abs(table - np.nanmedian(table, axis=0))
-        usual = np.nanmedian(np.where(distances > 0, distances, np.nan), axis=0)
+        middle = np.nanmedian(sample, axis=0)
+        usual = np.nanmedian(np.where(sample != middle, np.abs(sample - middle), np.nan), axis=0)
+        # In a corner of an image, a pixel of the usual brightness is rare.
+        usual = np.maximum(usual, np.nanmedian(usual) / _FAR)
+        distances = np.abs(table - middle)
     is_wild = distances > _WILD * usual
     is_only_far = (distances > _FAR * usual) & ~is_wild
     has_gap = is_only_far.sum(axis=0) < is_wild.sum(axis=0)  # A long tail, as of ids, has none.

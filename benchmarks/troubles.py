@@ -54,7 +54,7 @@ WATCHED = {
     "transformer of width 128": (lambda: models.transformer(2, 128), 16, 100),
 }
 EPOCHS = 10
-ROUNDS = 5
+ROUNDS = 3
 
 
 class _Laps(keras.callbacks.Callback):
@@ -65,12 +65,12 @@ class _Laps(keras.callbacks.Callback):
         self.marks.append(time.perf_counter())
 
 
-def _seconds(model, x, batch_size, callback_class):
-    """Without the first epoch, in which the step may be compiled."""
+def _epoch_seconds(model, x, batch_size, callback_class):
+    """Without the first, in which the step may be compiled."""
     laps = _Laps()
     callbacks = [laps, callback_class()] if callback_class else [laps]
     model.fit(x, x.reshape(len(x), -1)[:, :1], batch_size, EPOCHS, 0, callbacks)
-    return laps.marks[-1] - laps.marks[0]
+    return np.diff(laps.marks)
 
 
 def watching():
@@ -84,8 +84,9 @@ def watching():
             net.compile(tfa.optimizers.Adam(), "mse")
         x = np.random.rand(batch_size * batches, *nets[0].input_shape[1:]).astype("float32")
         pairs = list(zip(nets, classes, strict=True))
-        rounds = [[_seconds(net, x, batch_size, cls) for net, cls in pairs] for _ in range(ROUNDS)]
-        plain, *others = np.transpose(rounds)
-        ratios = " | ".join(f"{np.median(seconds / plain):.2f}" for seconds in others)
-        step = 1000 * np.median(plain) / (EPOCHS - 1) / batches
-        print(f"| {name} | {step:.1f} | {ratios} |", flush=True)
+        epochs = [
+            [_epoch_seconds(net, x, batch_size, cls) for net, cls in pairs] for _ in range(ROUNDS)
+        ]
+        plain, *others = np.quantile(epochs, 0.25, axis=(0, 2))  # Noise only makes epochs longer.
+        ratios = " | ".join(f"{seconds / plain:.2f}" for seconds in others)
+        print(f"| {name} | {1000 * plain / batches:.1f} | {ratios} |", flush=True)

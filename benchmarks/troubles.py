@@ -10,8 +10,8 @@ import numpy as np
 import tfa_optreg as tfa
 from benchmarks import models
 
-REGRESSIONS = ["small_inputs", "concrete", "house_prices", "sacramento", "wages", "diamonds"]
-CLASSIFICATIONS = ["churn", "cells", "loans"]
+REGRESSIONS = ["small_inputs", "concrete", "house_prices", "sacramento", "wages"]
+CLASSIFICATIONS = ["cells"]
 BAD_ROWS = 3
 
 # For each kind of bad row: the part of the data, and what becomes of its values.

@@ -278,7 +278,9 @@ def test_bad_input():
 
 @pytest.mark.slow
 @support.needs_tensorflow
+@support.needs_keras3
 def test_a_model_that_a_bad_first_batch_builds_has_no_sound_weights():
+    """Keras 2 looks at a generator's first batch, and builds the model before any step."""
     model = net(MAIN, "sgd", dense("first", None), is_built=False)
     batches = ((X[:16] * np.nan, Y[:16]) for _ in range(9))
     with pytest.raises(RuntimeError, match="no sound weights"):

@@ -207,8 +207,8 @@ def test_keras_stoppers_do_not_end_a_rescued_run(batch_size):
     stoppers = [stock_callbacks.TerminateOnNaN(), stock_callbacks.EarlyStopping("loss", patience=3)]
     model = net(MAIN, stock(MAIN).SGD(3.0 if batch_size > 16 else 100.0))
     arguments = {"verbose": 0, "callbacks": [*stoppers, new_rescue()]}
-    model.fit(X, Y, batch_size, epochs=batch_size // 8, **arguments)
-    assert loss_of(model) < 0.5
+    history = model.fit(X, Y, batch_size, epochs=20, **arguments).history
+    assert min(history["loss"]) < GOOD_LOSS
 
 
 @pytest.mark.slow

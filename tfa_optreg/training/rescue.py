@@ -358,13 +358,14 @@ class Rescue(Watcher):
 
     # Rates
 
-    def _trainers(self) -> list[Inner]:
-        trainers = [pair for each in self._optimizers() for pair in holders.trainers_in(each)]
-        return [each for each in trainers if each.node.given_rate() is not None]
+    def _trainers_with_rates(self) -> list[Inner]:
+        return [each for each in self._trainers() if each.node.given_rate() is not None]
 
     def _rates(self) -> list[float]:
         self._host.sync(self._trained)
-        return [float(node.backend.numpy(node.next_rate())) for _, node in self._trainers()]
+        return [
+            float(node.backend.numpy(node.next_rate())) for _, node in self._trainers_with_rates()
+        ]
 
     def _factor_to_rates_of(self, copy: _Copy) -> float:
         """Where a schedule has raised a rate since, only the earlier one is known to be safe."""
@@ -375,12 +376,12 @@ class Rescue(Watcher):
     def _lower_rates(self, factor: float) -> list[float]:
         """Gives the new ones."""
         self._host.sync(self._trained)
-        for _, node in self._trainers():
+        for _, node in self._trainers_with_rates():
             node.scale_rate(factor)
             if not node.is_ours and is_function(node.given_rate()):  # The trace has the old one.
                 self._trained.make_train_function(force=True)
         rates = self._rates()
-        pairs = zip(self._trainers(), rates, strict=True)
+        pairs = zip(self._trainers_with_rates(), rates, strict=True)
         self._ceilings = [
             (each.optimizer, rate) for each, rate in pairs if not schedules.has_schedule(each.node)
         ]

@@ -21,11 +21,10 @@ from tfa_optreg.step import fits, skipping
 from tfa_optreg.step.options import FIRST_SKIP, SKIPPED_STEPS, SKIPS_IN_A_ROW, TAKEN_BATCHES
 from tfa_optreg.step.stepper import RuleStepper, Stepper, rule_steppers, steps_for
 from tfa_optreg.training import forward, outliers
+from tfa_optreg.training.recipes.fits import KERAS_BATCH_SIZE
 from tfa_optreg.training.sam import sam_in
 
 Method: TypeAlias = Callable[..., Any]
-
-_DEFAULT_BATCH_SIZE = 32
 
 # The patches act on these alone: the models that skip, and each one's `optimizer`.
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -398,7 +397,7 @@ def refuse_mostly_wild_targets(model: Model, roots: Sequence[Stepper], given: Co
     is_wild = outliers.wild_rows(given.get("y"))
     if not is_wild.any():
         return
-    batch_size = min(given.get("batch_size") or _DEFAULT_BATCH_SIZE, len(is_wild))
+    batch_size = min(given.get("batch_size") or KERAS_BATCH_SIZE, len(is_wild))
     share_of_sound_batches = (1 - is_wild.mean()) ** batch_size
     if share_of_sound_batches < 0.5:
         raise RuntimeError(

@@ -12,6 +12,7 @@ from tfa_optreg import hosts
 from tfa_optreg.hosts import holders, hooks
 from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
 from tfa_optreg.protocols import Model, Variable
+from tfa_optreg.step.node import Inner
 from tfa_optreg.training import fitting
 
 Logs: TypeAlias = dict[str, Any]
@@ -169,6 +170,9 @@ class Watcher(fitting.WatchesBatches):
         compiled = holders.optimizers_in(self._trained.optimizer)
         is_gan = len(everyone) - len(compiled) > 1
         return [each for each in everyone if not (is_gan and each in compiled)]
+
+    def _trainers(self) -> list[Inner]:
+        return [pair for each in self._optimizers() for pair in holders.trainers_in(each)]
 
 
 def squared_norm(values: np.ndarray) -> float:

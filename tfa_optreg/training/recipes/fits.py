@@ -15,7 +15,7 @@ from tfa_optreg.training.recipes.balance import balance_of
 from tfa_optreg.training.recipes.planner import Outlook, Planner, unstarted
 from tfa_optreg.training.recipes.version_2 import Facts
 
-_KERAS_BATCH_SIZE = 32
+KERAS_BATCH_SIZE = 32
 _SAMPLED_NUMBERS = 100_000
 _MOST_BATCHES_TO_OPEN = 1000  # A larger data set may take long to start, and is decayed little.
 _KEEPING_SIZE = ("InputLayer", "Flatten", "Reshape", "Dropout", "Masking", "Concatenate")
@@ -49,7 +49,7 @@ class FitReader:
         is_arrays = _rows_of(self._model, data) is not None
         library = hosts.of_model(self._model).library
         batch_size = hooks.batch_size_of(library, data) or self._given.get("batch_size")
-        batch_size = batch_size or (_KERAS_BATCH_SIZE if is_arrays else None)
+        batch_size = batch_size or (KERAS_BATCH_SIZE if is_arrays else None)
         outlook = self._outlook(epoch=0, epoch_batches=params.get("steps"))
         seen = Facts(batch_size)
         if any(not stepper.has_stepped for stepper in self._planners):

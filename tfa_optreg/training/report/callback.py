@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfa_optreg import ops
-from tfa_optreg.hosts import holders, hooks
+from tfa_optreg.hosts import hooks
 from tfa_optreg.parts.layers import ApiLayer, Branch, tree_of
 from tfa_optreg.protocols import Variable
 from tfa_optreg.step import measuring
@@ -87,8 +87,7 @@ class TrainingReport(Watcher):
         self._epoch_starts: collections.deque[Place] = collections.deque(maxlen=1000)
 
     def _before_first_batch(self) -> None:
-        trainers = [pair for each in self._optimizers() for pair in holders.trainers_in(each)]
-        self._nodes: list[Node] = [node for _, node in trainers]
+        self._nodes: list[Node] = [node for _, node in self._trainers()]
         self._steppers = [node for node in self._nodes if isinstance(node, RuleStepper)]
         if not self._steppers:
             warnings.warn(

@@ -19,6 +19,7 @@ SECTIONS_IN = {
     "troubles": ["bad_rows", "watching"],
     "floors": ["floors"],
     "on_jax": ["optax_adam"],
+    "on_mesh": ["devices", "seven_billion"],
     "on_torch": ["pytorch"],
 }
 MODULES = {section: module for module, sections in SECTIONS_IN.items() for section in sections}

@@ -14,13 +14,13 @@ from tfa_optreg.backends.base import Backend
 from tfa_optreg.ops import Array, libraries
 from tfa_optreg.protocols import Variable
 
-_MODULES = {"tensorflow": "tensorflow.backend", "jax": "jax", "torch": "torch.backend"}
 _NAMES = {libraries.TENSORFLOW: "tensorflow", libraries.JAX: "jax", libraries.TORCH: "torch"}
 
 
 def named(name: str) -> Backend:
     """By the name that `keras.backend.backend()` gives. JAX's serves for any other framework."""
-    backend: Backend = importlib.import_module(f"{__name__}.{_MODULES.get(name, 'jax')}").BACKEND
+    folder = name if name in _NAMES.values() else "jax"
+    backend: Backend = importlib.import_module(f"{__name__}.{folder}.backend").BACKEND
     return backend
 
 

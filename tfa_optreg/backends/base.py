@@ -18,7 +18,7 @@ from tfa_optreg.protocols import Gradient, Op, Scope, Variable, Varying, takes_s
 from tfa_optreg.step import packing
 from tfa_optreg.step.formula import Numbers
 from tfa_optreg.step.param import ONLY_COPY, Param, ReplicaView
-from tfa_optreg.step.step import CompiledCode, Engine
+from tfa_optreg.step.step import CompiledCode, Engine, Step
 from tfa_optreg.step.stepper import Stepper
 from tfa_optreg.step.tasks import Inputs, Result, Task
 
@@ -372,6 +372,35 @@ class Backend(abc.ABC):
     def replica_views(self, variables: Sequence[Variable]) -> list[ReplicaView]:
         """One view for each copy of the variables that is the caller's to update."""
         return [ONLY_COPY]
+
+    # Several devices
+
+    def device_count(self, variable: Variable) -> int:
+        """How many devices, of all processes, hold the variable or a part of it."""
+        return 1
+
+    def has_other_devices(self, variable: Variable) -> bool:
+        """Whether several devices train it, in whatever way. It is asked in a step."""
+        return self.device_count(variable) > 1
+
+    def can_shard(self, variable: Variable) -> bool:
+        """Whether its slots can be divided among several devices."""
+        return False
+
+    def shape_on_device(self, variable: Variable) -> tuple[int, ...]:
+        return ops.shape(variable)
+
+    # The two ways to share the work on matrices. See `step/sharing.py`.
+
+    def own_share(self, step: Step) -> contextlib.AbstractContextManager[Step]:
+        """A scope around one replica's step. It gives the step without the others' work."""
+        return contextlib.nullcontext(step)
+
+    def update_in_rounds(
+        self, step: Step, params: Sequence[Param], numbers: Numbers
+    ) -> Sequence[Param]:
+        """For one trace that stands for all devices. It gives the params that it has left."""
+        return params
 
     # The order of work in a v1 graph
 

@@ -30,7 +30,7 @@ from tfa_optreg.saving import manifest
 from tfa_optreg.saving.loader import Loader
 from tfa_optreg.step import arguments, editing, measuring, summary
 from tfa_optreg.step.node import StepRequest
-from tfa_optreg.step.state import Purpose
+from tfa_optreg.step.state import Purpose, stored
 from tfa_optreg.step.stepper import Recipe, Stepper
 
 # The methods by which the APIs' own base classes let a subclass shape a step.
@@ -154,7 +154,7 @@ class Facade(Ours):
         """What the API's `variables` gives."""
         root = loader_of(self).restored_stepper()
         state = [listed for _, listed in root.tree_state() if listed.purpose is not Purpose.HYPER]
-        variables = [listed.variable for listed in state]
+        variables = [stored(listed.variable) for listed in state]
         if root.backend.has_stateless_steps:  # There, a step sees only what is listed here.
             steppers = root.steppers()
             variables += [total for stepper in steppers for total in stepper.metric_totals.values()]

@@ -26,7 +26,7 @@ from tfa_optreg.step import options
 from tfa_optreg.step.node import StepRequest
 from tfa_optreg.step.packing import as_identifier
 from tfa_optreg.step.settings import RATE
-from tfa_optreg.step.state import NewVariable, Purpose, StateVariable
+from tfa_optreg.step.state import NewVariable, Purpose, StateVariable, stored
 from tfa_optreg.step.stepper import Stepper
 
 Base = keras.optimizers.Optimizer
@@ -42,6 +42,8 @@ elif keras.backend.backend() == "torch":
     from tfa_optreg.backends.torch.backend import untraced
 
     _outside_tracers = untraced
+elif keras.backend.backend() == "jax":
+    from tfa_optreg.backends.jax import layouts
 
 _VARIABLES_TAKE_LAYOUT = "layout" in inspect.signature(Base.add_variable).parameters
 
@@ -87,11 +89,13 @@ class Keras3Host(NewStyleHost):
     # Variables
 
     def new_variable(self, wanted: NewVariable) -> Variable:
-        optimizer_name, name, initial, shape, dtype, owner = wanted
+        optimizer_name, name, initial, shape, dtype, owner, is_sharded = wanted
         full_name = name if owner is None else f"{path_of(owner).replace('/', '_')}_{name}"
         # Older versions find a sharding by the name, so a scalar must not be named as its matrix.
         is_like_owner = owner is not None and shape == ops.shape(owner)
-        sharding = _sharding_for(shape, owner)
+        stored_shape, sharding = shape, _sharding_for(shape, owner)
+        if is_sharded:
+            stored_shape, sharding = layouts.divided(shape, layouts.as_sharding(sharding))
         further = {}
         if owner is None:
             further["aggregation"] = "only_first_replica"
@@ -100,21 +104,23 @@ class Keras3Host(NewStyleHost):
         initializer = _Filled(initial if isinstance(initial, int | float) else 0)
         first_name = as_identifier(full_name if is_like_owner else name)
         variable = keras.Variable(
-            initializer, shape, dtype, trainable=False, name=first_name, **further
+            initializer, stored_shape, dtype, trainable=False, name=first_name, **further
         )
 
         variable._name = full_name
         self.rename(variable, f"{optimizer_name}/{full_name}")
         if sharding is not None:
             variable._layout = sharding
+        slot = variable if stored_shape == shape else layouts.Padded(variable, shape)
         if not isinstance(initial, int | float):
             # The product is a new array, so the slot shares no memory with the weight.
-            variable.assign(self.backend.read(initial, dtype) * 1)
+            slot.assign(self.backend.read(initial, dtype) * 1)
         elif sharding is not None and not _VARIABLES_TAKE_LAYOUT:
             variable.assign(variable.value)  # An assignment spreads the value by the sharding.
-        return variable
+        return slot
 
     def rename(self, variable: Variable, path: str) -> None:
+        variable = stored(variable)
         is_plain_attribute = "path" in vars(variable)  # So it is in early versions.
         setattr(variable, "path" if is_plain_attribute else "_path", path)
 

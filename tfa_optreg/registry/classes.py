@@ -194,7 +194,7 @@ def _reference_rate(host: Host, settings: Settings, arguments: Config) -> float:
 _INNER_ARGUMENTS = ("learning_rate", "clipnorm", "clipvalue", "global_clipnorm")
 
 _WRAPPER_DESCRIPTIONS = {
-    **dict.fromkeys(_INNER_ARGUMENTS, "If given, it is set on the inner optimizer."),
+    **dict.fromkeys((*_INNER_ARGUMENTS, "shard_state"), "If given, it is set on the inner optimizer."),
     "overrides": "Other arguments for some variables: this class's, or the inner optimizer's.",
 }
 
@@ -207,7 +207,7 @@ def _wrapper_signature(rule: type[Rule], host: Host) -> inspect.Signature:
 def _wrapper_options(host: Host) -> tuple[str, ...]:
     # The legacy API's functions that change the gradients.
     hooks = [name for name in host.options if name not in fields.annotations(Options)]
-    return (*_INNER_ARGUMENTS, "overrides", *hooks)
+    return (*_INNER_ARGUMENTS, "overrides", "shard_state", *hooks)
 
 
 def _wrapper_stepper(
@@ -216,7 +216,7 @@ def _wrapper_stepper(
     options = _wrapper_options(host)
     own = {name: value for name, value in given.items() if name not in options}
     settings = Settings.of(rule, own)
-    inner = _inner_from(given["optimizer"], optimizer, gets_overrides=bool(given["overrides"]))
+    inner = _inner_from(given["optimizer"], optimizer, given)
     for name in _INNER_ARGUMENTS:
         if given[name] is not None:
             setattr(inner.optimizer, name, clean(name, given[name], Rate))
@@ -234,13 +234,16 @@ def _wrapper_stepper(
     return stepper
 
 
-def _inner_from(given: ApiOptimizer | str, outer: Ours, gets_overrides: bool) -> Inner:
-    """Raises unless it is an optimizer, or the name of one, that `outer` can hold."""
+def _inner_from(given: ApiOptimizer | str, outer: Ours, arguments: Config) -> Inner:
+    """Raises unless it is an optimizer, or the name of one, that `outer` can hold.
+
+    `arguments` are those of `outer`.
+    """
     outer_host = host_of(outer).name
     outer_class = type(outer).__name__
     optimizer: ApiOptimizer = given
     if isinstance(given, str):
-        optimizer = names.make(given, outer_host, gets_overrides=gets_overrides)
+        optimizer = names.make(given, outer_host, later=names.passed_inward(arguments))
     host = hosts.of_class(type(optimizer))
     if not isinstance(host, KerasHost):
         raise _wrong_optimizer(optimizer, outer_host, remedy="")
@@ -250,6 +253,8 @@ def _inner_from(given: ApiOptimizer | str, outer: Ours, gets_overrides: bool) ->
     if hasattr(optimizer, "inner_optimizer"):
         raise TypeError(f"Put the LossScaleOptimizer around the {outer_class}, not inside it.")
     node = stepper_of(optimizer) if is_ours(optimizer) else StockNode(optimizer, host)
+    if arguments["shard_state"] is not None:
+        editing.set_sharding(node, arguments["shard_state"])
     return Inner(optimizer, node)
 
 
@@ -260,20 +265,20 @@ def _wrong_optimizer(given: object, host: str, remedy: str) -> TypeError:
 # Groups
 
 _GROUPS_DESCRIPTIONS = {
-    "overrides": "Other arguments for some variables. Every group's optimizer gets them."
+    "overrides": "Other arguments for some variables. Every group's optimizer gets them.",
+    "shard_state": "If given, it is set on every group's optimizer.",
 }
 
 
 def _groups_signature(rule: type[Rule]) -> inspect.Signature:
     first = [_positional("optimizers_and_layers", None), _positional("optimizer_specs", None)]
-    return signature_of(rule, ("default", "global_clipnorm", "overrides"), first)
+    return signature_of(rule, ("default", "global_clipnorm", "overrides", "shard_state"), first)
 
 
 def _groups_stepper(rule: type[Rule], host: Host, optimizer: Ours, given: Config) -> GroupStepper:
     specs = _specs_from(given)
     membership = _membership(host, specs)
-    gets_overrides = bool(given["overrides"])
-    inners = [_inner_from(spec["optimizer"], optimizer, gets_overrides) for spec in specs]
+    inners = [_inner_from(spec["optimizer"], optimizer, given) for spec in specs]
     _check_together(inners)
     settings = Settings.of(rule, {"global_clipnorm": given["global_clipnorm"]})
     shares = [clean("rate_share", spec.get("rate_share", 1.0), NonNegative) for spec in specs]
@@ -464,6 +469,8 @@ def signature_of(
     own = [parameter.replace(annotation=Parameter.empty) for parameter in declared]
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}
     defaults["lazy_update"] = getattr(maths, "lazy_by_default", False)
+    if issubclass(maths, WrapperRule | MultiOptimizer):
+        defaults["shard_state"] = None  # False would overrule the optimizers inside.
     defaults |= traits_of(maths).option_defaults
     added = [name for name in options if name not in fields.annotations(maths)]
     if traits_of(maths).has_keras_signature:

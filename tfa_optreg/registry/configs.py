@@ -167,13 +167,13 @@ class _Reader:
 
     Attributes:
         host: The name of the host.
-        gets_overrides: Whether an outer optimizer will hand overrides to those that it makes.
+        later: The arguments that an outer optimizer will hand to those that it makes.
         is_loading: Whether the config may come from a model's file. What Keras has saved of its
             own classes is then made again just as it was.
     """
 
     host: str
-    gets_overrides: bool = False
+    later: tuple[str, ...] = ()
     is_loading: bool = False
 
     # Optimizers
@@ -210,7 +210,7 @@ class _Reader:
                 named.name,
                 host,
                 hparams,
-                gets_overrides=self.gets_overrides,
+                later=self.later,
                 is_saved=self._is_saved(named),
             )
         else:
@@ -312,8 +312,7 @@ class _Reader:
     def arguments(self, parameters: "_Parameters", given: Mapping[str, Value]) -> Config:
         """A config's arguments as their constructor takes them."""
         arguments = parameters.with_true_names(serialization.with_jit_compile(given))
-        gets_overrides = self.gets_overrides or bool(arguments.get("overrides"))
-        inner = dataclasses.replace(self, gets_overrides=gets_overrides)
+        inner = dataclasses.replace(self, later=self.later + names.passed_inward(arguments))
         for name, value in arguments.items():
             with at(name):
                 arguments[name] = inner.argument(parameters, name, value)

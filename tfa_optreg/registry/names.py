@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
@@ -205,17 +205,22 @@ _BROKEN_ON_TENSORFLOW = (*_BROKEN, "Adagrad", "Ftrl", "RMSProp")
 _FROM_V1 = {"beta1": "beta_1", "beta2": "beta_2", "decay": "rho", "use_nesterov": "nesterov"}
 
 
+def passed_inward(arguments: Config) -> tuple[str, ...]:
+    """Those arguments of a wrapper or of groups that only our own classes can be handed."""
+    return tuple(name for name in ("overrides", "shard_state") if arguments.get(name))
+
+
 def make(
     name: str,
     host: str,
     hparams: Value = None,
     arguments: Config | None = None,
-    gets_overrides: bool = False,
+    later: Sequence[str] = (),
     is_saved: bool = False,
 ) -> ApiOptimizer:
     """A name that the host has too means its class, unless it is broken or an argument needs ours.
 
-    With `gets_overrides`, that argument is still to come, from a wrapper or groups. With
+    `later` names arguments of ours that are still to come, from a wrapper or groups. With
     `is_saved`, a file names the host's class, and holds the state for that.
     """
     arguments = arguments or {}
@@ -229,8 +234,8 @@ def make(
 
     calling.refuse_hparams(entry.name, hparams)
     needed = _misread_by_stock(arguments, host)
-    if gets_overrides and not is_saved:
-        needed.append("overrides")
+    if not is_saved:
+        needed += later
     if not needed and (is_saved or not is_broken(entry, host)):
         checked = arguments if is_saved else _for_stock(constructor, ours, arguments)
         try:

@@ -85,13 +85,14 @@ Pretrained: TypeAlias = Annotated[Value, _FlagOrSelectors()]
 
 @traits(
     is_faster_stacked=lambda rule: not rule.uses_adam,
+    has_matrix_work=lambda rule: not rule.uses_adam,
     period=lambda rule: 1 if rule.uses_adam else rule.period,
     part_in_use=lambda rule: "Adam" if rule.uses_adam else "Muon",
     shared_arguments=("steps", "epochs", "adversarial"),
     move_depends_on_weight=True,
     can_be_projected=False,
     has_lazy_tables=True,
-    option_defaults=(("skip_spikes", True),),
+    option_defaults=(("skip_spikes", True), ("shard_state", "auto")),
     counts_skipped_steps=True,
 )
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Auto(OnMatrices):
         w = w - rate * d      (Muon's d is partly a running mean)
 
     Its `summary()` says what was chosen. Without a model, every variable takes Adam's step.
-    `skip_spikes` is on by default.
+    `skip_spikes` is on by default, and `shard_state` is "auto".
 
     For Muon's step, see Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
 

@@ -18,7 +18,12 @@ from tfa_optreg.rules.pieces import (
 from tfa_optreg.rules.traits import traits
 
 
-@traits(branching_slots=("seen",))
+@traits(
+    branching_slots=("seen",),
+    # A subclass may refresh at other steps.
+    has_matrix_work=lambda rule: type(rule) is Shampoo and bool(rule.preconditioned),
+    is_matrix_work_due=lambda rule, state: _refreshes(rule, state["seen"] + 1),
+)
 @dataclass(frozen=True)
 class Shampoo(Rule):
     """A step in the direction of Shampoo's preconditioner, with the length of Adam's.
@@ -71,6 +76,7 @@ class Shampoo(Rule):
     preconditioned: ClassVar[SizedAxes] = ()
     suits_xla = False  # `for_variable` sets both.
     supports_lazy = False
+    _is_turn = True  # False where another device refreshes R.
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
         axes = preconditioned_axes(shape, self.max_precondition_dim, self.precondition_1d)
@@ -126,10 +132,7 @@ class Shampoo(Rule):
         def kept() -> State:
             return {f"root_{axis}": state[f"root_{axis}"] for axis, _ in self.preconditioned}
 
-        start = self.start_preconditioning_step or self.precondition_frequency
-        since_start = count - start
-        is_due = (since_start >= 0) & ops.equal(since_start % self.precondition_frequency, 0)
-        return ops.cond(is_due, refreshed, kept)
+        return ops.cond(self._is_turn and _refreshes(self, count), refreshed, kept)
 
     def preconditioned_step(self, m_hat: Array, grafted: Array, roots: State) -> Array:
         """Shampoo's direction, with the length of the grafted step."""
@@ -156,6 +159,11 @@ class Shampoo(Rule):
             slots = {**slots, **covariances, **roots, "seen": count}
         move = self.learning_rate * (u + self.weight_decay * weight)
         return weight - move, {"m": m, **slots}
+
+
+def _refreshes(rule: Shampoo, count: Array) -> Array:
+    since_start = count - (rule.start_preconditioning_step or rule.precondition_frequency)
+    return (since_start >= 0) & ops.equal(since_start % rule.precondition_frequency, 0)
 
 
 def _spectrum(covariance: Array) -> tuple[Array, Array]:

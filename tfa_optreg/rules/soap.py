@@ -16,7 +16,12 @@ from tfa_optreg.rules.pieces import (
 from tfa_optreg.rules.traits import traits
 
 
-@traits(branching_slots=("seen",))
+@traits(
+    branching_slots=("seen",),
+    # A subclass may refresh at other steps.
+    has_matrix_work=lambda rule: type(rule) is SOAP and bool(rule.axes),
+    is_matrix_work_due=lambda rule, state: _refreshes(rule, state["seen"]),
+)
 @dataclass(frozen=True)
 class SOAP(Rule):
     """Adam in the eigenbasis of Shampoo's preconditioner.
@@ -54,6 +59,7 @@ class SOAP(Rule):
     axes: ClassVar[SizedAxes] = ()
     suits_xla = False  # `for_variable` sets both.
     supports_lazy = False
+    _is_turn = True  # False where another device finds Q.
 
     def for_variable(self, path: str, shape: tuple[int, ...]) -> Rule:
         axes = preconditioned_axes(shape, self.max_precondition_dim, self.precondition_1d)
@@ -117,7 +123,7 @@ class SOAP(Rule):
         def begin() -> tuple[Array, State]:
             # This is 0, or NaN where the gradient has spoiled C, which the weight must show.
             no_move = gradient - gradient
-            return weight + no_move, self.first_bases(state)
+            return weight + no_move, self.first_bases(state) if self._is_turn else state
 
         def descend() -> tuple[Array, State]:
             m = running_mean(state["m"], gradient, self.beta_1)
@@ -134,7 +140,12 @@ class SOAP(Rule):
             decayed = moved * (1 - self.learning_rate * self.weight_decay)
 
             slots = {**state, "m": m, "v": v}
-            is_due = ops.equal(count % self.precondition_frequency, 0)
+            is_due = self._is_turn and _refreshes(self, count)
             return decayed, ops.cond(is_due, lambda: self.refreshed_bases(slots), lambda: slots)
 
         return ops.cond(count > 0, descend, begin)
+
+
+def _refreshes(rule: SOAP, count: Array) -> Array:
+    """The first step does too, whose count is 0."""
+    return ops.equal(count % rule.precondition_frequency, 0)

@@ -47,6 +47,10 @@ class Traits:
         multiplies_in_bfloat16: Given a variable's rule, whether it has such matrix products.
         is_faster_stacked: Given a variable's rule, whether its update is many small operations,
             which should run once for all variables of one shape.
+        has_matrix_work: Given a variable's rule, whether it has costly work on whole matrices,
+            which it leaves out where `_is_turn` is False. Devices share such variables out.
+        is_matrix_work_due: Given that rule and its branching slots, whether its coming update has
+            that work. A rule with a period is not asked.
         period: Given a variable's rule, how many steps pass from one of its turns to the next.
             If that is above 1, each step sets the rule's `_is_turn` and `_batches`.
         decay_argument: Given a variable's rule, the name of the argument that decays it.
@@ -74,6 +78,8 @@ class Traits:
     doubt: Callable[[Any, str], str | None] = lambda rule, name: None
     multiplies_in_bfloat16: Callable[[Any], bool] = lambda rule: False
     is_faster_stacked: Callable[[Any], bool] = lambda rule: False
+    has_matrix_work: Callable[[Any], bool] = lambda rule: False
+    is_matrix_work_due: Callable[[Any, dict[str, Array]], Array] = lambda rule, state: True
     period: Callable[[Any], int] = lambda rule: 1
     decay_argument: Callable[[Any], str] = lambda rule: "weight_decay"
     own_decay_fraction: Callable[[Any], Array] | None = None

@@ -310,6 +310,7 @@ class _Load:
         _mark_weights(root, saved, load_plan)
         for stepper in rule_steppers(root) if root.backend.is_eager() else ():
             stepper.count_at_load = stepper.present_count()
+            stepper.state.note_phases()
 
         has_unmade_variables = len(self.saved.links()) < len(self.saved.variables)
         if self.saved.is_checkpoint and has_unmade_variables:

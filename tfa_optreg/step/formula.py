@@ -27,7 +27,7 @@ from tfa_optreg.transforms.base import Transform, has_hook
 #   "gradient_scale"  what `global_clipnorm` multiplies by, from `step.py`
 #   "lr_multiplier"   the variable's multiplier, from `Step.job`
 #   "random_key"      from `perform`. None for a variable that has no random stream.
-#   "_is_turn"        from `perform`, for a rule with a period
+#   "_is_turn"        from `perform`, for a rule with a period or a formula that settles it
 #   "_batches"        from there too: how many this step is for, which is 0 between turns
 #
 # `Step.numbers` gives all but the last five. A task that needs no counts gets 0 for them.
@@ -81,7 +81,7 @@ class Formula:
         packings: How its slots are stored in fewer bits, if they are.
         rounds_at_random: Whether its weight has 16 bits, and is rounded at random.
         transforms: Those that act on it.
-        is_turn: For a rule with a period, whether this is its turn. None leaves that to the step.
+        is_turn: Whether to do the rule's costly work. None leaves that to the wait and the rule.
     """
 
     rule: Rule

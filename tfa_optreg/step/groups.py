@@ -190,6 +190,9 @@ class GroupStepper(OuterStepper):
         if name == "skipped_steps":  # Each group skips steps for itself.
             counts = [getattr(inner.optimizer, name, 0) for inner in self.inners]
             return sum(int(self.backend.numpy(count)) for count in counts)
+        if name == "shard_state":
+            wishes = [getattr(inner.optimizer, name, False) for inner in self.inners]
+            return next(filter(None, wishes), False)
         return self.settings.values()[name]
 
     def set(self, name: str, value: Value) -> Op:
@@ -197,6 +200,8 @@ class GroupStepper(OuterStepper):
             editing.change(self, name, value)
         elif name == RATE:
             self._set_rates(value)
+        elif name == "shard_state":
+            editing.set_sharding(self, value)
         elif value != self.get(name):
             raise ValueError(
                 f"A MultiOptimizer has no {name} of its own. Set it on a group's optimizer, which "

@@ -130,6 +130,10 @@ class Node(abc.ABC):
         """The tally that seeds a variable's rounding, or None if it is not rounded at random."""
         return None
 
+    def shards_state_of(self, variable: Variable) -> bool:
+        """Whether a variable's slots are divided among the devices. A wrapper's are then too."""
+        return False
+
     # Averaged weights
 
     @abc.abstractmethod

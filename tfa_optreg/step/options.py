@@ -37,6 +37,8 @@ class Options(fields.Checked):
         max_consecutive_skips: Raises once this many steps in a row have been skipped. Ten in a
             row warn.
         state_dtype: "bfloat16" or "int8" stores the slots in fewer bits.
+        shard_state: Divides the slots among the devices of a `keras.distribution` on JAX. "auto"
+            does so where that works and they have 64 MB or more.
         stochastic_rounding: Rounds float16 and bfloat16 weights at random, so that small steps
             add up. False rounds them to the nearest value.
         seed: Sets the random numbers of `state_dtype` and `stochastic_rounding`.
@@ -64,6 +66,7 @@ class Options(fields.Checked):
     skip_spikes: bool = False
     max_consecutive_skips: Period | None = None
     state_dtype: Annotated[str, Dtype(("float32", "bfloat16", "int8"))] | None = None
+    shard_state: Annotated[bool | Literal["auto"], FlagOr("auto")] = False
     stochastic_rounding: bool = True
     seed: int = 0
     jit_compile: Annotated[bool | Literal["native"], FlagOr("native")] = True
@@ -91,6 +94,9 @@ class Options(fields.Checked):
     def skips(self) -> bool:
         return self.skip_nonfinite or self.skip_spikes
 
+
+# In bytes, for `shard_state="auto"`. Less would not repay the gathering of the weights.
+LARGE_STATE = 64 * 2**20
 
 CLIPPING = ("clipvalue", "clipnorm", "global_clipnorm")
 

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from tfa_optreg import ops
 from tfa_optreg.ops import Array
 from tfa_optreg.parts.selectors import VariablePath
@@ -68,6 +70,11 @@ class StoredArray(NamedTuple):
     has_rows: bool = True
 
 
+def bytes_of(shape: Sequence[int], dtype: str) -> int:
+    item_size = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+    return math.prod(shape) * item_size
+
+
 class ReplicaView:
     """Gives one replica's copy of any variable. This one is for variables without copies."""
 
@@ -95,12 +102,15 @@ class Param(NamedTuple):
         is_float8_scale: Whether it is a float8 layer's scale, whose "gradient" is its next value.
         rule_arrays: What holds the slots of its rule and of its transforms, by name.
         option_arrays: What holds the slots that options add.
+        is_sharded: Whether those arrays are divided among the devices.
+        phase: Equal for params of one period that have their turn in the same step.
         slots: The variables for `rule_arrays`, and the tallies: its own count, and any others.
         option_slots: The variables for `option_arrays`.
         gradient: None outside a step, or if it has none in this step.
         given_rows: A sparse gradient as it was given, before its repeated rows were summed.
         condition: If given, the gradient counts only where this holds.
         reads_weight: False where a task needs the gradient alone.
+        leaves_matrix_work: Whether another replica does that. See `sharing.py`.
     """
 
     formula: Formula
@@ -114,6 +124,8 @@ class Param(NamedTuple):
 
     rule_arrays: Mapping[str, StoredArray] = {}
     option_arrays: Mapping[str, StoredArray] = {}
+    is_sharded: bool = False
+    phase: int = 0
     slots: Mapping[str, Variable] = {}
     option_slots: Mapping[str, Variable] = {}
 
@@ -123,6 +135,7 @@ class Param(NamedTuple):
     condition: Array = None
     constraint: Callable[[Array], Array] | None = None
     reads_weight: bool = True
+    leaves_matrix_work: bool = False
 
     def on_replica(self, view: ReplicaView, gradient: Gradient = None) -> Param:
         """The same with one replica's copies of its variables."""
@@ -144,8 +157,8 @@ class Param(NamedTuple):
         return self._replace(formula=dataclasses.replace(self.formula, **changes))
 
     def settled(self, is_turn: bool) -> Param:
-        """For a rule with a period: the param at its turn, or between turns."""
-        return self._replace(formula=self.formula.by_turn[is_turn])
+        """The param at its turn, or between turns."""
+        return self._replace(formula=self.formula.by_turn[is_turn and not self.leaves_matrix_work])
 
     @property
     def is_lazy(self) -> bool:
@@ -161,6 +174,11 @@ class Param(NamedTuple):
 
     def tallies(self) -> dict[str, Variable]:
         return {name: self.slots[name] for name in TALLIES if name in self.slots}
+
+    @property
+    def state_bytes(self) -> int:
+        arrays = [*self.rule_arrays.values(), *self.option_arrays.values()]
+        return sum(bytes_of(array.shape, array.dtype) for array in arrays)
 
     def has_rows(self, name: str) -> bool:
         """Whether this one of `slots` has a row for each of the variable's."""

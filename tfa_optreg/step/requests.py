@@ -13,6 +13,7 @@ from tfa_optreg.step.doubts import Doubt
 from tfa_optreg.step.node import StepRequest
 
 if TYPE_CHECKING:
+    from tfa_optreg.backends.base import Backend
     from tfa_optreg.step.stepper import Stepper
 
 
@@ -55,7 +56,7 @@ def _refuse_lazy(root: Stepper, with_sparse_gradients: Sequence[Variable]) -> No
 
 
 def check_tree(root: Stepper) -> None:
-    """Raises if a selector or a shard would make the next step wrong. It needs the variables.
+    """Raises if the next step would be wrong, or would ignore an argument. It needs the variables.
 
     It asks all optimizers at once, because one group would step before the next has been asked.
     """
@@ -66,10 +67,25 @@ def check_tree(root: Stepper) -> None:
         sharded = [each.variable for each in params if root.backend.is_shard(each.variable)]
         if sharded:
             doubts.check_shards(stepper.settings, stepper.paths(sharded), root.backend)
+        if stepper.settings.options.shard_state is True:
+            _check_can_shard(root.backend, [param.variable for param in params])
     if not root.is_inner:  # An inner one sees only its share of the variables.
         _check_selectors(root)
     root.surroundings.note_step()
     root.has_news = False
+
+
+def _check_can_shard(backend: Backend, variables: Sequence[Variable]) -> None:
+    """Not at the build, so that a file opens wherever it is loaded."""
+    for variable in variables:
+        if backend.has_other_devices(variable) and not backend.can_shard(variable):
+            raise ValueError(
+                "shard_state=True needs KERAS_BACKEND=jax, and a model that was made after "
+                "keras.distribution.set_distribution(keras.distribution.DataParallel()) or with a "
+                f"ModelParallel. Here {path_of(variable)} is trained on several devices in another "
+                'way. To keep the whole state on each, set shard_state=False. state_dtype="int8" '
+                "makes it smaller everywhere."
+            )
 
 
 def _check_selectors(root: Stepper) -> None:

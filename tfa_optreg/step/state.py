@@ -68,6 +68,7 @@ class NewVariable(NamedTuple):
     Attributes:
         initial: A number for every element, or the variable whose value it copies.
         owner: The weight that it belongs to, or None if it is common to all.
+        is_sharded: Whether to divide it among the owner's devices.
     """
 
     optimizer_name: str
@@ -76,6 +77,29 @@ class NewVariable(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     owner: Variable | None = None
+    is_sharded: bool = False
+
+
+class PaddedSlot:
+    """A sharded slot that does not divide evenly. All but the host see it without its padding.
+
+    Attributes:
+        stored: The host's variable, which is a little larger.
+    """
+
+    def __init__(self, stored: Variable, shape: tuple[int, ...]) -> None:
+        self.stored = stored
+        self.shape = shape
+        self.dtype = ops.dtype(stored)
+
+    @property
+    def path(self) -> str:
+        return path_of(self.stored)
+
+
+def stored(slot: Variable) -> Variable:
+    """The host's variable for any part of the state."""
+    return slot.stored if isinstance(slot, PaddedSlot) else slot
 
 
 class Store:
@@ -151,6 +175,7 @@ class Store:
         """Makes its slots, in place of any that its variable had."""
         if self.has(param.variable):
             self._maker.forget_slots_of(param.variable)
+            param = param._replace(is_sharded=self.param_of(param.variable).is_sharded)
         self._params[self._backend.key(param.variable)] = self._maker.with_slots(param)
 
     def has_slots_for(self, param: Param) -> bool:
@@ -160,7 +185,19 @@ class Store:
         """Takes a param under other settings, which must need the same slots as before."""
         key = self._backend.key(param.variable)
         old = self._params[key]
-        self._params[key] = param._replace(slots=old.slots, option_slots=old.option_slots)
+        self._params[key] = param._replace(
+            slots=old.slots,
+            option_slots=old.option_slots,
+            is_sharded=old.is_sharded,
+            phase=old.phase,
+        )
+
+    def note_phases(self) -> None:
+        """After a load, whose waits may differ from those that the params were made with."""
+        for key, param in self._params.items():
+            if WAIT in param.slots:
+                phase = int(self._backend.numpy(param.slots[WAIT]))
+                self._params[key] = param._replace(phase=phase)
 
     def retire_all_but(self, variables: Iterable[Variable]) -> None:
         self._retired = self._params.keys() - set(map(self._backend.key, variables))
@@ -288,8 +325,8 @@ class _Maker:
         variable, path = param.variable, param.path
         counter_dtype = self._backend.counter_dtype
         with self._backend.creating(beside=variable):
-            slots = self._make_all(param.rule_arrays, variable)
-            option_slots = self._make_all(param.option_arrays, variable)
+            slots = self._make_all(param.rule_arrays, param)
+            option_slots = self._make_all(param.option_arrays, param)
             # A v1 Saver could not restore an older checkpoint into a graph with more variables.
             # No variable joins a graph late, so there the optimizer's count serves them all.
             if not self._backend.in_v1_graph():
@@ -306,6 +343,7 @@ class _Maker:
             if param.formula.takes_turns:
                 wait = self._rota.first_wait(param.formula)
                 slots[WAIT] = self._make(WAIT, wait, (), counter_dtype, variable)
+                param = param._replace(phase=wait)
         return param._replace(slots=slots, option_slots=option_slots)
 
     def made(self) -> list[tuple[Variable, Variable | None]]:
@@ -321,11 +359,11 @@ class _Maker:
     def initial_value(self, made: Variable) -> float | Variable:
         return self._initial_by_id.get(id(made), 0)
 
-    def _make_all(self, arrays: Mapping[str, StoredArray], owner: Variable) -> dict[str, Variable]:
-        made = {}
+    def _make_all(self, arrays: Mapping[str, StoredArray], param: Param) -> dict[str, Variable]:
+        made, owner = {}, param.variable
         for name, array in arrays.items():
             initial = owner if array.initial == "weight" else array.initial
-            made[name] = self._make(name, initial, array.shape, array.dtype, owner)
+            made[name] = self._make(name, initial, array.shape, array.dtype, owner, param.is_sharded)
         return made
 
     def _make(
@@ -335,12 +373,13 @@ class _Maker:
         shape: tuple[int, ...],
         dtype: str,
         owner: Variable | None,
+        is_sharded: bool = False,
     ) -> Variable:
         # A weight that is made inside a traced step has no value yet. Its first step copies it.
         is_available = isinstance(initial, int | float) or self._backend.has_value(initial)
         start = initial if is_available else 0.0
         with self._backend.filling(start, shape, dtype):
-            wanted = NewVariable(self.optimizer_name, name, start, shape, dtype, owner)
+            wanted = NewVariable(self.optimizer_name, name, start, shape, dtype, owner, is_sharded)
             variable = self._host.new_variable(wanted)
         self._initial_by_id[id(variable)] = initial
         self._made.append((variable, owner))

@@ -321,9 +321,9 @@ def _update_by_turns(step: Step, params: Sequence[Param], numbers: Numbers) -> N
     backend = step.backend
     run = functools.partial(step.run, tasks.update, numbers=numbers)
     ready = []
-    for param in params:
+    for param in backend.update_in_rounds(step, params, numbers):
         if not param.formula.takes_turns or not backend.when_skips_work:
-            ready.append(param)
+            ready.append(param.settled(False) if param.leaves_matrix_work else param)
             continue
         is_turn = turns.is_due(backend.scalar(param.slots[WAIT]))
         if backend.is_eager():

@@ -68,6 +68,7 @@ from tfa_optreg.step.options import (
     ACCUMULATED_STEPS,
     CLIPPING,
     EMA,
+    LARGE_STATE,
     RANDOM_STREAM,
     SKIPPED_STEPS,
 )
@@ -208,6 +209,10 @@ class Stepper(Node):
     @abc.abstractmethod
     def exclude_from_decay(self, variables: Sequence[Variable], patterns: Value) -> None:
         """Keras's method `exclude_from_weight_decay`."""
+
+    @abc.abstractmethod
+    def _with_sharding(self, new: Sequence[Param]) -> list[Param]:
+        """Params that are about to get their slots, each told whether to divide them."""
 
     def extra_attributes(self) -> frozenset[str]:
         """Names that `get` serves, though the optimizer's class has no property for them."""
@@ -379,8 +384,10 @@ class Stepper(Node):
         if planner is not None:
             planner.review(new)
         settings = self.settings
-        for variable, path in zip(new, self.paths(new), strict=True):
-            self.state.add(param_for(variable, path, settings))
+        pairs = zip(new, self.paths(new), strict=True)
+        params = [param_for(variable, path, settings) for variable, path in pairs]
+        for param in self._with_sharding(params):
+            self.state.add(param)
         self.state.make_shared(settings.rule, settings.options)
         if planner is not None:
             planner.after_build()
@@ -543,7 +550,10 @@ class RuleStepper(Stepper):
         with self.backend.stepping(self, list(by_key.values())):
             self.look_at_schedule_if_due()
             for step in steps_for(self, params, gradients):
-                results.append(take_step(step))
+                # Replicas that sum their gradients themselves may be where they cannot meet.
+                share = self.backend.own_share if request.aggregates else contextlib.nullcontext
+                with share(step) as own_step:
+                    results.append(take_step(own_step))
         self.has_stepped = True
         return self.backend.joined(results)
 
@@ -610,6 +620,16 @@ class RuleStepper(Stepper):
             return None
         param = self.state.param_of(variable)
         return param.slots.get(RANDOM_STREAM) if param.formula.rounds_at_random else None
+
+    def shards_state_of(self, variable: Variable) -> bool:
+        return self.state.param_of(variable).is_sharded
+
+    def _with_sharding(self, new: Sequence[Param]) -> list[Param]:
+        wish = self.settings.options.shard_state
+        is_large = sum(param.state_bytes for param in [*self.state.params(), *new]) >= LARGE_STATE
+        if not wish or (wish == "auto" and not is_large):
+            return list(new)
+        return [each._replace(is_sharded=self.backend.can_shard(each.variable)) for each in new]
 
     def accumulated_batches(self) -> int:
         return self.count_of(ACCUMULATED_STEPS)

@@ -6,8 +6,6 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-import numpy as np
-
 from tfa_optreg import ops
 from tfa_optreg.parts.anatomy import role_in_words
 from tfa_optreg.parts.selectors import VariablePath
@@ -17,6 +15,7 @@ from tfa_optreg.step import requests, stepper
 from tfa_optreg.step.arguments import decayed_rate
 from tfa_optreg.step.node import Node
 from tfa_optreg.step.options import FIRST_SKIP, SKIPPED_STEPS
+from tfa_optreg.step.param import bytes_of
 from tfa_optreg.step.settings import RATE, overridden_at
 from tfa_optreg.step.stepper import Stepper
 from tfa_optreg.step.wrappers import OuterStepper
@@ -162,7 +161,17 @@ def _table(root: Stepper, expand: bool) -> list[str]:
         f"{len(variables)} variables, {weights:,} weights. State: {_of_bytes(state_bytes)}, "
         f"{state_bytes / max(weights, 1):.2f} bytes a weight."
     )
-    return [heading, bar, *body, bar, total]
+    return [heading, bar, *body, bar, total, *_on_each_device(root)]
+
+
+def _on_each_device(root: Stepper) -> list[str]:
+    backend = root.backend
+    devices = max(map(backend.device_count, root.state.variables()))
+    if devices == 1:
+        return []
+    state = [listed.variable for _, listed in root.tree_state()]
+    size = sum(bytes_of(backend.shape_on_device(each), ops.dtype(each)) for each in state)
+    return [f"State on each of {devices} devices: {_of_bytes(size)}."]
 
 
 def _groups(root: Stepper, expand: bool) -> list[tuple[_Cells, list[VariablePath]]]:
@@ -273,14 +282,9 @@ def _state_bytes(root: Stepper) -> dict[Hashable, int]:
     sizes: dict[Hashable, int] = {}
     for _, listed in root.tree_state():
         key = None if listed.owner is None else root.backend.key(listed.owner)
-        sizes[key] = sizes.get(key, 0) + _bytes_of(listed.variable)
+        size = bytes_of(ops.shape(listed.variable), ops.dtype(listed.variable))
+        sizes[key] = sizes.get(key, 0) + size
     return sizes
-
-
-def _bytes_of(variable: Variable) -> int:
-    dtype = ops.dtype(variable)
-    item_size = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
-    return math.prod(ops.shape(variable)) * item_size
 
 
 # Values in words

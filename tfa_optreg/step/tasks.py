@@ -203,7 +203,9 @@ def perform(task: Task, formula: Formula, stored: Inputs, word: str = "int32") -
     numbers = stored.numbers | {"done": done, "random_key": random_key}
     wait = stored.state.get(WAIT) if formula.takes_turns else None
     if wait is not None:
-        numbers |= turns.numbers_for(formula, wait, done)
+        numbers |= turns.numbers_for(wait, formula.period, done)
+    if formula.is_turn is not None:
+        numbers["_is_turn"] = formula.is_turn
 
     result = task(formula, Inputs(weight, gradient, shared | slots, numbers))
 

@@ -34,14 +34,11 @@ def is_due(wait: Array) -> Array:
     return wait <= 0
 
 
-def numbers_for(formula: Formula, wait: Array, done: Array) -> Numbers:
+def numbers_for(wait: Array, period: int, done: Array) -> Numbers:
     """What the rule is told, of a variable that has taken `done` steps."""
     is_turn = is_due(wait)
-    batches = ops.minimum(done + 1, formula.period)  # The first turn may come early.
-    return {
-        "_is_turn": is_turn if formula.is_turn is None else formula.is_turn,
-        "_batches": ops.where(is_turn, batches, 0.0),
-    }
+    batches = ops.minimum(done + 1, period)  # The first turn may come early.
+    return {"_is_turn": is_turn, "_batches": ops.where(is_turn, batches, 0.0)}
 
 
 def next_wait(wait: Array, period: int) -> Array:

@@ -59,6 +59,12 @@ class OuterStepper(Stepper):
     def weight_decay_of(self, variable: Variable) -> Varying:
         return self.inner_of(variable).node.weight_decay_of(variable)
 
+    def shards_state_of(self, variable: Variable) -> bool:
+        return self.inner_of(variable).node.shards_state_of(variable)
+
+    def _with_sharding(self, new: Sequence[Param]) -> list[Param]:
+        return [each._replace(is_sharded=self.shards_state_of(each.variable)) for each in new]
+
     def has_averages(self) -> bool:
         return any(inner.node.has_averages() for inner in self.inners)
 

@@ -24,7 +24,7 @@ from tfa_optreg.backends.base import (
     sound_alarm,
     wrong_shape,
 )
-from tfa_optreg.backends.tensorflow import sparse, tracing, xla
+from tfa_optreg.backends.tensorflow import rounds, sparse, tracing, xla
 from tfa_optreg.backends.tensorflow.native import availability
 from tfa_optreg.backends.tensorflow.native.engine import LoopsEngine
 from tfa_optreg.backends.tensorflow.variables import (
@@ -46,7 +46,7 @@ from tfa_optreg.parts.layers import Branch
 from tfa_optreg.protocols import Gradient, Op, Scope, Variable
 from tfa_optreg.step import tasks
 from tfa_optreg.step.param import Param, ReplicaView, working_dtype
-from tfa_optreg.step.step import CompiledCode, Engine
+from tfa_optreg.step.step import CompiledCode, Engine, Step
 from tfa_optreg.step.tasks import Task
 
 # A creator with this priority runs after a strategy's, at 100, and before a tf.function's, at 50.
@@ -376,12 +376,10 @@ class TensorFlowBackend(Backend):
     def creating(self, beside: Variable | None = None) -> Iterator[None]:
         with tf.init_scope(), contextlib.ExitStack() as scopes:
             if beside is not None:
-                container = container_of(beside)
-                present = tf.distribute.get_strategy()
-                strategy = getattr(container, "_distribute_strategy", None) or present
-                if strategy is not present:
+                strategy = _strategy_of(beside)
+                if strategy is not tf.distribute.get_strategy():
                     scopes.enter_context(strategy.scope())
-                scopes.enter_context(strategy.extended.colocate_vars_with(container))
+                scopes.enter_context(strategy.extended.colocate_vars_with(container_of(beside)))
             yield
 
     def filling(self, initial: float | Variable, shape: tuple[int, ...], dtype: str) -> Scope:
@@ -445,6 +443,18 @@ class TensorFlowBackend(Backend):
     def replica_views(self, variables: Sequence[Variable]) -> list[ReplicaView]:
         return replica_views(variables)
 
+    # Several devices
+
+    def device_count(self, variable: Variable) -> int:
+        is_mirrored = isinstance(container_of(variable), tf.distribute.DistributedValues)
+        return int(_strategy_of(variable).num_replicas_in_sync) if is_mirrored else 1
+
+    def has_other_devices(self, variable: Variable) -> bool:
+        return super().has_other_devices(variable) or self.replicas_share_variables()
+
+    def own_share(self, step: Step) -> contextlib.AbstractContextManager[Step]:
+        return rounds.own_share(step)
+
     # The order of work in a v1 graph
 
     def joined(self, results: Sequence[Op]) -> Op:
@@ -486,6 +496,11 @@ class TensorFlowBackend(Backend):
             return value, list(map(_dense, gradients, sources))
 
         return evaluate if run_eagerly else tf.function(evaluate, reduce_retracing=True)
+
+
+def _strategy_of(variable: Variable) -> tf.distribute.Strategy:
+    own = getattr(container_of(variable), "_distribute_strategy", None)
+    return own or tf.distribute.get_strategy()
 
 
 def _is_on_cpu(variable: tf.Variable) -> bool:

@@ -220,7 +220,7 @@ def _all_reduce(context: tf.distribute.ReplicaContext, gradients: list[Gradient]
     an input. Early Keras 3 builds models and LossScaleOptimizers so. Among one machine's CPUs,
     that call can do without a collective.
     """
-    if not (_is_among_local_cpus(context.strategy) and _is_making_variables()):
+    if not (_is_among_local_cpus(context.strategy) and is_making_variables()):
         return list(context.all_reduce(tf.distribute.ReduceOp.SUM, gradients))
 
     def on_one_device(_: tf.distribute.Strategy, values: list[Gradient]) -> list[Gradient]:
@@ -239,7 +239,7 @@ def _is_among_local_cpus(strategy: tf.distribute.Strategy) -> bool:
     return all("CPU" in device for device in strategy.extended.worker_devices)
 
 
-def _is_making_variables() -> bool:
+def is_making_variables() -> bool:
     """Whether a function that is being traced has made a variable. Each leaves one op in it."""
     graph = tf.compat.v1.get_default_graph()
     while graph.building_function:

@@ -70,6 +70,11 @@ class TorchBackend(Backend):
         fused: list[Engine] = [TorchFusedEngine()] if self.is_eager() else []
         return [*fused, StackedEngine(torch.vmap, _suits_stack)]
 
+    def has_other_devices(self, variable: Variable) -> bool:
+        distributed = torch.distributed
+        has_group = distributed.is_available() and distributed.is_initialized()
+        return has_group and distributed.get_world_size() > 1
+
     # Reading
 
     def _convert(self, value: Array, dtype: str | None = None) -> Array:

@@ -1,10 +1,13 @@
 """The backend for JAX, and for any other framework of Keras 3 whose arrays cannot change."""
 
+import contextlib
 import contextvars
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -29,13 +32,27 @@ from tfa_optreg.parts.calls import Call, Operation, Spec, Tensor, Trace, leaves
 from tfa_optreg.parts.layers import Branch
 from tfa_optreg.protocols import Gradient, Variable
 from tfa_optreg.step import fits
+from tfa_optreg.step.formula import Numbers
+from tfa_optreg.step.param import Param
 from tfa_optreg.step.stacks import StackedEngine
-from tfa_optreg.step.step import CompiledCode, Engine
+from tfa_optreg.step.state import PaddedSlot, stored
+from tfa_optreg.step.step import CompiledCode, Engine, Step
+from tfa_optreg.step.stepper import Stepper
+
+_IS_JAX = keras.backend.backend() == "jax"
+if _IS_JAX:
+    from tfa_optreg.backends.jax import layouts, rounds
 
 _MAY_MULTIPLY = re.compile(r"dot_|conv_|solve|callback|pallas")
 
 # A larger matrix gains nothing in a stack.
 _MOST_WEIGHTS_TO_STACK = 2**15
+
+_SECONDS_OF_PATIENCE = 30
+_STILL_WAITING = (
+    "This process is waiting for the others, which hold parts of an array that it reads. Every "
+    "process must save, or call get_weights, and not only the first."
+)
 
 # That of all the calls of `when` in progress.
 _condition: contextvars.ContextVar[Array] = contextvars.ContextVar("condition", default=None)
@@ -50,7 +67,7 @@ class JaxBackend(Backend):
     when_skips_work = False
 
     def engines(self, jit_compile: bool | str, compiled_code: CompiledCode) -> list[Engine]:
-        if keras.backend.backend() != "jax":
+        if not _IS_JAX:
             return []
         return [StackedEngine(import_module("jax").vmap, _suits_stack)]
 
@@ -84,6 +101,39 @@ class JaxBackend(Backend):
             sound = functools.partial(sound_alarm, message, is_error)
             ops.cond(condition, lambda: import_module("jax").debug.callback(sound), lambda: None)
 
+    # Several devices
+
+    def device_count(self, variable: Variable) -> int:
+        sharding = _sharding_of(variable)
+        return 1 if sharding is None else int(sharding.mesh.size)
+
+    def has_other_devices(self, variable: Variable) -> bool:
+        """A loop of the user's may have put its value on a mesh."""
+        sharding = getattr(getattr(variable.value, "aval", None), "sharding", None)
+        return sharding is not None and bool(sharding.mesh.size > 1)
+
+    def can_shard(self, variable: Variable) -> bool:
+        return self.device_count(variable) > 1
+
+    def shape_on_device(self, variable: Variable) -> tuple[int, ...]:
+        shape, sharding = ops.shape(stored(variable)), _sharding_of(variable)
+        return shape if sharding is None else tuple(sharding.shard_shape(shape))
+
+    def update_in_rounds(
+        self, step: Step, params: Sequence[Param], numbers: Numbers
+    ) -> Sequence[Param]:
+        if not _places_work(numbers["done"]):  # An eager step would compile each round anew.
+            return params
+        condition = _condition.get()
+        return rounds.update_in_rounds(step, params, numbers, condition is None or condition)
+
+    @contextlib.contextmanager
+    def stepping(self, root: Stepper, gradients: Sequence[Gradient]) -> Iterator[None]:
+        yield
+        if not root.is_inner and _places_work(self.read(root.iterations)):
+            slots = [listed.variable for _, listed in root.tree_state() if listed.owner is not None]
+            layouts.keep_in_place([*root.state.unretired_variables(), *slots])
+
     # Outside a step
 
     def is_eager(self) -> bool:
@@ -91,13 +141,20 @@ class JaxBackend(Backend):
         return not is_stateless and not is_traced_by_jax(keras.ops.zeros(()) + 1)
 
     def numpy(self, value: Array) -> np.ndarray:
+        if isinstance(value, PaddedSlot):
+            return layouts.cropped(self.numpy(value.stored), value.shape)
         array = value.value if isinstance(value, keras.Variable) else value
         is_all_here = getattr(array, "is_fully_addressable", True)
         if is_all_here or getattr(array, "is_fully_replicated", True):
             return super().numpy(value)
         # Other processes hold parts of it. They run the same program, and so make this call too.
         multihost = import_module("jax.experimental.multihost_utils")
-        return np.array(multihost.process_allgather(array, tiled=True))
+        reminder = threading.Timer(_SECONDS_OF_PATIENCE, warnings.warn, [_STILL_WAITING])
+        reminder.start()
+        try:
+            return np.array(multihost.process_allgather(array, tiled=True))
+        finally:
+            reminder.cancel()
 
     def sampler(
         self, variables: Sequence[keras.Variable], sample: Callable[[Array], Array]
@@ -212,6 +269,15 @@ class _Scope(keras.StatelessScope):
         if variable.dtype == "uint32":
             self.seeds[id(variable)] = variable
         super().add_update(update)
+
+
+def _sharding_of(variable: Variable) -> Any:
+    return layouts.sharding_of(variable) if _IS_JAX else None
+
+
+def _places_work(count: Array) -> bool:
+    """Whether the step is being traced, and may say which device does what."""
+    return is_traced_by_jax(count) and layouts.can_place_work()
 
 
 def _suits_stack(weight: Array) -> bool:

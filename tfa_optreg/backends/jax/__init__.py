@@ -1,0 +1,1 @@
+"""JAX. Start at `backend.py`."""

@@ -24,6 +24,7 @@ SECTIONS_IN = {
 }
 MODULES = {section: module for module, sections in SECTIONS_IN.items() for section in sections}
 NEEDING_OTHER_PACKAGES = ("addons", "optax_adam", "pytorch", "auto_step", "auto_parts", "bad_rows")
+NEEDING_OTHER_PACKAGES += tuple(SECTIONS_IN["on_mesh"])
 DEFAULT = [section for section in MODULES if section not in NEEDING_OTHER_PACKAGES]
 
 if unknown := set(sys.argv[1:]) - set(MODULES):

@@ -95,7 +95,11 @@ def _counts(name, devices, shard_state):
     weights = 4 * sum(map(math.prod, LARGE))
     held = compiled.memory_analysis().output_size_in_bytes - weights
     assert held >= _bytes_on_device(state)
-    return held / 2**20, compiled.cost_analysis()["flops"] / 1e9, bytes_sent(compiled, devices) / 2**20
+    return (
+        held / 2**20,
+        compiled.cost_analysis()["flops"] / 1e9,
+        bytes_sent(compiled, devices) / 2**20,
+    )
 
 
 def devices():
@@ -107,7 +111,13 @@ def devices():
         report(f"{n} devices, sent with Adam: sharded / whole", sent_sharded, sent, 1.5, "MB")
         for shard_state, label in ((False, "whole"), (True, "sharded")):
             _, work, by_muon = _counts("Muon", n, shard_state)
-            report(f"{n} devices, Muon, {label}: n * arithmetic / alone", n * work, muon_alone, 1.3, "GF")
+            report(
+                f"{n} devices, Muon, {label}: n * arithmetic / alone",
+                n * work,
+                muon_alone,
+                1.3,
+                "GF",
+            )
             report(f"{n} devices, sent with Muon, {label} / Adam, whole", by_muon, sent, None, "MB")
 
 

@@ -28,7 +28,10 @@ def prose(page):
 
 
 def programs():
-    """A page's code is one program, but a `##` section that imports keras_hub is its own."""
+    """A page's code is one program, but a `##` section that imports keras_hub is its own.
+
+    One that sets a distribution needs JAX, and so `test_meshes.py` runs it.
+    """
     for page in MANUAL:
         marks = [] if page.name == "README.md" else [pytest.mark.slow]
         blocks = []
@@ -36,7 +39,7 @@ def programs():
             code = "\n".join(python_blocks(section))
             if "import keras_hub" in code:
                 yield pytest.param(code, id="finetuning", marks=marks)
-            elif code:
+            elif code and "set_distribution" not in code:
                 blocks.append(code)
         if blocks:
             yield pytest.param("\n".join(blocks), id=page.name, marks=marks)

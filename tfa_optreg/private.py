@@ -23,6 +23,7 @@ def report(problem: object) -> None:
 
 LOAD_STATE = "saving.saving_lib._load_state"
 IN_STATELESS_SCOPE = "backend.common.stateless_scope.in_stateless_scope"
+ORBAX_TARGETS = "saving.saving_api.build_orbax_abstract_pytree"
 LEGACY_LOSS_SCALER = "mixed_precision.loss_scale_optimizer.LossScaleOptimizer"
 LEGACY_ATTRIBUTES = ("_name", "_weights", "_hyper")
 LEGACY_METHODS = (
@@ -111,13 +112,14 @@ NEEDED: dict[str, tuple[str, ...]] = {
 # Each of these is read with a default, or only written. Beside it stands what it is for.
 OPTIONAL: dict[str, str] = {
     "python.eager.context.context": "finding pluggable devices beside native GPUs",
+    ORBAX_TARGETS: "loading an Orbax checkpoint's slots onto other devices than saved them",
     "_pluggable_devices": "finding pluggable devices beside native GPUs",
     "_value": "a Keras variable's own value, whatever scope is open",
     "_variable": "the variable behind a mixed-precision one",
     "_cast_dtype": "telling that a variable is a mixed-precision one",
     "_path": "unique paths for slots in Keras 3",
     "_handle_name": "unique paths for slots in Keras 2",
-    "_layout": "sharding slots like their variables",
+    "_layout": "sharding slots, and sharing out the work on matrices",
     "_use_weight_decay": "a stock optimizer's exclusions",
     "_initial_decay": "a stock legacy optimizer's decay of its rate",
     "_run_with_dtensor": "refusing DTensor",

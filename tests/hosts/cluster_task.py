@@ -21,7 +21,9 @@ CASES = [
         {"learning_rate": 0.1, "sync_period": 3, "clipnorm": 0.2, "gradient_accumulation_steps": 2},
     ),
     ("legacy", "Ranger", {"learning_rate": 0.1, "sync_period": 3, "skip_nonfinite": True}),
+    ("keras2", "Muon", {"learning_rate": 0.05, "exclude_embeddings": False}),
     ("keras3", "NovoGrad", {"global_clipnorm": 0.3}),
+    ("keras3", "NorMuon", {"learning_rate": 0.05, "skip_nonfinite": True}),
     ("keras3", "Ranger", {"learning_rate": 0.1, "sync_period": 3, "clipnorm": 0.2}),
 ]
 # Sharding changes what a per-variable norm covers, so only elementwise rules can equal one device.

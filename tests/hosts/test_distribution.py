@@ -1,8 +1,11 @@
+import collections
+import dataclasses
 import json
 import os
 import socket
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -21,6 +24,7 @@ from tests.support import (
     space,
     values,
 )
+from tfa_optreg.step.options import FROM_KERAS2
 
 tf = pytest.importorskip("tensorflow")
 
@@ -105,6 +109,111 @@ def test_checkpoints_move_between_one_replica_and_two(host, mirrored, tmp_path):
         model.get_weights() + model.optimizer.get_weights(),
         unbroken.get_weights() + unbroken.optimizer.get_weights(),
     )
+
+
+# Sharing the work on matrices
+
+
+def deep_model(host, optimizer):
+    """Its matrices are square, since otherwise SOAP's first bases would not be unique."""
+    keras, random = library(host), np.random.RandomState(0)
+    limit = keras.constraints.MaxNorm(1.0)
+    layers = [keras.layers.Dense(32, "tanh", kernel_constraint=limit) for _ in range(3)]
+    model = keras.Sequential([keras.Input((32,)), *layers])
+
+    def orthogonal():
+        return np.linalg.qr(random.normal(size=(32, 32)))[0]
+
+    model.set_weights([start for _ in layers for start in (orthogonal(), np.zeros(32))])
+    model.compile(optimizer, "mse")
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.grid
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("Muon", {"use_ema": True, "ema_overwrite_frequency": 3, "weight_decay": 0.1}),
+        ("NorMuon", {"period": 2, "gradient_accumulation_steps": 2}),
+        ("Auto", {"period": 1, "state_dtype": "int8"}),
+        ("Shampoo", {"precondition_frequency": 3, "matrix_epsilon": 0.1}),
+        ("SOAP", {"precondition_frequency": 3, "epsilon": 0.1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_replicas_that_share_the_work_stay_identical(host, name, arguments, mirrored):
+    if host == "legacy":
+        arguments = {key: value for key, value in arguments.items() if key not in FROM_KERAS2}
+    x, y = np.random.RandomState(1).normal(size=(2, 512, 32)).astype("float32")
+    y[150] = np.nan
+    results = []
+    for strategy in (tf.distribute.get_strategy(), mirrored):
+        with strategy.scope():
+            model = deep_model(host, make(name, host, lr=0.003, skip_nonfinite=True, **arguments))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*skipped")
+            model.fit(x, y, 64, shuffle=False, verbose=0)
+        results.append(model.get_weights())
+    assert_close(results[1], results[0], 5e-3 if "state_dtype" in arguments else 2e-5)
+    backend, optimizer = tfa.hosts.load(host).backend, model.optimizer
+    state = optimizer.variables() if host == "legacy" else optimizer.variables
+    copies = [backend.copies(each) for each in [*model.weights, *state]]
+    assert_same(*[[each[replica].numpy() for each in copies] for replica in (0, -1)])
+
+
+@support.slow_after_the_first(HOSTS)
+def test_each_replica_orthogonalizes_its_own_matrices(host, mirrored):
+    seen = collections.defaultdict(set)
+
+    @dataclasses.dataclass(frozen=True)
+    class Watched(tfa.rules.Muon):
+        def orthogonal(self, x):
+            seen[tfa.hosts.load(host).backend.replica_id()].add(tuple(x.shape))
+            return super().orthogonal(x)
+
+    def trained(strategy):
+        random = np.random.RandomState(0)
+        arrays = [random.normal(size=(4, width)).astype("float32") for width in range(4, 9)]
+        with strategy.scope():
+            weights = support.variables(host, arrays)
+            optimizer = tfa.create_optimizer(Watched, 0.1, host=host, jit_compile=False)
+        step = tf.function(lambda: strategy.run(lambda: support.step(optimizer, arrays, weights)))
+        step(), step()
+        return weights
+
+    weights = trained(mirrored)
+    assert seen == {0: {(4, 8), (4, 6), (4, 4)}, 1: {(4, 7), (4, 5), (4, 4)}}
+    second_copies = [tfa.hosts.load(host).backend.copies(weight)[1] for weight in weights]
+    assert_close(values(second_copies), values(trained(tf.distribute.get_strategy())))
+
+
+@pytest.mark.parametrize("host", KERAS_HOSTS)
+def test_shard_state_does_nothing_on_one_device_and_raises_on_replicas(host, mirrored):
+    def stepped(strategy, optimizer):
+        with strategy.scope():
+            weight = support.variable(host, [1.0])
+            optimizer = optimizer()
+        return optimizer, weight, lambda: strategy.run(support.step, (optimizer, [[1.0]], [weight]))
+
+    def sharded():
+        return space(host).Lookahead("sgd", learning_rate=0.25, shard_state=True)
+
+    _, weight, step = stepped(tf.distribute.get_strategy(), sharded)
+    step()
+    assert values([weight]) == [0.75]
+    optimizer, weight, step = stepped(mirrored, sharded)
+    with pytest.raises(ValueError, match="needs KERAS_BACKEND=jax"):
+        step()
+    optimizer.shard_state = False
+    step()
+    assert values([weight]) == [0.5]
+    texts = []
+    optimizer.summary(texts.append)
+    assert "State on each of 2 devices" in texts[0]
+    with pytest.raises(TypeError, match="SGD has no shard_state"):
+        space(host).Lookahead(support.stock(host).SGD(), shard_state=True)
 
 
 @pytest.mark.parametrize("host", HOSTS)

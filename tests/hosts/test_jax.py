@@ -1,6 +1,8 @@
 """What differs on JAX: callbacks in a compiled step, and weights that lie in several processes."""
 
 import concurrent.futures
+import re
+import shutil
 
 import numpy as np
 import pytest
@@ -107,8 +109,64 @@ assert model.evaluate(x, x, verbose=0) == loss and not model.weights[0].value.is
 """
 
 
+def in_two_processes(program, **values):
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        programs = [program.format(process=process, **values) for process in range(2)]
+        return list(threads.map(lambda each: support.run_python(each, timeout=180), programs))
+
+
 @pytest.mark.cluster
 def test_averages_and_the_range_test_work_on_weights_that_two_processes_share():
-    with concurrent.futures.ThreadPoolExecutor(2) as threads:
-        programs = [WORKER.format(process=process) for process in range(2)]
-        list(threads.map(lambda program: support.run_python(program, timeout=180), programs))
+    in_two_processes(WORKER)
+
+
+TRAINER = """
+import keras, numpy as np, tfa_optreg as tfa
+def trained(share, loaded=None):
+    keras.utils.set_random_seed(0)
+    x = np.random.RandomState(0).normal(size=(16, 33)).astype("float32")[share]
+    model = keras.Sequential([keras.Input((33,)), *[keras.layers.Dense(33) for _ in range(3)]])
+    optimizer = tfa.optimizers.Lookahead(tfa.optimizers.Muon(0.02), 3, shard_state=True)
+    model.compile(keras.optimizers.LossScaleOptimizer(optimizer), "mse")
+    if loaded:
+        model.load_weights(loaded)
+    model.fit(x, x, len(x) // 4, shuffle=False, verbose=0)
+    return model
+"""
+RESUMER = """
+keras.distribution.initialize("127.0.0.1:23610", 2, {process})
+keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+model = trained(slice({process}, None, 2), "{folder}/alone.weights.h5")
+assert not all(variable.value.is_fully_replicated for variable in model.optimizer.variables)
+model.save_weights("{folder}/{process}.weights.h5")
+"""
+
+
+@pytest.mark.cluster
+def test_a_file_goes_from_one_device_to_two_processes_and_back(tmp_path):
+    program = {}
+    exec(TRAINER, program)
+    trained, whole = program["trained"], slice(None)
+    trained(whole).save_weights(tmp_path / "alone.weights.h5")
+    in_two_processes(TRAINER + RESUMER, folder=tmp_path)
+    trained(whole, tmp_path / "alone.weights.h5").save_weights(tmp_path / "twice.weights.h5")
+    expected = trained(whole, tmp_path / "twice.weights.h5").get_weights()
+    support.assert_close(trained(whole, tmp_path / "1.weights.h5").get_weights(), expected, 1e-4)
+
+
+@pytest.mark.cluster
+def test_the_example_resumes_in_any_number_of_processes(tmp_path):
+    def run(folder, *arguments):
+        output = support.run_python(
+            "examples/many_processes.py", tmp_path / folder, *arguments, timeout=180
+        )
+        return output.stdout, list(map(float, re.findall(r"Epoch \d: loss (.*)", output.stdout)))
+
+    _, unbroken = run("unbroken", "--processes=1")
+    summary, begun = run("stopped", "--stop_after=2")
+    assert "on batches of 384" in summary and "State on each of 2 devices: 32." in summary
+    shutil.copytree(tmp_path / "stopped", tmp_path / "moved")
+    _, resumed = run("stopped")
+    _, alone = run("moved", "--processes=1")
+    assert unbroken[-1] < unbroken[0] / 2
+    support.assert_close([begun + resumed, alone], [unbroken, unbroken[2:]], 1e-3)

@@ -178,6 +178,13 @@ def first_inputs_of(library: ModuleType, data: Any) -> Any:
     return None
 
 
+def batches_at_once(library: ModuleType, data: Any) -> int:
+    """How many processes each bring a batch of this data to one step of `keras.distribution`."""
+    distribution = library.distribution.distribution() if hosts.is_keras3(library) else None
+    is_cut_up = hasattr(data, "element_spec") and getattr(distribution, "auto_shard_dataset", True)
+    return 1 if is_cut_up else getattr(distribution, "num_data_shards", 1)
+
+
 def has_other_processes(library: ModuleType, model: Any) -> bool:
     """Whether they may train the same model on other data."""
     strategy = getattr(model, "distribute_strategy", None)

@@ -18,7 +18,7 @@ from typing import Any
 import wrapt
 
 from tfa_optreg import hosts, private
-from tfa_optreg.hosts import holders, hooks, lora
+from tfa_optreg.hosts import holders, hooks, lora, state_trees
 from tfa_optreg.hosts.base import ApiOptimizer, FileSection, KerasHost
 from tfa_optreg.hosts.facade import Ours, is_ours, loader_of, stepper_of
 from tfa_optreg.hosts.holders import optimizers_in, ours
@@ -105,6 +105,7 @@ def _install(host: NewStyleHost) -> None:
         _wrap(module, "_load_state", functools.partial(_load_ours_last, host))
     if hosts.is_keras3(host.library):
         _patch_automatic_xla(host)
+        _patch_state_trees(host)
     for patch in (_patch_h5, _patch_wrappers):
         try:
             patch(host)
@@ -185,6 +186,15 @@ def _patch_automatic_xla(host: KerasHost) -> None:
         _wrap(host.library.Model, "_resolve_auto_jit_compile", around)
 
 
+def _patch_state_trees(host: KerasHost) -> None:
+    if hasattr(host.library.Model, "get_state_tree"):
+        _wrap(host.library.Model, "get_state_tree", functools.partial(state_trees.get, host))
+        _wrap(host.library.Model, "set_state_tree", state_trees.restore)
+    if host.backend.name == "jax" and private.optional(host.library, private.ORBAX_TARGETS):
+        module = private.module_of(host.library, private.ORBAX_TARGETS)
+        _wrap(module, "build_orbax_abstract_pytree", state_trees.orbax_targets)
+
+
 # `.keras` and `.weights.h5` files
 
 
@@ -227,8 +237,20 @@ def _load_outermost(host: KerasHost, saveable: Any, load: Callable[[], None]) ->
 def _patch_wrappers(host: NewStyleHost) -> None:
     if hosts.is_keras3(host.library):
         _wrap(host.base, "load_own_variables", functools.partial(_load_wrapper_alone, host))
+        _wrap(host.base, "save_own_variables", functools.partial(_save_wrapper_alone, host))
     else:
         _wrap(private.find(host.library, private.LEGACY_LOSS_SCALER), "__dir__", _hide_our_slots)
+
+
+def _save_wrapper_alone(
+    host: NewStyleHost, original: Original, wrapper: ApiOptimizer, section: FileSection
+) -> None:
+    """It would save our state a second time, and cannot read what other processes hold."""
+    if not ours(optimizers_in(wrapper)):
+        original(wrapper, section)
+        return
+    for index, variable in enumerate(host.tracked_variables(wrapper)):
+        section[str(index)] = host.backend.numpy(variable)
 
 
 def _load_wrapper_alone(

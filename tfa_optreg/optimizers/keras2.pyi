@@ -28,6 +28,7 @@ class _Options(TypedDict, total=False):
     skip_spikes: bool
     max_consecutive_skips: int | None
     state_dtype: Any
+    shard_state: bool
     stochastic_rounding: bool
     seed: int
     jit_compile: bool | Literal["native"]
@@ -119,6 +120,7 @@ class Adadelta(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -154,6 +156,7 @@ class Adafactor(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -185,6 +188,7 @@ class Adagrad(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -263,6 +267,7 @@ class Adamax(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -326,6 +331,7 @@ class AveragedOptimizerWrapper(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
     def average_op(self, var: Any, average_var: Any, local_apply_state: Any) -> Any: ...
     def assign_average_vars(self, var_list: Any) -> Any: ...
@@ -410,6 +416,7 @@ class Ftrl(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -496,6 +503,7 @@ class Lion(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -514,6 +522,7 @@ class Lookahead(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -545,6 +554,7 @@ class MovingAverage(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
     def shadow_copy(self, model_weights: Any) -> Any: ...
     def swap_weights(self) -> Any: ...
@@ -559,6 +569,7 @@ class MultiOptimizer(_Base):
         default: Any = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
 
 class Muon(_Base):
@@ -614,6 +625,7 @@ class Nadam(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -737,6 +749,7 @@ class RMSprop(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -788,6 +801,7 @@ class RowwiseAdagrad(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -806,6 +820,7 @@ class SAM(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
     def perturbed(self, gradients: Any, model: Any) -> Any: ...
 
@@ -835,6 +850,7 @@ class SGD(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -898,6 +914,7 @@ class SWA(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
 
 class Scaled(_Schedule):

@@ -28,6 +28,7 @@ class _Options(TypedDict, total=False):
     skip_spikes: bool
     max_consecutive_skips: int | None
     state_dtype: Any
+    shard_state: bool
     stochastic_rounding: bool
     seed: int
     jit_compile: bool | Literal["native"]
@@ -121,6 +122,7 @@ class Adadelta(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -157,6 +159,7 @@ class Adafactor(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -189,6 +192,7 @@ class Adagrad(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -268,6 +272,7 @@ class Adamax(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -331,6 +336,7 @@ class AveragedOptimizerWrapper(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
     def average_op(self, var: Any, average_var: Any, local_apply_state: Any) -> Any: ...
     def assign_average_vars(self, var_list: Any) -> Any: ...
@@ -416,6 +422,7 @@ class Ftrl(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -501,6 +508,7 @@ class Lion(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -519,6 +527,7 @@ class Lookahead(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -550,6 +559,7 @@ class MovingAverage(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
     def shadow_copy(self, model_weights: Any) -> Any: ...
     def swap_weights(self) -> Any: ...
@@ -564,6 +574,7 @@ class MultiOptimizer(_Base):
         default: Any = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
 
 class Muon(_Base):
@@ -620,6 +631,7 @@ class Nadam(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -744,6 +756,7 @@ class RMSprop(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -796,6 +809,7 @@ class RowwiseAdagrad(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -814,6 +828,7 @@ class SAM(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
     def perturbed(self, gradients: Any, model: Any) -> Any: ...
     def stateless_perturb(
@@ -847,6 +862,7 @@ class SGD(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
+        shard_state: bool = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -910,6 +926,7 @@ class SWA(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
+        shard_state: float | None = None,
     ) -> None: ...
 
 class Scaled(_Schedule):

@@ -194,7 +194,9 @@ def _reference_rate(host: Host, settings: Settings, arguments: Config) -> float:
 _INNER_ARGUMENTS = ("learning_rate", "clipnorm", "clipvalue", "global_clipnorm")
 
 _WRAPPER_DESCRIPTIONS = {
-    **dict.fromkeys((*_INNER_ARGUMENTS, "shard_state"), "If given, it is set on the inner optimizer."),
+    **dict.fromkeys(
+        (*_INNER_ARGUMENTS, "shard_state"), "If given, it is set on the inner optimizer."
+    ),
     "overrides": "Other arguments for some variables: this class's, or the inner optimizer's.",
 }
 

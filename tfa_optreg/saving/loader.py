@@ -16,7 +16,7 @@ from tfa_optreg import ops
 from tfa_optreg.backends.base import Backend
 from tfa_optreg.ops import Array
 from tfa_optreg.parts.paths import Pairs, path_of
-from tfa_optreg.protocols import Variable
+from tfa_optreg.protocols import Config, Variable
 from tfa_optreg.rules.base import delay_of
 from tfa_optreg.saving import manifest, plan
 from tfa_optreg.saving.configuration import Configuration
@@ -141,6 +141,13 @@ class Loader:
         return manifest.write(self.root, self.configuration.signatures(), every_argument)
 
 
+def resume_plans(root: Stepper, plans: Mapping[int, Config]) -> None:
+    """They come before any slots, because they say which there are."""
+    for place, node in enumerate(root.tree()):
+        if isinstance(node, Stepper) and node.planner and place in plans:
+            node.planner.resume(plans[place])
+
+
 def _read_list(
     root: Stepper, arrays: Sequence[SavedArray], other_order: OtherOrder | None = None
 ) -> SavedState:
@@ -187,7 +194,8 @@ class _Load:
         root, saved = self._root, self.saved
         if saved.has_former_defaults is not None and self._needs_variables():
             root.follow_defaults(saved.has_former_defaults)
-        self._resume_plans()
+        if not saved.is_foreign_to(root.kinds()):
+            resume_plans(root, saved.plans)
         variables = self._loader.model_variables()
         if variables and not self._has_come_before_weights(variables):
             root.make_state(variables)
@@ -195,14 +203,6 @@ class _Load:
             self._wait()
         else:
             self._apply()
-
-    def _resume_plans(self) -> None:
-        """First, because they say which slots there are."""
-        if self.saved.is_foreign_to(self._root.kinds()):
-            return
-        for place, node in enumerate(self._root.tree()):
-            if isinstance(node, Stepper) and node.planner and place in self.saved.plans:
-                node.planner.resume(self.saved.plans[place])
 
     def _needs_variables(self) -> bool:
         if self.saved.is_foreign_to(self._root.kinds()):

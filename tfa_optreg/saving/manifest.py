@@ -158,9 +158,14 @@ def write(
         "entries": [[*key, ops.shape(listed.variable)] for key, listed in state],
         "signatures": [[*key, found] for key, found in signatures.items()],
     }
-    planners = [(place, getattr(node, "planner", None)) for place, node in enumerate(nodes)]
-    plans = [[place, planner.record()] for place, planner in planners if planner is not None]
+    plans = plans_of(root)
     yield as_array(manifest | {"plans": plans} if plans else manifest)
+
+
+def plans_of(root: "Stepper") -> list[tuple[int, Config]]:
+    """Each Auto's choices, with its place in the tree."""
+    planners = [(place, getattr(node, "planner", None)) for place, node in enumerate(root.tree())]
+    return [(place, planner.record()) for place, planner in planners if planner is not None]
 
 
 def listed_state(

@@ -87,8 +87,11 @@ class PaddedSlot:
         stored: The host's variable, which is a little larger.
     """
 
+    trainable = False
+
     def __init__(self, stored: Variable, shape: tuple[int, ...]) -> None:
         self.stored = stored
+        self.name = stored.name
         self.shape = shape
         self.dtype = ops.dtype(stored)
 
@@ -363,7 +366,9 @@ class _Maker:
         made, owner = {}, param.variable
         for name, array in arrays.items():
             initial = owner if array.initial == "weight" else array.initial
-            made[name] = self._make(name, initial, array.shape, array.dtype, owner, param.is_sharded)
+            made[name] = self._make(
+                name, initial, array.shape, array.dtype, owner, param.is_sharded
+            )
         return made
 
     def _make(

@@ -21,7 +21,7 @@ from tfa_optreg.hosts.facade import (
     synced_stepper_of,
 )
 from tfa_optreg.parts.calls import leaves
-from tfa_optreg.protocols import Config, Model, Scope, Value, Varying
+from tfa_optreg.protocols import Config, Model, Scope, Value, Variable, Varying
 from tfa_optreg.rules.rates import WarmupStableDecay
 from tfa_optreg.step import fits, outside_changes, requests, schedules
 from tfa_optreg.step.averages import (
@@ -210,6 +210,7 @@ class _Fit:
 
         self._params: dict[str, Any] = {}
         self._counts_before: list[int] = []
+        self._state_before: list[Variable] = []
         self._earlier_best: list[Value] = []
         self._steps_in_a_call = 1
         self._uncounted_steps = 0
@@ -279,6 +280,7 @@ class _Fit:
 
     def _before_train_begin(self, logs: Value = None) -> None:
         _trained_on_batches.discard(self._model)
+        self._state_before = self._listed_state()
         holders.attach(self._model)
         self._reader.before_training(self._params)
         self._notice_changed_weights(is_between_steps=False)
@@ -299,6 +301,9 @@ class _Fit:
             loaded_stepper_of(optimizer, model.trainable_variables)
         _switch_to_training(model)
         self._skip_tallies = skips.SkipTally.all_of(holders.steppers_of(model))
+        if list(map(id, self._listed_state())) != list(map(id, self._state_before)):
+            model.make_train_function(force=True)  # On a mesh it knows where each of those lies.
+        self._state_before = []
 
     def _before_epoch_begin(self, epoch: int, logs: Value = None) -> None:
         epochs, batches = self._params.get("epochs"), self._params.get("steps")
@@ -366,6 +371,11 @@ class _Fit:
         self._note_fit(is_in_fit=True)  # Again, since the recipe may have chosen anew.
         for stepper in holders.steppers_of(self._model):
             requests.check_tree(stepper)  # On JAX, an error in a step loses the model's weights.
+
+    def _listed_state(self) -> list[Variable]:
+        """What a stateless step is given. Auto's choices, or a backup's, may change it."""
+        is_listed = self._has_ours and self._host.backend.has_stateless_steps
+        return list(getattr(self._model.optimizer, "variables", ())) if is_listed else []
 
     def _is_restored(self) -> bool:
         backup_class = self._host.library.callbacks.BackupAndRestore

@@ -5,8 +5,6 @@ import contextvars
 import functools
 import itertools
 import re
-import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from types import ModuleType
@@ -47,12 +45,6 @@ _MAY_MULTIPLY = re.compile(r"dot_|conv_|solve|callback|pallas")
 
 # A larger matrix gains nothing in a stack.
 _MOST_WEIGHTS_TO_STACK = 2**15
-
-_SECONDS_OF_PATIENCE = 30
-_STILL_WAITING = (
-    "This process is waiting for the others, which hold parts of an array that it reads. Every "
-    "process must save, or call get_weights, and not only the first."
-)
 
 # That of all the calls of `when` in progress.
 _condition: contextvars.ContextVar[Array] = contextvars.ContextVar("condition", default=None)
@@ -107,7 +99,7 @@ class JaxBackend(Backend):
         sharding = _sharding_of(variable)
         return 1 if sharding is None else int(sharding.mesh.size)
 
-    def has_other_devices(self, variable: Variable) -> bool:
+    def has_other_devices(self, variable: keras.Variable) -> bool:
         """A loop of the user's may have put its value on a mesh."""
         sharding = getattr(getattr(variable.value, "aval", None), "sharding", None)
         return sharding is not None and bool(sharding.mesh.size > 1)
@@ -149,12 +141,14 @@ class JaxBackend(Backend):
             return super().numpy(value)
         # Other processes hold parts of it. They run the same program, and so make this call too.
         multihost = import_module("jax.experimental.multihost_utils")
-        reminder = threading.Timer(_SECONDS_OF_PATIENCE, warnings.warn, [_STILL_WAITING])
-        reminder.start()
-        try:
-            return np.array(multihost.process_allgather(array, tiled=True))
-        finally:
-            reminder.cancel()
+        return np.array(multihost.process_allgather(array, tiled=True))
+
+    def set_value(self, variable: Variable, value: Array) -> None:
+        is_plain = isinstance(value, np.ndarray | np.generic | int | float)
+        if is_plain and _sharding_of(variable) is not None:
+            layouts.assign_in_parts(variable, np.asarray(value, ops.dtype(variable)))
+        else:
+            variable.assign(value)
 
     def sampler(
         self, variables: Sequence[keras.Variable], sample: Callable[[Array], Array]

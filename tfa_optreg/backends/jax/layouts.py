@@ -36,41 +36,47 @@ def as_sharding(layout: Any) -> Any:
     return getattr(layout, "sharding", layout)
 
 
-def divided(shape: Shape, sharding: NamedSharding) -> tuple[Shape, NamedSharding]:
-    """Divides a slot along each axis of the mesh on which `sharding` would repeat it.
+def divided(
+    shape: Shape, sharding: NamedSharding, fewest_to_pad: float = _FEWEST_NUMBERS_TO_PAD
+) -> tuple[Shape, NamedSharding]:
+    """Divides an array further, along each axis of the mesh on which `sharding` would repeat it.
 
     JAX stores only equal parts, so the shape that this gives may be padded.
     """
     sizes = sharding.mesh.shape
-    spec = [*sharding.spec, *[None] * len(shape)][: len(shape)]
-    names = [(each,) if isinstance(each, str) else tuple(each or ()) for each in spec]
+    names = mesh_axes_of(sharding, len(shape))
 
     def parts_of_axes() -> list[int]:
         return [math.prod(sizes[name] for name in of_axis) for of_axis in names]
 
-    free = [name for name in sizes if not any(name in of_axis for of_axis in names)]
-    for name in free if math.prod(shape) > 1 else ():
+    unused = [name for name in sizes if not any(name in of_axis for of_axis in names)]
+    for name in unused if shape and all(shape) else ():
         parts = [earlier * sizes[name] for earlier in parts_of_axes()]
-        axis = axis_to_divide(shape, parts)
-        if shape[axis] % parts[axis] == 0 or math.prod(shape) >= _FEWEST_NUMBERS_TO_PAD:
+        growth = [_rounded_up(size, count) / size for size, count in zip(shape, parts, strict=True)]
+        axis = growth.index(min(growth))  # The first, as rows keep the blocks of 8-bit slots whole.
+        if growth[axis] == 1 or math.prod(shape) >= fewest_to_pad:
             names[axis] += (name,)
-    padded_shape = tuple(map(rounded_up, shape, parts_of_axes()))
+    padded_shape = tuple(map(_rounded_up, shape, parts_of_axes()))
     spec = PartitionSpec(*(of_axis or None for of_axis in names))
     return padded_shape, NamedSharding(sharding.mesh, spec)
 
 
-def axis_to_divide(shape: Shape, parts: Sequence[int]) -> int:
-    """The first of those that need the least padding. Rows keep the blocks of 8-bit slots whole."""
-    growth = [rounded_up(size, count) / size for size, count in zip(shape, parts, strict=True)]
-    return growth.index(min(growth))
+def mesh_axes_of(sharding: NamedSharding, rank: int) -> list[tuple[str, ...]]:
+    """For each axis of an array, the names of those axes of the mesh that divide it."""
+    spec = [*sharding.spec, *[None] * rank][:rank]
+    return [(each,) if isinstance(each, str) else tuple(each or ()) for each in spec]
 
 
-def rounded_up(size: int, parts: int) -> int:
+def _rounded_up(size: int, parts: int) -> int:
     return size + -size % parts
 
 
 def padded(x: Array, shape: Sequence[int]) -> Array:
-    return jax.numpy.pad(x, [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)])
+    return jax.numpy.pad(x, _widths(x, shape))
+
+
+def _widths(x: Array, shape: Sequence[int]) -> list[tuple[int, int]]:
+    return [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)]
 
 
 def cropped(x: Array, shape: Sequence[int]) -> Array:
@@ -79,6 +85,8 @@ def cropped(x: Array, shape: Sequence[int]) -> Array:
 
 class Padded(PaddedSlot):
     """It stands for a Keras variable of the slot's own shape."""
+
+    stored: keras.Variable
 
     @property
     def value(self) -> Array:
@@ -100,6 +108,30 @@ class Padded(PaddedSlot):
         return np.asarray(self.value, dtype)
 
 
+def assign_in_parts(variable: Variable, value: np.ndarray) -> None:
+    """Keras would put all of it on one device, and have the processes compare their copies."""
+    target = stored(variable)
+    if target is not variable:
+        value = np.pad(value, _widths(value, target.shape))
+    parts = jax.make_array_from_callback(value.shape, sharding_of(target), value.__getitem__)
+    target.assign(parts)
+
+
+def on_present_mesh(targets: Any) -> Any:
+    """Divides each of these nested `ShapeDtypeStruct`s that has no sharding, as far as it can."""
+    whole = NamedSharding(
+        keras.distribution.distribution().device_mesh.backend_mesh, PartitionSpec()
+    )
+
+    def placed(target: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        _, sharding = divided(target.shape, whole, fewest_to_pad=math.inf)
+        return jax.ShapeDtypeStruct(
+            target.shape, target.dtype, sharding=target.sharding or sharding
+        )
+
+    return jax.tree.map(placed, targets)
+
+
 def can_place_work() -> bool:
     """Not inside a `shard_map` or a `pmap` of the user's, nor before JAX 0.6.1."""
     return hasattr(jax, "shard_map") and not jax.sharding.get_abstract_mesh().manual_axes
@@ -107,7 +139,8 @@ def can_place_work() -> bool:
 
 def keep_in_place(variables: Sequence[Variable]) -> None:
     """Ends a traced step. In a loop of the user's, XLA would otherwise choose where results lie."""
-    for variable in map(stored, variables):
+    on_host: list[keras.Variable] = list(map(stored, variables))
+    for variable in on_host:
         sharding = sharding_of(variable)
         if sharding is not None:
             variable.assign(jax.lax.with_sharding_constraint(variable.value, sharding))

@@ -6,12 +6,13 @@ back. So a device holds one whole matrix at a time, however the weights and the 
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tfa_optreg import ops
 from tfa_optreg.backends.jax import layouts
@@ -19,7 +20,7 @@ from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Variable
 from tfa_optreg.rules.traits import is_built_in
 from tfa_optreg.step import sharing
-from tfa_optreg.step.formula import Formula, Numbers
+from tfa_optreg.step.formula import Numbers
 from tfa_optreg.step.param import Param
 from tfa_optreg.step.sharing import WEIGHT, Round
 from tfa_optreg.step.step import Job, Step, read_inputs, run_plainly
@@ -41,7 +42,7 @@ def update_in_rounds(
     for param in params:
         if sharding := layouts.sharding_of(param.variable):
             by_mesh.setdefault(sharding.mesh, []).append(param)
-    updated = set()
+    updated: set[int] = set()
     for mesh, on_mesh in by_mesh.items():
         for members in sharing.in_rounds(on_mesh, mesh.size):
             _update(step, members, numbers, mesh, is_taken)
@@ -53,12 +54,12 @@ def _update(step: Step, members: Round, numbers: Numbers, mesh: Mesh, is_taken: 
     backend = step.backend
     is_due = is_taken & sharing.is_any_due(backend, members)
     jobs = [step.job(update, param, numbers) for param in members]
-    works = [_Work(job, param) for job, param in zip(jobs, members, strict=True)]
+    works = [_Work(job, param, mesh) for job, param in zip(jobs, members, strict=True)]
     for job, param in zip(jobs, members, strict=True):
         run_plainly(job, param.settled(False))
 
     resting = [jax.tree.map(backend.read, work.targets) for work in works]
-    at_turn = functools.partial(_by_owners, works, mesh, members[0].dtype)
+    at_turn = functools.partial(_by_owners, works, mesh)
     results = ops.cond(is_due, at_turn, lambda: resting)
     jax.tree.map(backend.assign, [work.targets for work in works], results)
 
@@ -69,96 +70,117 @@ class _Work:
     Attributes:
         divided: Those arrays, as they are before the step. Every device has the others.
         targets: The variables that the owner's result is for.
+        inbound: How the first travel to the owner.
+        outbound: How the result travels back.
     """
 
-    def __init__(self, job: Job, param: Param) -> None:
-        self._formula: Formula = param.formula
+    def __init__(self, job: Job, param: Param, mesh: Mesh) -> None:
+        self._formula = param.formula
         self._numbers = job.arrays
         weight, gradient, state, _ = read_inputs(job, param)
         self._arrays = {WEIGHT: weight, _GRADIENT: gradient, **state}
         self.targets = sharing.changed_by_update(param)
-        lying_as = self.targets | {_GRADIENT: param.variable}
-        self.divided = {name: self._arrays[name] for name in lying_as if _is_divided(lying_as[name])}
+        lying_like = self.targets | {_GRADIENT: param.variable}
+        cuts = {name: _Cut(self._arrays[name], like, mesh) for name, like in lying_like.items()}
         if is_built_in(type(param.formula.rule)):
             self.targets.pop(_MOMENTUM, None)
+        self.divided = {name: self._arrays[name] for name in cuts if cuts[name].is_divided}
+        self.inbound = _Parcel({name: cuts[name] for name in self.divided}, mesh.size, job.dtype)
+        self.outbound = _Parcel({name: cuts[name] for name in self.targets}, mesh.size, job.dtype)
 
-    def __call__(self, whole: Arrays) -> Arrays:
-        state = self._arrays | whole
+    def on_owner(self, parcel: Array, width: int) -> Array:
+        state = self._arrays | self.inbound.unpacked(parcel)
         weight, gradient = state.pop(WEIGHT), state.pop(_GRADIENT)
         result = perform(update, self._formula, Inputs(weight, gradient, state, self._numbers))
         moved = weight if result.weight is None else result.weight
-        after = {**state, **result.slots, WEIGHT: moved}
-        return {name: after[name] for name in self.targets}
+        return self.outbound.packed({**state, **result.slots, WEIGHT: moved}, width)
 
 
-def _is_divided(variable: Variable) -> bool:
-    sharding = layouts.sharding_of(variable)
-    return sharding is not None and not sharding.is_fully_replicated
-
-
-def _by_owners(works: Sequence[_Work], mesh: Mesh, dtype: str) -> list[Arrays]:
+def _by_owners(works: Sequence[_Work], mesh: Mesh) -> list[Arrays]:
     """The result of each work, which only one device has computed."""
-    devices, axes = mesh.size, mesh.axis_names
-    given = _Parcels([work.divided for work in works], devices, dtype)
-    wanted = _Parcels([work.targets for work in works], devices, dtype)
+    axes = mesh.axis_names
+    inbound_width = max(1, *(work.inbound.width for work in works))  # Never an empty message.
+    outbound_width = max(work.outbound.width for work in works)
+    branches = [functools.partial(work.on_owner, width=outbound_width) for work in works]
 
-    def branch_for(work: _Work) -> Callable[[Array], Array]:
-        return lambda parcel: wanted.packed(work(given.unpacked(parcel, work.divided)))
+    def idle(parcel: Array) -> Array:
+        return jnp.zeros((mesh.size, outbound_width), parcel.dtype)
 
-    def on_one_device(parts: Array) -> Array:
-        parcel = jax.lax.all_to_all(parts, axes, 0, 1, tiled=True)[0] if parts.size else None
-        branches = [*map(branch_for, works), lambda _: wanted.packed({})]
-        result = jax.lax.switch(jax.lax.axis_index(axes), branches, parcel)
-        return jax.lax.all_to_all(result[None], axes, 1, 0, tiled=True)
+    def on_one_device(own_rows: Array) -> Array:
+        parcel = jax.lax.all_to_all(own_rows, axes, split_axis=0, concat_axis=1, tiled=True)[0]
+        result = jax.lax.switch(jax.lax.axis_index(axes), [*branches, idle], parcel)
+        return jax.lax.all_to_all(result[None], axes, split_axis=1, concat_axis=0, tiled=True)
 
-    idle = [{}] * (devices - len(works))
-    sent = jnp.stack([given.packed(arrays) for arrays in [*(w.divided for w in works), *idle]])
+    parcels = jnp.stack([work.inbound.packed(work.divided, inbound_width) for work in works])
+    for_each_device = layouts.padded(parcels, (mesh.size, *parcels.shape[1:]))
     by_rows = PartitionSpec(None, axes)
-    on_all = jax.shard_map(
+    on_all_devices = jax.shard_map(
         on_one_device, mesh=mesh, in_specs=by_rows, out_specs=by_rows, check_vma=False
     )
-    received = on_all(sent)
-    return [wanted.unpacked(received[owner], work.targets) for owner, work in enumerate(works)]
+    results = on_all_devices(for_each_device)
+    return [work.outbound.unpacked(results[owner]) for owner, work in enumerate(works)]
 
 
-class _Parcels:
-    """A parcel holds several arrays as one matrix, with a row for each device's part of them.
+# Arrays of any shape and sharding, in one form for sending
+
+
+class _Cut:
+    """Turns an array into a matrix with a row for each device, which holds that row already.
 
     Args:
-        contents: For each parcel, what has the shapes of its arrays. All get the largest's width.
+        example: Has the array's shape and type.
+        like: A variable that lies on the mesh as the array does.
     """
 
-    def __init__(self, contents: Sequence[Arrays], devices: int, dtype: str) -> None:
-        self._devices = devices
-        self._dtype = dtype
-        self._width = max(sum(map(self._width_of, arrays.values())) for arrays in contents)
+    def __init__(self, example: Array, like: Variable, mesh: Mesh) -> None:
+        self._example = example
+        self._shape = example.shape or (1,)
+        sharding = layouts.sharding_of(like) or NamedSharding(mesh, PartitionSpec())
+        self.is_divided = not sharding.is_fully_replicated
+        self._padded_shape, sharding = layouts.divided(self._shape, sharding, fewest_to_pad=0)
+        self.width = math.prod(self._padded_shape) // mesh.size
 
-    def packed(self, arrays: Mapping[str, Array]) -> Array:
-        columns = [jnp.zeros((self._devices, 0), self._dtype)]
-        for x in map(jnp.atleast_1d, arrays.values()):
-            axis, shape = self._cut_of(x)
-            parts = jnp.moveaxis(layouts.padded(x, shape), axis, 0).reshape(self._devices, -1)
-            columns.append(parts.astype(self._dtype))
-        return layouts.padded(jnp.concatenate(columns, 1), (self._devices, self._width))
+        # Each axis is split into those of the mesh that divide it, and a device's part of it.
+        labels: list[str | int] = []
+        self._split_shape = []
+        for axis, names in enumerate(layouts.mesh_axes_of(sharding, len(self._shape))):
+            counts = [mesh.shape[name] for name in names]
+            labels += [*names, axis]
+            self._split_shape += [*counts, self._padded_shape[axis] // math.prod(counts)]
+        self._order = list(map(labels.index, [*mesh.axis_names, *range(len(self._shape))]))
 
-    def unpacked(self, parcel: Array, like: Mapping[str, Array]) -> Arrays:
+    def to_rows(self, x: Array) -> Array:
+        split = layouts.padded(x.reshape(self._shape), self._padded_shape).reshape(
+            self._split_shape
+        )
+        return split.transpose(self._order).reshape(-1, self.width)
+
+    def from_rows(self, rows: Array) -> Array:
+        by_device = rows.reshape([self._split_shape[axis] for axis in self._order])
+        x = by_device.transpose(np.argsort(self._order)).reshape(self._padded_shape)
+        whole = layouts.cropped(x, self._shape).reshape(self._example.shape)
+        return whole.astype(self._example.dtype)
+
+
+class _Parcel(NamedTuple):
+    """The rows of several arrays, side by side. `dtype` holds the values of packed slots too."""
+
+    cuts: Mapping[str, _Cut]
+    devices: int
+    dtype: str
+
+    @property
+    def width(self) -> int:
+        return sum(cut.width for cut in self.cuts.values())
+
+    def packed(self, arrays: Arrays, width: int) -> Array:
+        parts = [cut.to_rows(arrays[name]).astype(self.dtype) for name, cut in self.cuts.items()]
+        padding = jnp.zeros((self.devices, width - self.width), self.dtype)
+        return jnp.concatenate([*parts, padding], axis=1)
+
+    def unpacked(self, rows: Array) -> Arrays:
         arrays, start = {}, 0
-        for name, example in like.items():
-            axis, shape = self._cut_of(example)
-            end = start + self._width_of(example)
-            parts = parcel[:, start:end].reshape(shape[axis], *shape[:axis], *shape[axis + 1 :])
-            x = layouts.cropped(jnp.moveaxis(parts, 0, axis), ops.shape(example) or (1,))
-            arrays[name] = x.reshape(ops.shape(example)).astype(ops.dtype(example))
-            start = end
+        for name, cut in self.cuts.items():
+            arrays[name] = cut.from_rows(rows[:, start : start + cut.width])
+            start += cut.width
         return arrays
-
-    def _cut_of(self, x: Array) -> tuple[int, list[int]]:
-        """The axis, and the padded shape. They are a sharded slot's, so its parts need not move."""
-        shape = list(ops.shape(x) or (1,))
-        axis = layouts.axis_to_divide(tuple(shape), [self._devices] * len(shape))
-        shape[axis] = layouts.rounded_up(shape[axis], self._devices)
-        return axis, shape
-
-    def _width_of(self, x: Array) -> int:
-        _, shape = self._cut_of(x)
-        return math.prod(shape) // self._devices

@@ -116,8 +116,10 @@ def _review(planners: dict[RuleStepper, Planner]) -> None:
 def _facts_of(model: Model, given: Config, batch_size: int | None, batches: int | None) -> Facts:
     """What the data shows. All processes must choose alike, and each may have other examples."""
     class_weight = given.get("class_weight")
-    if hooks.has_other_processes(hosts.of_model(model).library, model):
-        return Facts(batch_size, balance=balance_of(model, None, class_weight, None))
+    library = hosts.of_model(model).library
+    if hooks.has_other_processes(library, model):
+        joint_size = batch_size and batch_size * hooks.batches_at_once(library, given.get("x"))
+        return Facts(joint_size, balance=balance_of(model, None, class_weight, None))
     input_size = _input_size(model, given.get("x"), batches)
     balance = balance_of(model, given.get("y"), class_weight, given.get("sample_weight"))
     return Facts(batch_size, input_size=input_size, balance=balance)

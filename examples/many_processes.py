@@ -24,6 +24,7 @@ import tfa_optreg  # noqa: F401 (it gives Keras the name "auto")
 
 EPOCHS = 4
 BATCH_SIZE = 384  # Of all processes together.
+EXAMPLES = 4 * BATCH_SIZE  # A shorter last batch might not divide among the devices.
 
 
 def build_model():
@@ -50,7 +51,7 @@ def train(arguments):
     keras.distribution.initialize(arguments.coordinator, arguments.processes, arguments.process)
     keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
     keras.utils.set_random_seed(0)
-    images, labels = shuffle(*load_digits(return_X_y=True), random_state=0, n_samples=1536)
+    images, labels = shuffle(*load_digits(return_X_y=True), random_state=0, n_samples=EXAMPLES)
     share = slice(arguments.process, None, arguments.processes)
 
     folder = arguments.folder.resolve()

@@ -120,6 +120,8 @@ OPTIONAL: dict[str, str] = {
     "_path": "unique paths for slots in Keras 3",
     "_handle_name": "unique paths for slots in Keras 2",
     "_layout": "sharding slots, and sharing out the work on matrices",
+    "_shape": "a padded slot's own shape",
+    "_ndim": "the same",
     "_use_weight_decay": "a stock optimizer's exclusions",
     "_initial_decay": "a stock legacy optimizer's decay of its rate",
     "_run_with_dtensor": "refusing DTensor",

@@ -189,6 +189,22 @@ def test_each_replica_orthogonalizes_its_own_matrices(host, mirrored):
     assert_close(values(second_copies), values(trained(tf.distribute.get_strategy())))
 
 
+def test_a_constraint_may_read_a_matrix_that_has_just_moved(mirrored):
+    host, arrays = HOSTS[0], [np.eye(4, dtype="float32")] * 2 + [np.ones(4, "float32")]
+    backend = tfa.hosts.load(host).backend
+
+    def tied(bias):
+        return bias * 0 + tf.norm(backend.read(weights[0]))
+
+    with mirrored.scope():
+        weights = [tf.Variable(array) for array in arrays[:2]]
+        weights.append(tf.Variable(arrays[2], constraint=tied))
+        optimizer = make("Muon", host, lr=0.1)
+    tf.function(lambda: mirrored.run(lambda: support.step(optimizer, arrays, weights)))()
+    expected = np.full(4, np.linalg.norm(weights[0].numpy()))
+    assert_close(values(backend.copies(weights[2])), [expected] * 2)
+
+
 @pytest.mark.parametrize("host", KERAS_HOSTS)
 def test_shard_state_does_nothing_on_one_device_and_raises_on_replicas(host, mirrored):
     def stepped(strategy, optimizer):

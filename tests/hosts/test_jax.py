@@ -125,7 +125,8 @@ import keras, numpy as np, tfa_optreg as tfa
 def trained(share, loaded=None):
     keras.utils.set_random_seed(0)
     x = np.random.RandomState(0).normal(size=(16, 33)).astype("float32")[share]
-    model = keras.Sequential([keras.Input((33,)), *[keras.layers.Dense(33) for _ in range(3)]])
+    layers = [keras.layers.Dense(33, name=name) for name in "abc"]
+    model = keras.Sequential([keras.Input((33,)), *layers], name="model")
     optimizer = tfa.optimizers.Lookahead(tfa.optimizers.Muon(0.02), 3, shard_state=True)
     model.compile(keras.optimizers.LossScaleOptimizer(optimizer), "mse")
     if loaded:
@@ -139,6 +140,10 @@ keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_d
 model = trained(slice({process}, None, 2), "{folder}/alone.weights.h5")
 assert not all(variable.value.is_fully_replicated for variable in model.optimizer.variables)
 model.save_weights("{folder}/{process}.weights.h5")
+saver = keras.callbacks.OrbaxCheckpoint("{folder}/orbax", save_on_background=False)
+saver.set_model(model)
+saver.on_epoch_end(0)
+saver.on_train_end()
 """
 
 
@@ -152,6 +157,7 @@ def test_a_file_goes_from_one_device_to_two_processes_and_back(tmp_path):
     trained(whole, tmp_path / "alone.weights.h5").save_weights(tmp_path / "twice.weights.h5")
     expected = trained(whole, tmp_path / "twice.weights.h5").get_weights()
     support.assert_close(trained(whole, tmp_path / "1.weights.h5").get_weights(), expected, 1e-4)
+    support.assert_close(trained(whole, tmp_path / "orbax").get_weights(), expected, 1e-4)
 
 
 @pytest.mark.cluster

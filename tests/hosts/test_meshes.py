@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.zoo import cases
 pytestmark = pytest.mark.mesh
 if keras.backend.backend() == "jax":
     import jax
+    import jax.extend
 
 # No count of devices divides the first, and three divides none of them.
 SHAPES = [(37, 31), (64, 16), (16, 80), (5,), ()]
@@ -81,15 +83,15 @@ def stepped(make_optimizer, devices, shapes=SHAPES, dtype="float32", is_compiled
     return [value.astype("float32") for value in support.values(weights)], optimizer
 
 
-def check_equals_one_device(make_optimizer, devices, tolerance=2e-5, **arguments):
+def check_equals_one_device(make_optimizer, devices, tolerance=2e-5, is_divided=True, **arguments):
     expected, alone = stepped(make_optimizer, 1, **arguments)
     actual, optimizer = stepped(make_optimizer, devices, **arguments)
     assert_close(actual, expected, tolerance)
-    assert [np.shape(x) for x in optimizer.get_weights()] == list(
-        map(np.shape, alone.get_weights())
-    )
-    if optimizer.shard_state and slots_of(optimizer):
-        assert share_on_a_device(slots_of(optimizer)) < 1.1 / np.prod(devices)
+    for own, other in zip(optimizer.get_weights(), alone.get_weights(), strict=True):
+        assert own.shape == other.shape
+    if slots_of(optimizer):
+        assert (share_on_a_device(slots_of(optimizer)) < 1.1 / np.prod(devices)) == is_divided
+    return optimizer, alone
 
 
 def with_arguments(rule, options=(), **more):
@@ -144,7 +146,7 @@ def test_pairs_of_options(options, devices):
 @pytest.mark.parametrize(("rule", "more"), WITH_MATRIX_WORK, ids=dict(WITH_MATRIX_WORK))
 def test_shared_work_gives_the_weights_of_one_device(rule, more, shard_state, devices, options):
     optimizer = with_arguments(rule, options, shard_state=shard_state, **more)
-    check_equals_one_device(optimizer, devices, tolerance_for(rule, options))
+    check_equals_one_device(optimizer, devices, tolerance_for(rule, options), shard_state)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,7 +175,8 @@ class Echoing(tfa.rules.Muon):
 
 @pytest.mark.parametrize("rule", [Ranked, Echoing])
 def test_rules_of_one_s_own(rule):
-    check_equals_one_device(lambda: tfa.create_optimizer(rule, 0.1, shard_state=True), 3)
+    both = check_equals_one_device(lambda: tfa.create_optimizer(rule, 0.1, shard_state=True), 3)
+    assert_close(*(optimizer.get_weights() for optimizer in both), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +198,33 @@ def test_an_eager_step():
 
 def test_16_bit_weights_round_as_on_one_device():
     optimizer = with_arguments("Muon", shard_state=True)
-    check_equals_one_device(optimizer, 3, 2e-2, dtype=jax.numpy.bfloat16)
+    one, three = (stepped(optimizer, n, dtype=jax.numpy.bfloat16)[0][0] for n in (1, 3))
+    assert np.mean(one == three) > 0.99  # With other random numbers, about half would differ.
+
+
+def test_a_padded_slot_serves_as_any_variable():
+    class Halving(tfa.optimizers.AveragedOptimizerWrapper):
+        def average_op(self, var, average_var, local_apply_state):
+            average_var.assign_sub(0.5 * (average_var - var))
+
+    optimizer, alone = check_equals_one_device(lambda: Halving("Yogi", shard_state=True), 3)
+    listed = [variable.numpy() for variable in optimizer.variables]
+    assert_close(listed, support.state(alone))
+    optimizer.reset_state()
+    optimizer.set_weights(listed)
+    assert_close(support.state(optimizer), listed)
+
+
+def test_nnx_mode():
+    program = """
+        import keras, numpy as np, tfa_optreg as tfa
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+        model = keras.Sequential([keras.Input((33,)), *[keras.layers.Dense(33) for _ in "ab"]])
+        model.compile(tfa.optimizers.Muon(0.1, shard_state=True), "mse")
+        losses = model.fit(np.eye(32, 33), np.eye(32, 33), epochs=3).history["loss"]
+        assert losses[-1] < losses[0]
+    """
+    support.run_python(program, KERAS_NNX_ENABLED="true")
 
 
 # How much each device does
@@ -218,6 +247,31 @@ def test_each_device_multiplies_its_share_of_unlike_matrices(devices, capfd):
             flops.append(compiled_step(optimizer, shapes).cost_analysis()["flops"])
     assert flops[1] < 1.3 / 4 * flops[0]
     assert "rematerialization" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("rule", "more"), WITH_MATRIX_WORK[1:], ids=dict(WITH_MATRIX_WORK[1:]))
+def test_the_other_rules_share_their_work_too(rule, more):
+    """No part of the work may lie outside the owners' branches, where every device would do it."""
+
+    def work_on_each(jaxpr):
+        found = 0
+        for equation in jaxpr.eqns:
+            name = equation.primitive.name
+            is_work = name in ("eigh", "qr") or (name == "dot_general" and rule not in decomposing)
+            inner = () if name == "shard_map" else jax.extend.core.jaxprs_in_params(equation.params)
+            found += is_work + sum(map(work_on_each, inner))
+        return found
+
+    decomposing, counts = ("Shampoo", "SOAP"), []
+    for devices in (1, 4):
+        with on(devices):
+            weights, optimizer = weights_of([(8, 8)] * 8), make(rule, "keras3", **more)
+            optimizer.build(weights)
+            values = [weight.value for weight in weights]
+            state = [variable.value for variable in optimizer.variables]
+            traced = jax.jit(optimizer.stateless_apply).trace(state, values, values)
+            counts.append(work_on_each(traced.jaxpr.jaxpr))
+    assert counts[0] > counts[1] == 0
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
@@ -271,6 +325,19 @@ def test_a_shard_map_of_one_s_own_is_left_alone():
         assert_close(actual, optimizer.stateless_apply(state, values, values)[0])
 
 
+@pytest.mark.parametrize("rule", ["Adam", "Muon"])
+def test_a_loop_may_put_the_values_on_other_devices(rule):
+    with on(4):
+        weights, optimizer = weights_of(SHAPES[1:3]), make(rule, "keras3")
+        optimizer.build(weights)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ["batch"])
+    by_rows, whole = (jax.sharding.NamedSharding(mesh, jax.P(*axes)) for axes in (["batch"], []))
+    values = jax.device_put([weight.value for weight in weights], by_rows)
+    state = jax.device_put([variable.value for variable in optimizer.variables], whole)
+    values, _ = jax.jit(optimizer.stateless_apply)(state, values, values)
+    assert share_on_a_device(values) == 0.5
+
+
 # In `fit`
 
 
@@ -294,7 +361,7 @@ class StopHalfWay(keras.callbacks.Callback):
 
 @pytest.mark.parametrize(
     ("route", "devices"),
-    [("m.keras", 3), ("m.keras", 1), ("m.weights.h5", (2, 2)), ("orbax", 3), ("orbax", 2)],
+    [("m.keras", 3), ("m.keras", 1), ("m.weights.h5", (2, 2)), ("orbax", 3), ("orbax", 1)],
     ids=str,
 )
 def test_auto_resumes_on_other_devices(route, devices, tmp_path):
@@ -334,7 +401,9 @@ def test_keras_s_and_our_callbacks_see_a_padded_slot_s_own_shape():
     assert_close(run(3), run(1), 1e-4)
 
 
-@pytest.mark.parametrize(("width", "state"), [(512, "4.2 MB"), (2048, "16.2 MB")])
+@pytest.mark.parametrize(
+    ("width", "state"), [(512, "4.2 MB. On JAX, shard_state=True divides it"), (2048, "16.2 MB")]
+)
 def test_auto_divides_large_state_and_the_summary_says_so(width, state):
     texts = []
     with on(4):
@@ -350,6 +419,21 @@ def test_the_option_cannot_change_once_there_is_state():
     assert share_on_a_device(slots_of(optimizer)) == 0.5
     with pytest.raises(AttributeError, match="needs other state"):
         optimizer.shard_state = False
+    with on(2):
+        small = model_with("auto").optimizer
+        small.summary(len)
+    small.shard_state = False
+    with pytest.raises(TypeError, match="Adam has no shard_state"):
+        tfa.optimizers.Lookahead(keras.optimizers.Adam()).shard_state = True
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_model_from_before_the_distribution_is_refused(has_trained):
+    model = model_with(tfa.optimizers.Adam(shard_state=True), [1])
+    fit(model, int(has_trained))
+    with on(2), warnings.catch_warnings(), pytest.raises(ValueError, match="was made after"):
+        warnings.filterwarnings("ignore", "Detected a mix")
+        fit(model)
 
 
 def test_a_mesh_that_keras_does_not_know_is_refused():

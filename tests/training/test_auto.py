@@ -534,3 +534,23 @@ def test_a_rate_factor_holds_over_loaded_choices(tmp_path):
     timid.load_weights(tmp_path / "run.weights.h5")
     fit(timid, 2)
     assert 0 < np.abs(flat(timid) - flat(model)).max() < 1e-4
+
+
+@support.needs_keras3
+def test_a_state_tree_resumes_with_the_choices_of_its_run():
+    """The trained weights would look pretrained to a new Auto, and the new one has no slots."""
+    keras = support.keras
+    x = np.random.RandomState(0).normal(size=(256, 16)).astype("float32")
+
+    def new_model():
+        layers = [keras.layers.Dense(16, "tanh", name=name) for name in "abc"]
+        model = keras.Sequential([keras.Input((16,)), *layers], name="model")
+        model.compile("auto", "mse")
+        return model
+
+    model, resumed = new_model(), new_model()
+    model.fit(x, x, 8, 2, shuffle=False, verbose=0)
+    resumed.set_state_tree(model.get_state_tree("numpy_array"))
+    for each in (model, resumed):
+        each.fit(x, x, 16, shuffle=False, verbose=0)
+    support.assert_same(resumed.get_weights(), model.get_weights())

@@ -383,7 +383,7 @@ class Backend(abc.ABC):
         """Whether several devices train it, in whatever way. It is asked in a step."""
         return self.device_count(variable) > 1
 
-    def can_shard(self, variable: Variable) -> bool:
+    def can_shard_state(self, variable: Variable) -> bool:
         """Whether its slots can be divided among several devices."""
         return False
 
@@ -399,7 +399,7 @@ class Backend(abc.ABC):
     def update_in_rounds(
         self, step: Step, params: Sequence[Param], numbers: Numbers
     ) -> Sequence[Param]:
-        """For one trace that stands for all devices. It gives the params that it has left."""
+        """Updates the params that devices share within one traced step, and gives the others."""
         return params
 
     # The order of work in a v1 graph

@@ -3,12 +3,10 @@
 Each host's file adds the methods of its own API, and the registry the constructor.
 """
 
-import contextlib
-import contextvars
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeGuard, cast
 
 import numpy as np
@@ -47,8 +45,6 @@ _NEVER_CALLED = {
     "_prepare_local",
     "_clip_gradients",
 }
-
-_lists_padding = contextvars.ContextVar("lists_padding", default=True)
 
 # From an optimizer and its arguments to the arguments for a new one.
 Change: TypeAlias = Callable[[ApiOptimizer, Config], Config]
@@ -158,9 +154,7 @@ class Facade(Ours):
         """What the API's `variables` gives."""
         root = loader_of(self).restored_stepper()
         state = [listed for _, listed in root.tree_state() if listed.purpose is not Purpose.HYPER]
-        variables = [listed.variable for listed in state]
-        if _lists_padding.get():
-            variables = list(map(stored, variables))
+        variables = [stored(listed.variable) for listed in state]
         if root.backend.has_stateless_steps:  # There, a step sees only what is listed here.
             steppers = root.steppers()
             variables += [total for stepper in steppers for total in stepper.metric_totals.values()]
@@ -272,16 +266,6 @@ class Facade(Ours):
         state = self.get_weights()
         blank = _Blanking(keeps_objects=False).blank_of(self)
         return _unpickled, (blank, _added_attributes(self, blank.make()), state)
-
-
-@contextlib.contextmanager
-def without_padding() -> Iterator[None]:
-    """A scope in which `variables` have the same shapes on any number of devices."""
-    token = _lists_padding.set(False)
-    try:
-        yield
-    finally:
-        _lists_padding.reset(token)
 
 
 def _is_of_library(cls: type) -> bool:

@@ -178,7 +178,7 @@ def first_inputs_of(library: ModuleType, data: Any) -> Any:
     return None
 
 
-def batches_at_once(library: ModuleType, data: Any) -> int:
+def processes_with_batches(library: ModuleType, data: Any) -> int:
     """How many processes each bring a batch of this data to one step of `keras.distribution`."""
     distribution = library.distribution.distribution() if hosts.is_keras3(library) else None
     is_cut_up = hasattr(data, "element_spec") and getattr(distribution, "auto_shard_dataset", True)

@@ -43,7 +43,7 @@ elif keras.backend.backend() == "torch":
 
     _outside_tracers = untraced
 elif keras.backend.backend() == "jax":
-    from tfa_optreg.backends.jax import layouts
+    from tfa_optreg.backends.jax import layouts, padding
 
 _VARIABLES_TAKE_LAYOUT = "layout" in inspect.signature(Base.add_variable).parameters
 
@@ -89,12 +89,12 @@ class Keras3Host(NewStyleHost):
     # Variables
 
     def new_variable(self, wanted: NewVariable) -> Variable:
-        optimizer_name, name, initial, shape, dtype, owner, is_sharded = wanted
+        optimizer_name, name, initial, shape, dtype, owner, shards_state = wanted
         full_name = name if owner is None else f"{path_of(owner).replace('/', '_')}_{name}"
         # Older versions find a sharding by the name, so a scalar must not be named as its matrix.
         is_like_owner = owner is not None and shape == ops.shape(owner)
         stored_shape, sharding = shape, _sharding_for(shape, owner)
-        if is_sharded:
+        if shards_state:
             stored_shape, sharding = layouts.divided(shape, layouts.as_sharding(sharding))
         further = {}
         if owner is None:
@@ -103,15 +103,17 @@ class Keras3Host(NewStyleHost):
             further["layout"] = sharding
         initializer = _Filled(initial if isinstance(initial, int | float) else 0)
         first_name = as_identifier(full_name if is_like_owner else name)
-        variable = keras.Variable(
+        is_padded = stored_shape != shape
+        variable_class = padding.StoredVariable if is_padded else keras.Variable
+        variable = variable_class(
             initializer, stored_shape, dtype, trainable=False, name=first_name, **further
         )
+        slot = padding.UnpaddedVariable(variable, shape) if is_padded else variable
 
         variable._name = full_name
-        self.rename(variable, f"{optimizer_name}/{full_name}")
+        self.rename(slot, f"{optimizer_name}/{full_name}")
         if sharding is not None:
             variable._layout = sharding
-        slot = variable if stored_shape == shape else layouts.Padded(variable, shape)
         if not isinstance(initial, int | float):
             # The product is a new array, so the slot shares no memory with the weight.
             slot.assign(self.backend.read(initial, dtype) * 1)
@@ -120,9 +122,9 @@ class Keras3Host(NewStyleHost):
         return slot
 
     def rename(self, variable: Variable, path: str) -> None:
-        variable = stored(variable)
         is_plain_attribute = "path" in vars(variable)  # So it is in early versions.
-        setattr(variable, "path" if is_plain_attribute else "_path", path)
+        for each in (variable, stored(variable)):
+            setattr(each, "path" if is_plain_attribute else "_path", path)
 
     # Stock optimizers
 

@@ -188,11 +188,12 @@ def _patch_automatic_xla(host: KerasHost) -> None:
 
 def _patch_state_trees(host: KerasHost) -> None:
     if hasattr(host.library.Model, "get_state_tree"):
-        _wrap(host.library.Model, "get_state_tree", functools.partial(state_trees.get, host))
-        _wrap(host.library.Model, "set_state_tree", state_trees.restore)
+        _wrap(host.library.Model, "get_state_tree", functools.partial(state_trees.get_tree, host))
+        _wrap(host.library.Model, "set_state_tree", state_trees.set_tree)
     if host.backend.name == "jax" and private.optional(host.library, private.ORBAX_TARGETS):
         module = private.module_of(host.library, private.ORBAX_TARGETS)
-        _wrap(module, "build_orbax_abstract_pytree", state_trees.orbax_targets)
+        around = functools.partial(state_trees.orbax_targets, host)
+        _wrap(module, "build_orbax_abstract_pytree", around)
 
 
 # `.keras` and `.weights.h5` files
@@ -245,7 +246,7 @@ def _patch_wrappers(host: NewStyleHost) -> None:
 def _save_wrapper_alone(
     host: NewStyleHost, original: Original, wrapper: ApiOptimizer, section: FileSection
 ) -> None:
-    """It would save our state a second time, and cannot read what other processes hold."""
+    """Ours save their own state. A wrapper's copy would fail on parts in other processes."""
     if not ours(optimizers_in(wrapper)):
         original(wrapper, section)
         return

@@ -3,6 +3,8 @@
 A tree holds each of `optimizer.variables` under its path. Auto's choices go beside them.
 """
 
+import contextvars
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,10 +13,11 @@ import numpy as np
 
 from tfa_optreg.hosts import holders
 from tfa_optreg.hosts.base import ApiOptimizer, KerasHost
-from tfa_optreg.hosts.facade import stepper_of, without_padding
+from tfa_optreg.hosts.facade import stepper_of
 from tfa_optreg.protocols import Model
 from tfa_optreg.saving import manifest
 from tfa_optreg.saving.loader import resume_plans
+from tfa_optreg.step.state import stored
 from tfa_optreg.step.stepper import Stepper
 
 # Nested dicts of arrays.
@@ -23,16 +26,22 @@ Tree: TypeAlias = dict[str, Any]
 _STATE = "optimizer_variables"
 _PLANS = "tfa_optreg_plans"
 
+# Keras gives `orbax_targets` no model, but only the tree that it has just got from one.
+_is_latest_tree_ours = contextvars.ContextVar("is_latest_tree_ours", default=False)
 
-def get(
+
+def get_tree(
     host: KerasHost,
     original: Callable[[Model, str], Tree],
     model: Model,
     value_format: str = "backend_tensor",
 ) -> Tree:
-    with without_padding():
-        tree = original(model, value_format)
+    tree = original(model, value_format)
     roots = _roots_of(model)
+    _is_latest_tree_ours.set(bool(roots))
+    if value_format == "backend_tensor":
+        for root in roots:
+            _remove_padding(tree[_STATE], root)
     plans = list(map(manifest.plans_of, roots))
     if any(plans):
         text = manifest.as_array({"plans": plans})
@@ -42,7 +51,15 @@ def get(
     return tree
 
 
-def restore(original: Callable[[Model, Tree], None], model: Model, state_tree: Tree) -> None:
+def _remove_padding(state: Tree, root: Stepper) -> None:
+    slots: list[Any] = [listed.variable for _, listed in root.tree_state()]
+    for slot in slots:
+        if stored(slot) is not slot:
+            *branches, name = slot.path.split("/")
+            functools.reduce(dict.__getitem__, branches, state)[name] = slot.value
+
+
+def set_tree(original: Callable[[Model, Tree], None], model: Model, state_tree: Tree) -> None:
     """The original would drop the slots that have not been made yet."""
     roots = _roots_of(model)
     if not roots or _STATE not in state_tree:
@@ -55,21 +72,29 @@ def restore(original: Callable[[Model, Tree], None], model: Model, state_tree: T
     optimizer: ApiOptimizer = model.optimizer
     if not optimizer.built:
         optimizer.build(model.trainable_variables)
-    with without_padding():
-        original(model, state_tree)
+    original(model, state_tree)
     for root in roots:
         for stepper in root.steppers():
             stepper.state.note_phases()
 
 
-def orbax_targets(original: Callable[..., Tree | None], /, *args: Any, **kwargs: Any) -> Any:
-    """Where Orbax is to put each array. A slot that is not made yet would go to its old devices."""
+def orbax_targets(
+    host: KerasHost, original: Callable[..., Tree], /, *args: Any, **kwargs: Any
+) -> Tree:
+    """Where Orbax is to put each array.
+
+    Keras would name the devices that saved it, for a slot that is not made yet, and for every array
+    if no distribution is set.
+    """
     from tfa_optreg.backends.jax import layouts
 
-    targets = original(*args, **kwargs)
-    if targets is None or _STATE not in targets:
-        return targets
-    return targets | {_STATE: layouts.on_present_mesh(targets[_STATE])}
+    if not _is_latest_tree_ours.get():
+        return original(*args, **kwargs)
+    distributions = host.library.distribution
+    on_one_device = distributions.DataParallel(devices=distributions.list_devices()[:1])
+    with (distributions.distribution() or on_one_device).scope():
+        targets: Tree = layouts.on_present_mesh(original(*args, **kwargs))
+    return targets
 
 
 def _roots_of(model: Model) -> list[Stepper]:

@@ -239,13 +239,13 @@ def _wrapper_stepper(
 def _inner_from(given: ApiOptimizer | str, outer: Ours, arguments: Config) -> Inner:
     """Raises unless it is an optimizer, or the name of one, that `outer` can hold.
 
-    `arguments` are those of `outer`.
+    `arguments` are those of `outer`. The inner optimizer is given their `shard_state`.
     """
     outer_host = host_of(outer).name
     outer_class = type(outer).__name__
     optimizer: ApiOptimizer = given
     if isinstance(given, str):
-        optimizer = names.make(given, outer_host, later=names.passed_inward(arguments))
+        optimizer = names.make(given, outer_host, to_come=names.passed_inward(arguments))
     host = hosts.of_class(type(optimizer))
     if not isinstance(host, KerasHost):
         raise _wrong_optimizer(optimizer, outer_host, remedy="")

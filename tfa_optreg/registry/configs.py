@@ -167,13 +167,13 @@ class _Reader:
 
     Attributes:
         host: The name of the host.
-        later: The arguments that an outer optimizer will hand to those that it makes.
+        to_come: The arguments that an outer optimizer will hand to those that it makes.
         is_loading: Whether the config may come from a model's file. What Keras has saved of its
             own classes is then made again just as it was.
     """
 
     host: str
-    later: tuple[str, ...] = ()
+    to_come: tuple[str, ...] = ()
     is_loading: bool = False
 
     # Optimizers
@@ -210,7 +210,7 @@ class _Reader:
                 named.name,
                 host,
                 hparams,
-                later=self.later,
+                to_come=self.to_come,
                 is_saved=self._is_saved(named),
             )
         else:
@@ -312,7 +312,7 @@ class _Reader:
     def arguments(self, parameters: "_Parameters", given: Mapping[str, Value]) -> Config:
         """A config's arguments as their constructor takes them."""
         arguments = parameters.with_true_names(serialization.with_jit_compile(given))
-        inner = dataclasses.replace(self, later=self.later + names.passed_inward(arguments))
+        inner = dataclasses.replace(self, to_come=self.to_come + names.passed_inward(arguments))
         for name, value in arguments.items():
             with at(name):
                 arguments[name] = inner.argument(parameters, name, value)

@@ -215,12 +215,12 @@ def make(
     host: str,
     hparams: Value = None,
     arguments: Config | None = None,
-    later: Sequence[str] = (),
+    to_come: Sequence[str] = (),
     is_saved: bool = False,
 ) -> ApiOptimizer:
     """A name that the host has too means its class, unless it is broken or an argument needs ours.
 
-    `later` names arguments of ours that are still to come, from a wrapper or groups. With
+    `to_come` names arguments of ours that a wrapper or groups will still hand it. With
     `is_saved`, a file names the host's class, and holds the state for that.
     """
     arguments = arguments or {}
@@ -235,7 +235,7 @@ def make(
     calling.refuse_hparams(entry.name, hparams)
     needed = _misread_by_stock(arguments, host)
     if not is_saved:
-        needed += later
+        needed += to_come
     if not needed and (is_saved or not is_broken(entry, host)):
         checked = arguments if is_saved else _for_stock(constructor, ours, arguments)
         try:

@@ -86,6 +86,7 @@ Pretrained: TypeAlias = Annotated[Value, _FlagOrSelectors()]
 @traits(
     is_faster_stacked=lambda rule: not rule.uses_adam,
     has_matrix_work=lambda rule: not rule.uses_adam,
+    slots_before_matrix_work=("m",),
     period=lambda rule: 1 if rule.uses_adam else rule.period,
     part_in_use=lambda rule: "Adam" if rule.uses_adam else "Muon",
     shared_arguments=("steps", "epochs", "adversarial"),

@@ -60,6 +60,7 @@ def _decay_argument(rule: "Muon") -> str:
     multiplies_in_bfloat16=lambda rule: rule.ns_dtype == "bfloat16" and not rule.uses_adam,
     is_faster_stacked=lambda rule: not rule.uses_adam,
     has_matrix_work=lambda rule: not rule.uses_adam,
+    slots_before_matrix_work=("m",),
     period=lambda rule: 1 if rule.uses_adam else rule.period,
     decay_argument=_decay_argument,
     own_decay_fraction=lambda rule: _rate(rule) * getattr(rule, _decay_argument(rule)),

@@ -22,6 +22,7 @@ from tfa_optreg.rules.traits import traits
     branching_slots=("seen",),
     # A subclass may refresh at other steps.
     has_matrix_work=lambda rule: type(rule) is Shampoo and bool(rule.preconditioned),
+    slots_before_matrix_work=("m",),
     is_matrix_work_due=lambda rule, state: _refreshes(rule, state["seen"] + 1),
 )
 @dataclass(frozen=True)

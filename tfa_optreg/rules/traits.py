@@ -51,6 +51,7 @@ class Traits:
             which it leaves out where `_is_turn` is False. Devices share such variables out.
         is_matrix_work_due: Given that rule and its branching slots, whether its coming update has
             that work. A rule with a period is not asked.
+        slots_before_matrix_work: Those that do not depend on that work, and so need not be sent.
         period: Given a variable's rule, how many steps pass from one of its turns to the next.
             If that is above 1, each step sets the rule's `_is_turn` and `_batches`.
         decay_argument: Given a variable's rule, the name of the argument that decays it.
@@ -80,6 +81,7 @@ class Traits:
     is_faster_stacked: Callable[[Any], bool] = lambda rule: False
     has_matrix_work: Callable[[Any], bool] = lambda rule: False
     is_matrix_work_due: Callable[[Any, dict[str, Array]], Array] = lambda rule, state: True
+    slots_before_matrix_work: tuple[str, ...] = ()
     period: Callable[[Any], int] = lambda rule: 1
     decay_argument: Callable[[Any], str] = lambda rule: "weight_decay"
     own_decay_fraction: Callable[[Any], Array] | None = None

@@ -142,7 +142,7 @@ class Loader:
 
 
 def resume_plans(root: Stepper, plans: Mapping[int, Config]) -> None:
-    """They come before any slots, because they say which there are."""
+    """Gives each Auto its saved choices, which say what slots there are to load."""
     for place, node in enumerate(root.tree()):
         if isinstance(node, Stepper) and node.planner and place in plans:
             node.planner.resume(plans[place])

@@ -141,7 +141,12 @@ def _needs_other_state(stepper: Stepper, new: Settings) -> bool:
     if _shared_state(stepper, new) != _shared_state(stepper, old):
         return True
     if new.options.shard_state != old.options.shard_state:
-        return any(map(stepper.backend.can_shard, variables))
+        params = stepper.state.params()
+        shards = new.options.shards(sum(param.state_bytes for param in params))
+        can_shard_state = stepper.backend.can_shard_state
+        return any(
+            each.shards_state != (shards and can_shard_state(each.variable)) for each in params
+        )
     new_selectors = [selector for found in new.selectors().values() for selector in found]
     for variable, path in zip(variables, stepper.paths(variables, new_selectors), strict=True):
         if not stepper.state.has_slots_for(param_for(variable, path, new)):
@@ -188,17 +193,17 @@ def config_for_parameters(stepper: Stepper, parameters: frozenset[str]) -> Confi
 # Handing the arguments of a wrapper or of groups to the optimizers that they concern
 
 
-def set_sharding(root: Node, wish: Value) -> None:
+def set_sharding(root: Node, shard_state: Value) -> None:
     """Sets `shard_state` on each optimizer of the tree that has no other inside."""
     trainers = [node for node in root.tree() if not node.inners]
     for node in trainers:
-        if wish and not is_stepper(node):
+        if shard_state and not is_stepper(node):
             raise TypeError(
                 f"{node.kind} has no shard_state. Use a class from tfa_optreg.optimizers in its "
                 "place."
             )
     for stepper in filter(is_stepper, trainers):
-        change(stepper, "shard_state", wish)
+        change(stepper, "shard_state", shard_state)
 
 
 def add_overrides(root: Stepper, given: Value) -> None:

@@ -191,8 +191,8 @@ class GroupStepper(OuterStepper):
             counts = [getattr(inner.optimizer, name, 0) for inner in self.inners]
             return sum(int(self.backend.numpy(count)) for count in counts)
         if name == "shard_state":
-            wishes = [getattr(inner.optimizer, name, False) for inner in self.inners]
-            return next(filter(None, wishes), False)
+            of_groups = [getattr(inner.optimizer, name, False) for inner in self.inners]
+            return next(filter(None, of_groups), False)
         return self.settings.values()[name]
 
     def set(self, name: str, value: Value) -> Op:

@@ -9,6 +9,9 @@ from tfa_optreg.rules import fields
 from tfa_optreg.rules.base import Slot
 from tfa_optreg.transforms.applied import Transforms
 
+# In bytes. To divide less would save too little to gather the weights for.
+_LARGE_STATE = 64 * 2**20
+
 
 @dataclass(frozen=True)
 class Options(fields.Checked):
@@ -94,9 +97,10 @@ class Options(fields.Checked):
     def skips(self) -> bool:
         return self.skip_nonfinite or self.skip_spikes
 
+    def shards(self, state_bytes: int) -> bool:
+        """Whether to divide state of this size, where that is possible."""
+        return state_bytes >= _LARGE_STATE if self.shard_state == "auto" else self.shard_state
 
-# In bytes, for `shard_state="auto"`. Less would not repay the gathering of the weights.
-LARGE_STATE = 64 * 2**20
 
 CLIPPING = ("clipvalue", "clipnorm", "global_clipnorm")
 

@@ -102,7 +102,7 @@ class Param(NamedTuple):
         is_float8_scale: Whether it is a float8 layer's scale, whose "gradient" is its next value.
         rule_arrays: What holds the slots of its rule and of its transforms, by name.
         option_arrays: What holds the slots that options add.
-        is_sharded: Whether those arrays are divided among the devices.
+        shards_state: Whether those arrays are divided among the devices.
         phase: Equal for params of one period that have their turn in the same step.
         slots: The variables for `rule_arrays`, and the tallies: its own count, and any others.
         option_slots: The variables for `option_arrays`.
@@ -124,7 +124,7 @@ class Param(NamedTuple):
 
     rule_arrays: Mapping[str, StoredArray] = {}
     option_arrays: Mapping[str, StoredArray] = {}
-    is_sharded: bool = False
+    shards_state: bool = False
     phase: int = 0
     slots: Mapping[str, Variable] = {}
     option_slots: Mapping[str, Variable] = {}

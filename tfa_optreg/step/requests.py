@@ -13,7 +13,6 @@ from tfa_optreg.step.doubts import Doubt
 from tfa_optreg.step.node import StepRequest
 
 if TYPE_CHECKING:
-    from tfa_optreg.backends.base import Backend
     from tfa_optreg.step.stepper import Stepper
 
 
@@ -60,6 +59,9 @@ def check_tree(root: Stepper) -> None:
 
     It asks all optimizers at once, because one group would step before the next has been asked.
     """
+    for stepper in root.steppers():  # Each time, because a distribution may be set at any time.
+        if stepper.settings.options.shard_state is True:
+            _check_state_is_sharded(stepper)
     if root.state.is_empty() or (root.has_stepped and not root.has_news):
         return
     for stepper in root.steppers():
@@ -67,22 +69,20 @@ def check_tree(root: Stepper) -> None:
         sharded = [each.variable for each in params if root.backend.is_shard(each.variable)]
         if sharded:
             doubts.check_shards(stepper.settings, stepper.paths(sharded), root.backend)
-        if stepper.settings.options.shard_state is True:
-            _check_can_shard(root.backend, [param.variable for param in params])
     if not root.is_inner:  # An inner one sees only its share of the variables.
         _check_selectors(root)
     root.surroundings.note_step()
     root.has_news = False
 
 
-def _check_can_shard(backend: Backend, variables: Sequence[Variable]) -> None:
+def _check_state_is_sharded(stepper: Stepper) -> None:
     """Not at the build, so that a file opens wherever it is loaded."""
-    for variable in variables:
-        if backend.has_other_devices(variable) and not backend.can_shard(variable):
+    for param in stepper.state.trained():
+        if not param.shards_state and stepper.backend.has_other_devices(param.variable):
             raise ValueError(
                 "shard_state=True needs KERAS_BACKEND=jax, and a model that was made after "
                 "keras.distribution.set_distribution(keras.distribution.DataParallel()) or with a "
-                f"ModelParallel. Here {path_of(variable)} is trained on several devices in another "
+                f"ModelParallel. Here {param.path} is trained on several devices in another "
                 'way. To keep the whole state on each, set shard_state=False. state_dtype="int8" '
                 "makes it smaller everywhere."
             )

@@ -68,7 +68,7 @@ class NewVariable(NamedTuple):
     Attributes:
         initial: A number for every element, or the variable whose value it copies.
         owner: The weight that it belongs to, or None if it is common to all.
-        is_sharded: Whether to divide it among the owner's devices.
+        shards_state: Whether to divide it among the owner's devices.
     """
 
     optimizer_name: str
@@ -77,27 +77,13 @@ class NewVariable(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     owner: Variable | None = None
-    is_sharded: bool = False
+    shards_state: bool = False
 
 
 class PaddedSlot:
-    """A sharded slot that does not divide evenly. All but the host see it without its padding.
+    """A variable that stands for a larger one, which the devices can divide evenly."""
 
-    Attributes:
-        stored: The host's variable, which is a little larger.
-    """
-
-    trainable = False
-
-    def __init__(self, stored: Variable, shape: tuple[int, ...]) -> None:
-        self.stored = stored
-        self.name = stored.name
-        self.shape = shape
-        self.dtype = ops.dtype(stored)
-
-    @property
-    def path(self) -> str:
-        return path_of(self.stored)
+    stored: Variable
 
 
 def stored(slot: Variable) -> Variable:
@@ -178,7 +164,7 @@ class Store:
         """Makes its slots, in place of any that its variable had."""
         if self.has(param.variable):
             self._maker.forget_slots_of(param.variable)
-            param = param._replace(is_sharded=self.param_of(param.variable).is_sharded)
+            param = param._replace(shards_state=self.param_of(param.variable).shards_state)
         self._params[self._backend.key(param.variable)] = self._maker.with_slots(param)
 
     def has_slots_for(self, param: Param) -> bool:
@@ -191,7 +177,7 @@ class Store:
         self._params[key] = param._replace(
             slots=old.slots,
             option_slots=old.option_slots,
-            is_sharded=old.is_sharded,
+            shards_state=old.shards_state,
             phase=old.phase,
         )
 
@@ -367,7 +353,7 @@ class _Maker:
         for name, array in arrays.items():
             initial = owner if array.initial == "weight" else array.initial
             made[name] = self._make(
-                name, initial, array.shape, array.dtype, owner, param.is_sharded
+                name, initial, array.shape, array.dtype, owner, param.shards_state
             )
         return made
 
@@ -378,13 +364,15 @@ class _Maker:
         shape: tuple[int, ...],
         dtype: str,
         owner: Variable | None,
-        is_sharded: bool = False,
+        shards_state: bool = False,
     ) -> Variable:
         # A weight that is made inside a traced step has no value yet. Its first step copies it.
         is_available = isinstance(initial, int | float) or self._backend.has_value(initial)
         start = initial if is_available else 0.0
         with self._backend.filling(start, shape, dtype):
-            wanted = NewVariable(self.optimizer_name, name, start, shape, dtype, owner, is_sharded)
+            wanted = NewVariable(
+                self.optimizer_name, name, start, shape, dtype, owner, shards_state
+            )
             variable = self._host.new_variable(wanted)
         self._initial_by_id[id(variable)] = initial
         self._made.append((variable, owner))

@@ -68,7 +68,6 @@ from tfa_optreg.step.options import (
     ACCUMULATED_STEPS,
     CLIPPING,
     EMA,
-    LARGE_STATE,
     RANDOM_STREAM,
     SKIPPED_STEPS,
 )
@@ -622,14 +621,15 @@ class RuleStepper(Stepper):
         return param.slots.get(RANDOM_STREAM) if param.formula.rounds_at_random else None
 
     def shards_state_of(self, variable: Variable) -> bool:
-        return self.state.param_of(variable).is_sharded
+        return self.state.param_of(variable).shards_state
 
     def _with_sharding(self, new: Sequence[Param]) -> list[Param]:
-        wish = self.settings.options.shard_state
-        is_large = sum(param.state_bytes for param in [*self.state.params(), *new]) >= LARGE_STATE
-        if not wish or (wish == "auto" and not is_large):
+        state_bytes = sum(param.state_bytes for param in [*self.state.params(), *new])
+        if not self.settings.options.shards(state_bytes):
             return list(new)
-        return [each._replace(is_sharded=self.backend.can_shard(each.variable)) for each in new]
+        return [
+            each._replace(shards_state=self.backend.can_shard_state(each.variable)) for each in new
+        ]
 
     def accumulated_batches(self) -> int:
         return self.count_of(ACCUMULATED_STEPS)

@@ -171,7 +171,9 @@ def _on_each_device(root: Stepper) -> list[str]:
         return []
     state = [listed.variable for _, listed in root.tree_state()]
     size = sum(bytes_of(backend.shape_on_device(each), ops.dtype(each)) for each in state)
-    return [f"State on each of {devices} devices: {_of_bytes(size)}."]
+    is_divided = any(map(root.shards_state_of, root.state.variables()))
+    hint = "" if is_divided else " On JAX, shard_state=True divides it."
+    return [f"State on each of {devices} devices: {_of_bytes(size)}.{hint}"]
 
 
 def _groups(root: Stepper, expand: bool) -> list[tuple[_Cells, list[VariablePath]]]:

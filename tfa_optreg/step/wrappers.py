@@ -63,7 +63,7 @@ class OuterStepper(Stepper):
         return self.inner_of(variable).node.shards_state_of(variable)
 
     def _with_sharding(self, new: Sequence[Param]) -> list[Param]:
-        return [each._replace(is_sharded=self.shards_state_of(each.variable)) for each in new]
+        return [each._replace(shards_state=self.shards_state_of(each.variable)) for each in new]
 
     def has_averages(self) -> bool:
         return any(inner.node.has_averages() for inner in self.inners)
@@ -230,6 +230,8 @@ class WrapperStepper(OuterStepper):
             return editing.change(self, name, value)
         if name == "overrides":
             editing.replace_overrides(self, value)
+        elif name == "shard_state":
+            editing.set_sharding(self, value)
         else:
             setattr(self._inner.optimizer, name, value)
         return None

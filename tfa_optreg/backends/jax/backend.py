@@ -33,13 +33,13 @@ from tfa_optreg.step import fits
 from tfa_optreg.step.formula import Numbers
 from tfa_optreg.step.param import Param
 from tfa_optreg.step.stacks import StackedEngine
-from tfa_optreg.step.state import PaddedSlot, stored
+from tfa_optreg.step.state import stored
 from tfa_optreg.step.step import CompiledCode, Engine, Step
 from tfa_optreg.step.stepper import Stepper
 
 _IS_JAX = keras.backend.backend() == "jax"
 if _IS_JAX:
-    from tfa_optreg.backends.jax import layouts, rounds
+    from tfa_optreg.backends.jax import layouts, padding, rounds
 
 _MAY_MULTIPLY = re.compile(r"dot_|conv_|solve|callback|pallas")
 
@@ -100,11 +100,14 @@ class JaxBackend(Backend):
         return 1 if sharding is None else int(sharding.mesh.size)
 
     def has_other_devices(self, variable: keras.Variable) -> bool:
-        """A loop of the user's may have put its value on a mesh."""
+        """A loop of the user's may have put its value, or only the batch, on a mesh."""
+        distribution = keras.distribution.distribution()
+        if distribution is not None and distribution.device_mesh.devices.size > 1:
+            return True
         sharding = getattr(getattr(variable.value, "aval", None), "sharding", None)
         return sharding is not None and bool(sharding.mesh.size > 1)
 
-    def can_shard(self, variable: Variable) -> bool:
+    def can_shard_state(self, variable: Variable) -> bool:
         return self.device_count(variable) > 1
 
     def shape_on_device(self, variable: Variable) -> tuple[int, ...]:
@@ -114,7 +117,7 @@ class JaxBackend(Backend):
     def update_in_rounds(
         self, step: Step, params: Sequence[Param], numbers: Numbers
     ) -> Sequence[Param]:
-        if not _places_work(numbers["done"]):  # An eager step would compile each round anew.
+        if not _IS_JAX:
             return params
         condition = _condition.get()
         return rounds.update_in_rounds(step, params, numbers, condition is None or condition)
@@ -122,9 +125,11 @@ class JaxBackend(Backend):
     @contextlib.contextmanager
     def stepping(self, root: Stepper, gradients: Sequence[Gradient]) -> Iterator[None]:
         yield
-        if not root.is_inner and _places_work(self.read(root.iterations)):
-            slots = [listed.variable for _, listed in root.tree_state() if listed.owner is not None]
-            layouts.keep_in_place([*root.state.unretired_variables(), *slots])
+        if _IS_JAX and not root.is_inner:  # Once, so that a wrapper need not gather the weights.
+            params = [param for each in root.steppers() for param in each.state.trained()]
+            for param in (each for each in params if each.shards_state):
+                slots = [*param.slots.values(), *param.option_slots.values()]
+                layouts.keep_in_place([param.variable, *slots])
 
     # Outside a step
 
@@ -133,8 +138,8 @@ class JaxBackend(Backend):
         return not is_stateless and not is_traced_by_jax(keras.ops.zeros(()) + 1)
 
     def numpy(self, value: Array) -> np.ndarray:
-        if isinstance(value, PaddedSlot):
-            return layouts.cropped(self.numpy(value.stored), value.shape)
+        if _IS_JAX and isinstance(padded := stored(value), padding.StoredVariable):
+            return padding.cropped(self.numpy(padded.value), padded.own_shape)
         array = value.value if isinstance(value, keras.Variable) else value
         is_all_here = getattr(array, "is_fully_addressable", True)
         if is_all_here or getattr(array, "is_fully_replicated", True):
@@ -267,11 +272,6 @@ class _Scope(keras.StatelessScope):
 
 def _sharding_of(variable: Variable) -> Any:
     return layouts.sharding_of(variable) if _IS_JAX else None
-
-
-def _places_work(count: Array) -> bool:
-    """Whether the step is being traced, and may say which device does what."""
-    return is_traced_by_jax(count) and layouts.can_place_work()
 
 
 def _suits_stack(weight: Array) -> bool:

@@ -1,7 +1,7 @@
-"""How a slot lies on a mesh under `shard_state`. XLA derives the rest of the step from that."""
+"""Where arrays lie on a mesh. `shard_state` says no more, and XLA divides the update by that."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -9,10 +9,10 @@ import keras
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tfa_optreg import ops
-from tfa_optreg.ops import Array
+from tfa_optreg.backends.jax.padding import StoredVariable, padded
+from tfa_optreg.ops.libraries import is_traced_by_jax
 from tfa_optreg.protocols import Variable
-from tfa_optreg.step.state import PaddedSlot, stored
+from tfa_optreg.step.state import stored
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -71,48 +71,11 @@ def _rounded_up(size: int, parts: int) -> int:
     return size + -size % parts
 
 
-def padded(x: Array, shape: Sequence[int]) -> Array:
-    return jax.numpy.pad(x, _widths(x, shape))
-
-
-def _widths(x: Array, shape: Sequence[int]) -> list[tuple[int, int]]:
-    return [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)]
-
-
-def cropped(x: Array, shape: Sequence[int]) -> Array:
-    return x[tuple(map(slice, shape))]
-
-
-class Padded(PaddedSlot):
-    """It stands for a Keras variable of the slot's own shape."""
-
-    stored: keras.Variable
-
-    @property
-    def value(self) -> Array:
-        return cropped(self.stored.value, self.shape)
-
-    def assign(self, value: Array) -> None:
-        value = keras.ops.convert_to_tensor(value, self.dtype)
-        if ops.shape(value) != self.shape:
-            raise ValueError(f"{self.path} has shape {self.shape}. Received: {ops.shape(value)}")
-        self.stored.assign(padded(value, self.stored.shape))
-
-    def numpy(self) -> np.ndarray:
-        return np.array(self.value)
-
-    def __jax_array__(self) -> Array:
-        return self.value
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.value, dtype)
-
-
 def assign_in_parts(variable: Variable, value: np.ndarray) -> None:
     """Keras would put all of it on one device, and have the processes compare their copies."""
     target = stored(variable)
-    if target is not variable:
-        value = np.pad(value, _widths(value, target.shape))
+    if isinstance(target, StoredVariable):
+        value = padded(value, target.shape)
     parts = jax.make_array_from_callback(value.shape, sharding_of(target), value.__getitem__)
     target.assign(parts)
 
@@ -132,15 +95,22 @@ def on_present_mesh(targets: Any) -> Any:
     return jax.tree.map(placed, targets)
 
 
-def can_place_work() -> bool:
-    """Not inside a `shard_map` or a `pmap` of the user's, nor before JAX 0.6.1."""
-    return hasattr(jax, "shard_map") and not jax.sharding.get_abstract_mesh().manual_axes
-
-
-def keep_in_place(variables: Sequence[Variable]) -> None:
-    """Ends a traced step. In a loop of the user's, XLA would otherwise choose where results lie."""
+def keep_in_place(variables: Iterable[Variable]) -> None:
+    """For a traced step. In a loop of the user's, XLA would otherwise choose where results lie."""
     on_host: list[keras.Variable] = list(map(stored, variables))
     for variable in on_host:
-        sharding = sharding_of(variable)
+        sharding = placement_in_step(variable)
         if sharding is not None:
             variable.assign(jax.lax.with_sharding_constraint(variable.value, sharding))
+
+
+def placement_in_step(variable: keras.Variable) -> NamedSharding | None:
+    """`sharding_of`, if the step is being traced and may say which device does what.
+
+    A loop of the user's may have put the value elsewhere, or be a `shard_map` or a `pmap`.
+    """
+    sharding = sharding_of(variable)
+    if sharding is None or not hasattr(jax, "shard_map") or not is_traced_by_jax(variable.value):
+        return None
+    mesh = jax.typeof(variable.value).sharding.mesh
+    return sharding if mesh.shape == sharding.mesh.shape and not mesh.manual_axes else None

@@ -16,9 +16,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tfa_optreg import ops
 from tfa_optreg.backends.jax import layouts
+from tfa_optreg.backends.jax.padding import cropped, padded
 from tfa_optreg.ops import Array
 from tfa_optreg.protocols import Variable
-from tfa_optreg.rules.traits import is_built_in
+from tfa_optreg.rules.traits import is_built_in, traits_of
 from tfa_optreg.step import sharing
 from tfa_optreg.step.formula import Numbers
 from tfa_optreg.step.param import Param
@@ -30,9 +31,6 @@ Arrays: TypeAlias = dict[str, Array]
 
 _GRADIENT = "the gradient"
 
-# In our rules the work does not change this slot, so every device computes it for itself.
-_MOMENTUM = "m"
-
 
 def update_in_rounds(
     step: Step, params: Sequence[Param], numbers: Numbers, is_taken: Array
@@ -40,7 +38,7 @@ def update_in_rounds(
     """Gives the params that it has left. `is_taken` says whether the step's results will count."""
     by_mesh: dict[Mesh, list[Param]] = {}
     for param in params:
-        if sharding := layouts.sharding_of(param.variable):
+        if sharding := layouts.placement_in_step(param.variable):
             by_mesh.setdefault(sharding.mesh, []).append(param)
     updated: set[int] = set()
     for mesh, on_mesh in by_mesh.items():
@@ -58,10 +56,13 @@ def _update(step: Step, members: Round, numbers: Numbers, mesh: Mesh, is_taken: 
     for job, param in zip(jobs, members, strict=True):
         run_plainly(job, param.settled(False))
 
-    resting = [jax.tree.map(backend.read, work.targets) for work in works]
+    resting = [{name: backend.read(each) for name, each in w.targets.items()} for w in works]
     at_turn = functools.partial(_by_owners, works, mesh)
     results = ops.cond(is_due, at_turn, lambda: resting)
-    jax.tree.map(backend.assign, [work.targets for work in works], results)
+    for work, result in zip(works, results, strict=True):
+        for name, variable in work.targets.items():
+            backend.assign(variable, result[name])
+        layouts.keep_in_place(work.targets.values())
 
 
 class _Work:
@@ -79,13 +80,16 @@ class _Work:
         self._numbers = job.arrays
         weight, gradient, state, _ = read_inputs(job, param)
         self._arrays = {WEIGHT: weight, _GRADIENT: gradient, **state}
-        self.targets = sharing.changed_by_update(param)
-        lying_like = self.targets | {_GRADIENT: param.variable}
+        variables = sharing.changed_by_update(param)
+        lying_like = variables | {_GRADIENT: param.variable}
         cuts = {name: _Cut(self._arrays[name], like, mesh) for name, like in lying_like.items()}
-        if is_built_in(type(param.formula.rule)):
-            self.targets.pop(_MOMENTUM, None)
+
         self.divided = {name: self._arrays[name] for name in cuts if cuts[name].is_divided}
         self.inbound = _Parcel({name: cuts[name] for name in self.divided}, mesh.size, job.dtype)
+
+        rule = param.formula.rule
+        known_to_all = traits_of(rule).slots_before_matrix_work if is_built_in(type(rule)) else ()
+        self.targets = {name: each for name, each in variables.items() if name not in known_to_all}
         self.outbound = _Parcel({name: cuts[name] for name in self.targets}, mesh.size, job.dtype)
 
     def on_owner(self, parcel: Array, width: int) -> Array:
@@ -112,7 +116,7 @@ def _by_owners(works: Sequence[_Work], mesh: Mesh) -> list[Arrays]:
         return jax.lax.all_to_all(result[None], axes, split_axis=1, concat_axis=0, tiled=True)
 
     parcels = jnp.stack([work.inbound.packed(work.divided, inbound_width) for work in works])
-    for_each_device = layouts.padded(parcels, (mesh.size, *parcels.shape[1:]))
+    for_each_device = padded(parcels, (mesh.size, *parcels.shape[1:]))
     by_rows = PartitionSpec(None, axes)
     on_all_devices = jax.shard_map(
         on_one_device, mesh=mesh, in_specs=by_rows, out_specs=by_rows, check_vma=False
@@ -150,15 +154,13 @@ class _Cut:
         self._order = list(map(labels.index, [*mesh.axis_names, *range(len(self._shape))]))
 
     def to_rows(self, x: Array) -> Array:
-        split = layouts.padded(x.reshape(self._shape), self._padded_shape).reshape(
-            self._split_shape
-        )
+        split = padded(x.reshape(self._shape), self._padded_shape).reshape(self._split_shape)
         return split.transpose(self._order).reshape(-1, self.width)
 
     def from_rows(self, rows: Array) -> Array:
         by_device = rows.reshape([self._split_shape[axis] for axis in self._order])
         x = by_device.transpose(np.argsort(self._order)).reshape(self._padded_shape)
-        whole = layouts.cropped(x, self._shape).reshape(self._example.shape)
+        whole = cropped(x, self._shape).reshape(self._example.shape)
         return whole.astype(self._example.dtype)
 
 

@@ -53,14 +53,21 @@ def own_share(step: Step) -> Iterator[Step]:
 
 def _rounds_of(step: Step) -> list[Round]:
     strategy = tf.distribute.get_strategy()
-    if not isinstance(strategy, _MIRRORING) or step.metric_totals:  # Metrics need every move.
+    if not isinstance(strategy, _MIRRORING) or _reads_other_moves(step):
         return []
     rounds = sharing.in_rounds(with_gradients(step.params), strategy.num_replicas_in_sync)
     can_meet = rounds and not (in_v1_graph() or inside_xla() or is_making_variables())
     return rounds if can_meet else []
 
 
-def _exchange(backend: Backend, members: Round, replica: int, has_news: Array) -> None:
+def _reads_other_moves(step: Step) -> bool:
+    """Metrics need every new weight before the step ends, and so may a user's constraint."""
+    constraints = [param.constraint for param in step.params if param.constraint is not None]
+    packages = {type(constraint).__module__.partition(".")[0] for constraint in constraints}
+    return bool(step.metric_totals or packages - {"keras", "tf_keras"})
+
+
+def _exchange(backend: Backend, members: Round, replica: int, has_moved: Array) -> None:
     dtype = members[0].dtype  # It holds the values of packed slots too.
     own = _results_of(members[replica]) if replica < len(members) else []
     variables = [variable for param in members for variable in _results_of(param)]
@@ -77,9 +84,9 @@ def _exchange(backend: Backend, members: Round, replica: int, has_news: Array) -
         for variable, part in zip(variables, parts, strict=True):
             backend.assign(variable, tf.cast(tf.reshape(part, variable.shape), variable.dtype))
 
-    sent = tf.cond(has_news, own_values, nothing)
+    sent = tf.cond(has_moved, own_values, nothing)
     gathered = tf.distribute.get_replica_context().all_gather(sent, 0)
-    backend.when(has_news, assign_all)
+    backend.when(has_moved, assign_all)
 
 
 def _results_of(param: Param) -> list[tf.Variable]:

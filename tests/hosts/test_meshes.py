@@ -215,6 +215,21 @@ def test_a_padded_slot_serves_as_any_variable():
     assert_close(support.state(optimizer), listed)
 
 
+def test_float64_state_loads_whole():
+    program = """
+        import keras, numpy as np, tfa_optreg as tfa
+        keras.config.set_x64_mode("explicit_x64")
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+        value = np.random.RandomState(0).normal(size=(37, 31))
+        weight = keras.Variable(value, dtype="float64")
+        optimizer = tfa.optimizers.Lookahead("Yogi", shard_state=True)
+        optimizer.build([weight])
+        optimizer.set_weights(optimizer.get_weights())
+        assert (optimizer.get_slot(weight, "slow").numpy() == value).all()
+    """
+    support.run_python(program)
+
+
 def test_nnx_mode():
     program = """
         import keras, numpy as np, tfa_optreg as tfa

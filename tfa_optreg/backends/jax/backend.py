@@ -150,7 +150,8 @@ class JaxBackend(Backend):
 
     def set_value(self, variable: Variable, value: Array) -> None:
         is_plain = isinstance(value, np.ndarray | np.generic | int | float)
-        if is_plain and _sharding_of(variable) is not None:
+        keeps_type = ops.dtype(variable) != "float64"  # JAX may make the parts as float32.
+        if is_plain and keeps_type and _sharding_of(variable) is not None:
             layouts.assign_in_parts(variable, np.asarray(value, ops.dtype(variable)))
         else:
             variable.assign(value)

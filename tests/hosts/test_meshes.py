@@ -215,17 +215,26 @@ def test_a_padded_slot_serves_as_any_variable():
     assert_close(support.state(optimizer), listed)
 
 
-def test_float64_state_loads_whole():
+def test_float64_is_never_rounded():
     program = """
-        import keras, numpy as np, tfa_optreg as tfa
+        import jax, keras, numpy as np, pytest, tfa_optreg as tfa
         keras.config.set_x64_mode("explicit_x64")
+        start = np.random.RandomState(0).normal(size=(37, 31))
+
+        def stepped(shard_state):
+            weights = [keras.Variable(start * scale, dtype="float64") for scale in (1, 2)]
+            optimizer = tfa.optimizers.Lookahead(tfa.optimizers.Muon(shard_state=shard_state))
+            optimizer.build(weights)
+            optimizer.set_weights(optimizer.get_weights())
+            assert (optimizer.get_slot(weights[0], "slow").numpy() == start).all()
+            values, state = ([v.value for v in group] for group in (weights, optimizer.variables))
+            return np.array(jax.jit(optimizer.stateless_apply)(state, values, values)[0])
+
+        alone = stepped(True)
         keras.distribution.set_distribution(keras.distribution.DataParallel())
-        value = np.random.RandomState(0).normal(size=(37, 31))
-        weight = keras.Variable(value, dtype="float64")
-        optimizer = tfa.optimizers.Lookahead("Yogi", shard_state=True)
-        optimizer.build([weight])
-        optimizer.set_weights(optimizer.get_weights())
-        assert (optimizer.get_slot(weight, "slow").numpy() == value).all()
+        assert abs(stepped(False) - alone).max() < 1e-13
+        with pytest.raises(ValueError, match="is float64"):
+            stepped(True)
     """
     support.run_python(program)
 

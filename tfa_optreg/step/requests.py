@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tfa_optreg import ops
 from tfa_optreg.parts.paths import path_of
 from tfa_optreg.parts.selectors import Selector, flattened
 from tfa_optreg.protocols import Variable
@@ -78,14 +79,17 @@ def check_tree(root: Stepper) -> None:
 def _check_state_is_sharded(stepper: Stepper) -> None:
     """Not at the build, so that a file opens wherever it is loaded."""
     for param in stepper.state.trained():
-        if not param.shards_state and stepper.backend.has_other_devices(param.variable):
-            raise ValueError(
-                "shard_state=True needs KERAS_BACKEND=jax, and a model that was made after "
-                "keras.distribution.set_distribution(keras.distribution.DataParallel()) or with a "
-                f"ModelParallel. Here {param.path} is trained on several devices in another "
-                'way. To keep the whole state on each, set shard_state=False. state_dtype="int8" '
-                "makes it smaller everywhere."
-            )
+        if param.shards_state or not stepper.backend.has_other_devices(param.variable):
+            continue
+        cause = "is trained on several devices in another way"
+        if stepper.backend.name == "jax" and ops.dtype(param.variable) == "float64":
+            cause = "is float64, whose parts JAX would round to float32"
+        raise ValueError(
+            "shard_state=True needs KERAS_BACKEND=jax, and a model that was made after "
+            "keras.distribution.set_distribution(keras.distribution.DataParallel()) or with a "
+            f"ModelParallel. Here {param.path} {cause}. To keep the whole state on each device, "
+            'set shard_state=False. state_dtype="int8" makes it smaller everywhere.'
+        )
 
 
 def _check_selectors(root: Stepper) -> None:

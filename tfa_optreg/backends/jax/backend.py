@@ -108,7 +108,7 @@ class JaxBackend(Backend):
         return sharding is not None and bool(sharding.mesh.size > 1)
 
     def can_shard_state(self, variable: Variable) -> bool:
-        return self.device_count(variable) > 1
+        return self.device_count(variable) > 1 and layouts.keeps_type_in_parts(variable)
 
     def shape_on_device(self, variable: Variable) -> tuple[int, ...]:
         shape, sharding = ops.shape(stored(variable)), _sharding_of(variable)
@@ -150,8 +150,8 @@ class JaxBackend(Backend):
 
     def set_value(self, variable: Variable, value: Array) -> None:
         is_plain = isinstance(value, np.ndarray | np.generic | int | float)
-        keeps_type = ops.dtype(variable) != "float64"  # JAX may make the parts as float32.
-        if is_plain and keeps_type and _sharding_of(variable) is not None:
+        is_on_mesh = _sharding_of(variable) is not None
+        if is_plain and is_on_mesh and layouts.keeps_type_in_parts(variable):
             layouts.assign_in_parts(variable, np.asarray(value, ops.dtype(variable)))
         else:
             variable.assign(value)

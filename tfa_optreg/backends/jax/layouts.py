@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from tfa_optreg import ops
 from tfa_optreg.backends.jax.padding import StoredVariable, padded
 from tfa_optreg.ops.libraries import is_traced_by_jax
 from tfa_optreg.protocols import Variable
@@ -69,6 +70,12 @@ def mesh_axes_of(sharding: NamedSharding, rank: int) -> list[tuple[str, ...]]:
 
 def _rounded_up(size: int, parts: int) -> int:
     return size + -size % parts
+
+
+def keeps_type_in_parts(variable: Variable) -> bool:
+    """With `explicit_x64`, JAX rounds float64 to float32 whenever it divides an array anew."""
+    dtype = ops.dtype(variable)
+    return bool(jax.dtypes.canonicalize_dtype(dtype) == dtype)
 
 
 def assign_in_parts(variable: Variable, value: np.ndarray) -> None:

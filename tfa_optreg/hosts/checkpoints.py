@@ -293,8 +293,8 @@ class _Reader:
     def _variable(self, number: int) -> Variable | None:
         """The one that was restored from the object with this number, or None if none is yet."""
         found = self._restore.object_by_proto_id.get(number)
-        shards_state = hasattr(found, "variables")
-        return found if is_variable(found) and not shards_state else None
+        is_sharded = hasattr(found, "variables")
+        return found if is_variable(found) and not is_sharded else None
 
     def consume(self, number: int) -> None:
         """Marks an object as restored, so that `assert_consumed` passes."""

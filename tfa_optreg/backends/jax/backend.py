@@ -127,7 +127,8 @@ class JaxBackend(Backend):
         yield
         if _IS_JAX and not root.is_inner:  # Once, so that a wrapper need not gather the weights.
             params = [param for each in root.steppers() for param in each.state.trained()]
-            for param in (each for each in params if each.shards_state):
+            sharded = [param for param in params if param.shards_state]
+            for param in sharded:
                 slots = [*param.slots.values(), *param.option_slots.values()]
                 layouts.keep_in_place([param.variable, *slots])
 

@@ -118,9 +118,8 @@ def _facts_of(model: Model, given: Config, batch_size: int | None, batches: int 
     class_weight = given.get("class_weight")
     library = hosts.of_model(model).library
     if hooks.has_other_processes(library, model):
-        joint_size = batch_size and batch_size * hooks.processes_with_batches(
-            library, given.get("x")
-        )
+        processes = hooks.processes_with_batches(library, given.get("x"))
+        joint_size = batch_size and batch_size * processes
         return Facts(joint_size, balance=balance_of(model, None, class_weight, None))
     input_size = _input_size(model, given.get("x"), batches)
     balance = balance_of(model, given.get("y"), class_weight, given.get("sample_weight"))

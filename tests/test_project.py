@@ -146,7 +146,10 @@ def test_a_wheel_built_from_the_sdist_trains_by_name(tmp_path):
 def test_a_type_checker_sees_the_real_arguments(tmp_path):
     (tmp_path / "use.py").write_text(
         "import tfa_optreg as tfa\ntfa.optimizers.NovoGrad(beta_1=0.5, clipnorm=1)\n"
-        "tfa.optimizers.v1.NovoGrad(amsgrad='no')"
+        "tfa.optimizers.v1.NovoGrad(amsgrad='no')\n"
+        "auto = tfa.optimizers.Auto(shard_state=True, pretrained='base', adversarial=True)\n"
+        "tfa.optimizers.MovingAverage(auto, shard_state='auto')\n"
+        "tfa.optimizers.ScheduleFree(tfa.optimizers.Adam(shard_state='auto'))\n"
     )
     lines = run_python(
         "-m", "mypy", tmp_path / "use.py", "--cache-dir", tmp_path, check=False

@@ -8,6 +8,8 @@ import math
 import subprocess
 import sys
 from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Literal, Union, get_args, get_origin
 
 import numpy as np
 
@@ -50,17 +52,30 @@ def annotation(name, default, maths):
         return "_Varying | None" if default is None else "_Varying"
     if name in fields.by_selector(maths) + fields.by_selector(Options):
         return "Mapping[Any, Any] | Sequence[Any] | None"
-    takes_selectors = name.startswith("exclude_") and default is None
-    if takes_selectors or name.endswith("_dtype") or name == "transforms":
+    if name.endswith("_dtype") or name == "optimizer" or default is inspect.Parameter.empty:
         return "Any"
-    if name == "jit_compile":
-        return 'bool | Literal["native"]'
-    declared = (fields.annotations(Options) | fields.annotations(maths)).get(name)
-    if default is None and declared is not None:
-        return "int | None" if "whole=True" in repr(declared) else "float | None"
-    if type(default) is int and "whole=False" in repr(declared):
-        return "float"
-    return type(default).__name__ if type(default) in (bool, int, float, str) else "Any"
+    declared = (fields.annotations(Options) | fields.annotations(maths)).get(name, type(default))
+    if get_origin(declared) is Literal:
+        return "str"  # So that a word may come from a variable.
+    texts = alternatives(declared)
+    if "Any" in texts or texts == ["None"]:
+        return "Any"
+    needs_none = default is None and "None" not in texts
+    return " | ".join([*texts, "None"] if needs_none else texts)
+
+
+def alternatives(declared):
+    """The types that an annotation allows, as text and without its checks."""
+    origin, members = get_origin(declared), get_args(declared)
+    if origin is Annotated:
+        return alternatives(members[0])
+    if origin in (Union, UnionType):
+        return [text for member in members for text in alternatives(member)]
+    if origin is Literal:
+        return [f"Literal{list(members)}"]
+    if declared is NoneType:
+        return ["None"]
+    return [declared.__name__ if declared in (bool, int, float, str) else "Any"]
 
 
 def parameters(cls, maths, typed_together):

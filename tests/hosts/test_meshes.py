@@ -231,7 +231,10 @@ def test_float64_is_never_rounded():
             return np.array(jax.jit(optimizer.stateless_apply)(state, values, values)[0])
 
         alone = stepped(True)
+        early = keras.Variable(start, dtype="float64")
         keras.distribution.set_distribution(keras.distribution.DataParallel())
+        with pytest.raises(ValueError, match="in another way"):
+            tfa.optimizers.Adam(shard_state=True).apply([early.value], [early])
         assert abs(stepped(False) - alone).max() < 1e-13
         with pytest.raises(ValueError, match="is float64"):
             stepped(True)

@@ -28,7 +28,7 @@ class _Options(TypedDict, total=False):
     skip_spikes: bool
     max_consecutive_skips: int | None
     state_dtype: Any
-    shard_state: bool
+    shard_state: bool | Literal["auto"]
     stochastic_rounding: bool
     seed: int
     jit_compile: bool | Literal["native"]
@@ -120,7 +120,7 @@ class Adadelta(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -156,7 +156,7 @@ class Adafactor(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -188,7 +188,7 @@ class Adagrad(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -267,7 +267,7 @@ class Adamax(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -300,8 +300,8 @@ class Auto(_Base):
         output_splits: Mapping[Any, Any] | Sequence[Any] | None = None,
         steps: int | None = None,
         epochs: int | None = None,
-        pretrained: float | None = None,
-        adversarial: float | None = None,
+        pretrained: Any = None,
+        adversarial: bool | None = None,
         rate_factor: float = 1.0,
         weight_decay: _Varying = 0.04,
         period: int | None = None,
@@ -331,7 +331,7 @@ class AveragedOptimizerWrapper(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
     def average_op(self, var: Any, average_var: Any, local_apply_state: Any) -> Any: ...
     def assign_average_vars(self, var_list: Any) -> Any: ...
@@ -416,7 +416,7 @@ class Ftrl(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -503,7 +503,7 @@ class Lion(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -512,7 +512,7 @@ class Lion(_Base):
 class Lookahead(_Base):
     def __init__(
         self,
-        optimizer: str = "RectifiedAdam",
+        optimizer: Any = "RectifiedAdam",
         sync_period: int = 6,
         slow_step_size: _Varying = 0.5,
         name: str = "Lookahead",
@@ -522,7 +522,7 @@ class Lookahead(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -554,7 +554,7 @@ class MovingAverage(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
     def shadow_copy(self, model_weights: Any) -> Any: ...
     def swap_weights(self) -> Any: ...
@@ -569,7 +569,7 @@ class MultiOptimizer(_Base):
         default: Any = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
 
 class Muon(_Base):
@@ -625,7 +625,7 @@ class Nadam(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -749,7 +749,7 @@ class RMSprop(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -801,7 +801,7 @@ class RowwiseAdagrad(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -820,7 +820,7 @@ class SAM(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
     def perturbed(self, gradients: Any, model: Any) -> Any: ...
 
@@ -850,7 +850,7 @@ class SGD(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -914,7 +914,7 @@ class SWA(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
 
 class Scaled(_Schedule):

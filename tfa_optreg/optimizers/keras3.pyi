@@ -28,7 +28,7 @@ class _Options(TypedDict, total=False):
     skip_spikes: bool
     max_consecutive_skips: int | None
     state_dtype: Any
-    shard_state: bool
+    shard_state: bool | Literal["auto"]
     stochastic_rounding: bool
     seed: int
     jit_compile: bool | Literal["native"]
@@ -122,7 +122,7 @@ class Adadelta(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -159,7 +159,7 @@ class Adafactor(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -192,7 +192,7 @@ class Adagrad(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -272,7 +272,7 @@ class Adamax(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -305,8 +305,8 @@ class Auto(_Base):
         output_splits: Mapping[Any, Any] | Sequence[Any] | None = None,
         steps: int | None = None,
         epochs: int | None = None,
-        pretrained: float | None = None,
-        adversarial: float | None = None,
+        pretrained: Any = None,
+        adversarial: bool | None = None,
         rate_factor: float = 1.0,
         weight_decay: _Varying = 0.04,
         period: int | None = None,
@@ -336,7 +336,7 @@ class AveragedOptimizerWrapper(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
     def average_op(self, var: Any, average_var: Any, local_apply_state: Any) -> Any: ...
     def assign_average_vars(self, var_list: Any) -> Any: ...
@@ -422,7 +422,7 @@ class Ftrl(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -508,7 +508,7 @@ class Lion(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -517,7 +517,7 @@ class Lion(_Base):
 class Lookahead(_Base):
     def __init__(
         self,
-        optimizer: str = "RectifiedAdam",
+        optimizer: Any = "RectifiedAdam",
         sync_period: int = 6,
         slow_step_size: _Varying = 0.5,
         name: str = "Lookahead",
@@ -527,7 +527,7 @@ class Lookahead(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
 
 class MADGRAD(_Base):
@@ -559,7 +559,7 @@ class MovingAverage(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
     def shadow_copy(self, model_weights: Any) -> Any: ...
     def swap_weights(self) -> Any: ...
@@ -574,7 +574,7 @@ class MultiOptimizer(_Base):
         default: Any = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
 
 class Muon(_Base):
@@ -631,7 +631,7 @@ class Nadam(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -756,7 +756,7 @@ class RMSprop(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -809,7 +809,7 @@ class RowwiseAdagrad(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -828,7 +828,7 @@ class SAM(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
     def perturbed(self, gradients: Any, model: Any) -> Any: ...
     def stateless_perturb(
@@ -862,7 +862,7 @@ class SGD(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -926,7 +926,7 @@ class SWA(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
 
 class Scaled(_Schedule):

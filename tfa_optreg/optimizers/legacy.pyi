@@ -28,7 +28,7 @@ class _Options(TypedDict, total=False):
     skip_spikes: bool
     max_consecutive_skips: int | None
     state_dtype: Any
-    shard_state: bool
+    shard_state: bool | Literal["auto"]
     stochastic_rounding: bool
     seed: int
     jit_compile: bool | Literal["native"]
@@ -114,7 +114,7 @@ class Adadelta(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -148,7 +148,7 @@ class Adafactor(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -178,7 +178,7 @@ class Adagrad(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -255,7 +255,7 @@ class Adamax(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -290,8 +290,8 @@ class Auto(_Base):
         output_splits: Mapping[Any, Any] | Sequence[Any] | None = None,
         steps: int | None = None,
         epochs: int | None = None,
-        pretrained: float | None = None,
-        adversarial: float | None = None,
+        pretrained: Any = None,
+        adversarial: bool | None = None,
         rate_factor: float = 1.0,
         weight_decay: _Varying = 0.04,
         period: int | None = None,
@@ -321,7 +321,7 @@ class AveragedOptimizerWrapper(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -404,7 +404,7 @@ class Ftrl(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -489,7 +489,7 @@ class Lion(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -500,7 +500,7 @@ class Lion(_Base):
 class Lookahead(_Base):
     def __init__(
         self,
-        optimizer: str = "RectifiedAdam",
+        optimizer: Any = "RectifiedAdam",
         sync_period: int = 6,
         slow_step_size: _Varying = 0.5,
         name: str = "Lookahead",
@@ -510,7 +510,7 @@ class Lookahead(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -544,7 +544,7 @@ class MovingAverage(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -561,7 +561,7 @@ class MultiOptimizer(_Base):
         default: Any = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
     ) -> None: ...
 
 class Muon(_Base):
@@ -613,7 +613,7 @@ class Nadam(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -735,7 +735,7 @@ class RMSprop(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -785,7 +785,7 @@ class RowwiseAdagrad(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -806,7 +806,7 @@ class SAM(_Base):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...
@@ -834,7 +834,7 @@ class SGD(_Base):
         skip_spikes: bool = False,
         max_consecutive_skips: int | None = None,
         state_dtype: Any = None,
-        shard_state: bool = False,
+        shard_state: bool | Literal["auto"] = False,
         stochastic_rounding: bool = True,
         seed: int = 0,
         jit_compile: bool | Literal["native"] = True,
@@ -900,7 +900,7 @@ class SWA(AveragedOptimizerWrapper):
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
         overrides: Mapping[Any, Any] | Sequence[Any] | None = None,
-        shard_state: float | None = None,
+        shard_state: bool | Literal["auto"] | None = None,
         gradient_aggregator: Any = None,
         gradient_transformers: Any = None,
     ) -> None: ...

@@ -78,11 +78,13 @@ def check_tree(root: Stepper) -> None:
 
 def _check_state_is_sharded(stepper: Stepper) -> None:
     """Not at the build, so that a file opens wherever it is loaded."""
+    backend = stepper.backend
     for param in stepper.state.trained():
-        if param.shards_state or not stepper.backend.has_other_devices(param.variable):
+        if param.shards_state or not backend.has_other_devices(param.variable):
             continue
         cause = "is trained on several devices in another way"
-        if stepper.backend.name == "jax" and ops.dtype(param.variable) == "float64":
+        is_on_mesh = backend.name == "jax" and backend.device_count(param.variable) > 1
+        if is_on_mesh and ops.dtype(param.variable) == "float64":
             cause = "is float64, whose parts JAX would round to float32"
         raise ValueError(
             "shard_state=True needs KERAS_BACKEND=jax, and a model that was made after "

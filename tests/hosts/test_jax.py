@@ -144,6 +144,10 @@ saver = keras.callbacks.OrbaxCheckpoint("{folder}/orbax", save_on_background=Fal
 saver.set_model(model)
 saver.on_epoch_end(0)
 saver.on_train_end()
+saved = model.optimizer.inner_optimizer.get_weights()
+model.optimizer.inner_optimizer.reset_state()
+model.load_weights("{folder}/orbax")
+np.testing.assert_equal(model.optimizer.inner_optimizer.get_weights(), saved)
 """
 
 

@@ -411,6 +411,23 @@ def test_auto_resumes_on_other_devices(route, devices, tmp_path):
         assert_close(fit(resumed, 4, initial_epoch=2).get_weights(), expected)
 
 
+def test_orbax_never_puts_a_whole_padded_slot_on_a_device(tmp_path, monkeypatch):
+    trees = []
+    with on(3):
+        model = model_with(tfa.optimizers.Adam(shard_state=True, state_dtype="bfloat16"))
+        fit(model, 1, callbacks=[keras.callbacks.OrbaxCheckpoint(str(tmp_path))])
+        trees.append(model.get_state_tree())
+        monkeypatch.setattr(model, "set_state_tree", trees.append)
+        model.load_weights(tmp_path)
+    for tree in trees:
+        large = [x for x in jax.tree.leaves(tree["optimizer_variables"]) if x.size >= 1024]
+        on_devices = [x for x in large if isinstance(x, jax.Array)]
+        assert len(large) == 4  # A kernel's two slots are packed into one.
+        assert not any(x.is_fully_replicated for x in on_devices)
+    saved, loaded = (jax.tree.leaves(tree) for tree in trees)
+    assert all(map(np.array_equal, saved, loaded))
+
+
 def test_keras_s_and_our_callbacks_see_a_padded_slot_s_own_shape():
     def run(devices):
         with on(devices):
@@ -452,6 +469,14 @@ def test_the_option_cannot_change_once_there_is_state():
     small.shard_state = False
     with pytest.raises(TypeError, match="Adam has no shard_state"):
         tfa.optimizers.Lookahead(keras.optimizers.Adam()).shard_state = True
+
+
+def test_refused_groups_leave_their_optimizers_as_they_were():
+    adam = tfa.optimizers.Adam()
+    groups = [(adam, "a/"), (keras.optimizers.SGD(), "b/")]
+    with pytest.raises(TypeError, match="SGD has no shard_state"):
+        tfa.optimizers.MultiOptimizer(groups, shard_state=True)
+    assert adam.shard_state is False
 
 
 @pytest.mark.parametrize("has_trained", [False, True])

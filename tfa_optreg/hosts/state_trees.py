@@ -52,11 +52,12 @@ def get_tree(
 
 
 def _remove_padding(state: Tree, root: Stepper) -> None:
+    """Such a slot goes to NumPy, because without padding each device would hold all of it."""
     slots: list[Any] = [listed.variable for _, listed in root.tree_state()]
     for slot in slots:
         if stored(slot) is not slot:
             *branches, name = slot.path.split("/")
-            functools.reduce(dict.__getitem__, branches, state)[name] = slot.value
+            functools.reduce(dict.__getitem__, branches, state)[name] = root.backend.numpy(slot)
 
 
 def set_tree(original: Callable[[Model, Tree], None], model: Model, state_tree: Tree) -> None:

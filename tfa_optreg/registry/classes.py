@@ -232,14 +232,14 @@ def _wrapper_stepper(
         uses_average_op = addons.has_own_average_op(optimizer) or not has_maths
         stepper = WrapperStepper(settings, host, given["name"], inner, uses_average_op)
     stepper.surroundings.note_config(given)
-    editing.add_overrides(stepper, given["overrides"])
+    _hand_inward(stepper, given)
     return stepper
 
 
 def _inner_from(given: ApiOptimizer | str, outer: Ours, arguments: Config) -> Inner:
     """Raises unless it is an optimizer, or the name of one, that `outer` can hold.
 
-    `arguments` are those of `outer`. The inner optimizer is given their `shard_state`.
+    `arguments` are those of `outer`. They may call for our class of that name.
     """
     outer_host = host_of(outer).name
     outer_class = type(outer).__name__
@@ -255,9 +255,13 @@ def _inner_from(given: ApiOptimizer | str, outer: Ours, arguments: Config) -> In
     if hasattr(optimizer, "inner_optimizer"):
         raise TypeError(f"Put the LossScaleOptimizer around the {outer_class}, not inside it.")
     node = stepper_of(optimizer) if is_ours(optimizer) else StockNode(optimizer, host)
-    if arguments["shard_state"] is not None:
-        editing.set_sharding(node, arguments["shard_state"])
     return Inner(optimizer, node)
+
+
+def _hand_inward(stepper: Stepper, given: Config) -> None:
+    if given["shard_state"] is not None:
+        editing.set_sharding(stepper, given["shard_state"])
+    editing.add_overrides(stepper, given["overrides"])
 
 
 def _wrong_optimizer(given: object, host: str, remedy: str) -> TypeError:
@@ -286,7 +290,7 @@ def _groups_stepper(rule: type[Rule], host: Host, optimizer: Ours, given: Config
     shares = [clean("rate_share", spec.get("rate_share", 1.0), NonNegative) for spec in specs]
     stepper = GroupStepper(settings, host, given["name"], inners, membership, shares)
     stepper.surroundings.note_config(given)
-    editing.add_overrides(stepper, given["overrides"])
+    _hand_inward(stepper, given)
     return stepper
 
 

@@ -165,7 +165,7 @@ class Auto(OnMatrices):
     uses_adam = True
     _first_size = 1.0  # The root mean square that such a variable usually starts with.
 
-    # With a period, each step sets these.
+    # A step sets these, with a period or where another device has the matrix.
     _is_turn = True
     _batches = 1
 

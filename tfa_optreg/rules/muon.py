@@ -118,7 +118,8 @@ class Muon(OnMatrices):
     supports_lazy = False
     uses_adam = False  # `for_variable` sets it for each variable.
 
-    # With a period, each step sets these. Public names could clash with a subclass's arguments.
+    # A step sets these, with a period or where another device has the matrix. Public names could
+    # clash with a subclass's arguments.
     _is_turn = True
     _batches = 1
 

@@ -157,7 +157,7 @@ class Param(NamedTuple):
         return self._replace(formula=dataclasses.replace(self.formula, **changes))
 
     def settled(self, is_turn: bool) -> Param:
-        """The param at its turn, or between turns."""
+        """The param at its turn, or between turns. Another replica's matrix never has one here."""
         return self._replace(formula=self.formula.by_turn[is_turn and not self.leaves_matrix_work])
 
     @property

@@ -90,7 +90,8 @@ def _check_state_is_sharded(stepper: Stepper) -> None:
             "shard_state=True needs KERAS_BACKEND=jax, and a model that was made after "
             "keras.distribution.set_distribution(keras.distribution.DataParallel()) or with a "
             f"ModelParallel. Here {param.path} {cause}. To keep the whole state on each device, "
-            'set shard_state=False. state_dtype="int8" makes it smaller everywhere.'
+            "set shard_state=False, on the inner_optimizer if there is a LossScaleOptimizer. "
+            'state_dtype="int8" makes it smaller everywhere.'
         )
 
 

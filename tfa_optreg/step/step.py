@@ -321,7 +321,8 @@ def _update_by_turns(step: Step, params: Sequence[Param], numbers: Numbers) -> N
     backend = step.backend
     run = functools.partial(step.run, tasks.update, numbers=numbers)
     ready = []
-    for param in backend.update_in_rounds(step, params, numbers):
+    unshared = backend.update_in_rounds(step, params, numbers)
+    for param in unshared:
         if not param.formula.takes_turns or not backend.when_skips_work:
             ready.append(param.settled(False) if param.leaves_matrix_work else param)
             continue

@@ -549,7 +549,7 @@ class RuleStepper(Stepper):
         with self.backend.stepping(self, list(by_key.values())):
             self.look_at_schedule_if_due()
             for step in steps_for(self, params, gradients):
-                # Replicas that sum their gradients themselves may be where they cannot meet.
+                # A caller that sums the gradients itself may be in a branch, where sending fails.
                 share = self.backend.own_share if request.aggregates else contextlib.nullcontext
                 with share(step) as own_step:
                     results.append(take_step(own_step))

@@ -302,7 +302,7 @@ class _Fit:
         _switch_to_training(model)
         self._skip_tallies = skips.SkipTally.all_of(holders.steppers_of(model))
         if list(map(id, self._listed_state())) != list(map(id, self._state_before)):
-            model.make_train_function(force=True)  # On a mesh it knows where each of those lies.
+            model.make_train_function(force=True)  # It fixes the old variables' shardings.
         self._state_before = []
 
     def _before_epoch_begin(self, epoch: int, logs: Value = None) -> None:

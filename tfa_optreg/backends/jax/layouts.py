@@ -38,26 +38,26 @@ def as_sharding(layout: Any) -> Any:
 
 
 def divided(
-    shape: Shape, sharding: NamedSharding, fewest_to_pad: float = _FEWEST_NUMBERS_TO_PAD
+    shape: Shape, sharding: NamedSharding, fewest_to_pad: int = _FEWEST_NUMBERS_TO_PAD
 ) -> tuple[Shape, NamedSharding]:
     """Divides an array further, along each axis of the mesh on which `sharding` would repeat it.
 
     JAX stores only equal parts, so the shape that this gives may be padded.
     """
+    if not shape or 0 in shape:
+        return shape, sharding
     sizes = sharding.mesh.shape
     names = mesh_axes_of(sharding, len(shape))
-
-    def parts_of_axes() -> list[int]:
-        return [math.prod(sizes[name] for name in of_axis) for of_axis in names]
-
+    parts = [math.prod(sizes[name] for name in of_axis) for of_axis in names]
     unused = [name for name in sizes if not any(name in of_axis for of_axis in names)]
-    for name in unused if shape and all(shape) else ():
-        parts = [earlier * sizes[name] for earlier in parts_of_axes()]
-        growth = [_rounded_up(size, count) / size for size, count in zip(shape, parts, strict=True)]
+    for name in unused:
+        finer = [count * sizes[name] for count in parts]
+        growth = [_rounded_up(size, count) / size for size, count in zip(shape, finer, strict=True)]
         axis = growth.index(min(growth))  # The first, as rows keep the blocks of 8-bit slots whole.
         if growth[axis] == 1 or math.prod(shape) >= fewest_to_pad:
             names[axis] += (name,)
-    padded_shape = tuple(map(_rounded_up, shape, parts_of_axes()))
+            parts[axis] = finer[axis]
+    padded_shape = tuple(map(_rounded_up, shape, parts))
     spec = PartitionSpec(*(of_axis or None for of_axis in names))
     return padded_shape, NamedSharding(sharding.mesh, spec)
 
@@ -88,24 +88,28 @@ def assign_in_parts(variable: Variable, value: np.ndarray) -> None:
 
 
 def on_present_mesh(targets: Any) -> Any:
-    """Divides each of these nested `ShapeDtypeStruct`s that has no sharding, as far as it can."""
-    whole = NamedSharding(
-        keras.distribution.distribution().device_mesh.backend_mesh, PartitionSpec()
-    )
+    """Divides each of these nested `ShapeDtypeStruct`s that has no sharding.
 
-    def placed(target: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        _, sharding = divided(target.shape, whole, fewest_to_pad=math.inf)
-        return jax.ShapeDtypeStruct(
-            target.shape, target.dtype, sharding=target.sharding or sharding
-        )
+    One that would need padding is loaded as NumPy's, or each device would hold all of it.
+    """
+    mesh = keras.distribution.distribution().device_mesh.backend_mesh
+    whole = NamedSharding(mesh, PartitionSpec())
+
+    def placed(target: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct | np.ndarray:
+        if target.sharding is not None:
+            return target
+        shape, sharding = divided(target.shape, whole)
+        if shape != target.shape:
+            return np.empty(target.shape, target.dtype)
+        return jax.ShapeDtypeStruct(shape, target.dtype, sharding=sharding)
 
     return jax.tree.map(placed, targets)
 
 
 def keep_in_place(variables: Iterable[Variable]) -> None:
     """For a traced step. In a loop of the user's, XLA would otherwise choose where results lie."""
-    on_host: list[keras.Variable] = list(map(stored, variables))
-    for variable in on_host:
+    as_stored: list[keras.Variable] = list(map(stored, variables))
+    for variable in as_stored:
         sharding = placement_in_step(variable)
         if sharding is not None:
             variable.assign(jax.lax.with_sharding_constraint(variable.value, sharding))

@@ -1,7 +1,7 @@
 """Mirrored replicas share the work on matrices, as `step/sharing.py` describes.
 
-Replicas cannot meet inside a branch, and a step may be skipped. So they meet after it, and then
-send all that has followed from the update. Where nothing has, each sends one number.
+Replicas cannot meet inside a branch, and a step may be skipped. So they meet after every step,
+and each sends its matrix's new weight and slots. If no matrix had its work, each sends one zero.
 """
 
 import contextlib

@@ -189,6 +189,31 @@ def test_each_replica_orthogonalizes_its_own_matrices(host, mirrored):
     assert_close(values(second_copies), values(trained(tf.distribute.get_strategy())))
 
 
+_TWO_STRATEGIES = """
+import numpy as np, tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+import tfa_optreg as tfa
+for optimizer_class in (tfa.optimizers.Adam, tfa.optimizers.Muon, tfa.optimizers.Adam):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        weights = [tf.Variable(tf.eye(4)) for _ in range(2)]
+        optimizer = optimizer_class(0.1)
+        optimizer.build(weights)
+    def step():
+        optimizer.apply_gradients([(tf.ones((4, 4)), weight) for weight in weights])
+    for _ in range(2):
+        tf.function(lambda: strategy.run(step))()
+    print(optimizer.iterations.numpy(), end="")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_shared_work_may_follow_a_run_under_another_strategy():
+    assert support.run_python(_TWO_STRATEGIES).stdout == "222"
+
+
 def test_a_constraint_may_read_a_matrix_that_has_just_moved(mirrored):
     host, arrays = HOSTS[0], [np.eye(4, dtype="float32")] * 2 + [np.ones(4, "float32")]
     backend = tfa.hosts.load(host).backend

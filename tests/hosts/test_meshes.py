@@ -233,7 +233,7 @@ def test_float64_is_never_rounded():
         alone = stepped(True)
         early = keras.Variable(start, dtype="float64")
         keras.distribution.set_distribution(keras.distribution.DataParallel())
-        with pytest.raises(ValueError, match="in another way"):
+        with pytest.raises(ValueError, match="not on such a distribution"):
             tfa.optimizers.Adam(shard_state=True).apply([early.value], [early])
         assert abs(stepped(False) - alone).max() < 1e-13
         with pytest.raises(ValueError, match="is float64"):
@@ -409,6 +409,20 @@ def test_auto_resumes_on_other_devices(route, devices, tmp_path):
             resumed.load_weights(path)
         assert share_on_a_device(slots_of(resumed.optimizer)) < 1.1 / np.prod(devices)
         assert_close(fit(resumed, 4, initial_epoch=2).get_weights(), expected)
+
+
+@pytest.mark.parametrize("shard_state", [False, True])
+def test_a_run_resumes_with_the_other_setting(shard_state, tmp_path):
+    path = tmp_path / "m.keras"
+    with on(3):
+        model = fit(model_with(tfa.optimizers.Adam(shard_state=not shard_state)), 1)
+        model.save(path)
+        with pytest.raises(AttributeError, match="load_weights"):
+            keras.saving.load_model(path).optimizer.shard_state = shard_state
+        resumed = model_with(tfa.optimizers.Adam(shard_state=shard_state))
+        resumed.load_weights(path)
+        assert (share_on_a_device(slots_of(resumed.optimizer)) < 0.4) == shard_state
+        assert_close(fit(resumed, 1).get_weights(), fit(model, 1).get_weights())
 
 
 def test_orbax_never_puts_a_whole_padded_slot_on_a_device(tmp_path, monkeypatch):

@@ -249,9 +249,10 @@ def make(
                 calling.refuse_unknown_arguments(entry.name, blamed, [*known, *only_ours])
                 raise
     if entry.name in _DIFFERENT_FROM_KERAS:
+        cause = f"Setting {' and '.join(needed)}" if needed else "This Keras on TensorFlow"
         warnings.warn(
-            f"{needed or 'This Keras on TensorFlow'} needs tfa_optreg's {entry.name}, whose "
-            "arguments and numbers are not Keras's.",
+            f"{cause} needs tfa_optreg's {entry.name}, whose arguments and numbers are not "
+            "Keras's.",
             stacklevel=3,
         )
     else:

@@ -74,9 +74,9 @@ def _change_after_first_step(stepper: Stepper, settings: Settings, name: str, gi
     value = settings.values()[name]
     if not stepper.arguments.can_adjust(name, value):
         raise AttributeError(
-            f"{name} cannot be changed after the first step to {given!r}, because a traced step "
-            "would not follow. Rates, decays and momentum coefficients can be set to a number. "
-            "For the rest, make a new optimizer."
+            f"{name} cannot be changed after the first step, because a traced step would not "
+            "follow. Rates, decays and momentum coefficients can be set to a number. For "
+            f"{name}={given!r}, make a new optimizer."
         )
     is_own_coefficient = name != RATE and name in fields.annotations(type(settings.rule))
     may_need_slots = is_own_coefficient and not _is_only_another_number(stepper, name, value)
@@ -160,7 +160,11 @@ def _shared_state(stepper: Stepper, settings: Settings) -> set[object]:
 
 
 def _other_state_error(name: str, given: Value) -> AttributeError:
-    return AttributeError(f"{name}={given!r} needs other state than this optimizer was built with.")
+    message = f"{name}={given!r} needs other state than this optimizer was built with."
+    cure = " Give it to a new optimizer."
+    if name == "shard_state":
+        cure = " Compile with it, and then load the saved state with model.load_weights."
+    return AttributeError(message + cure)
 
 
 # As a config

@@ -82,8 +82,8 @@ def _check_state_is_sharded(stepper: Stepper) -> None:
     for param in stepper.state.trained():
         if param.shards_state or not backend.has_other_devices(param.variable):
             continue
-        cause = "is trained on several devices in another way"
         is_on_mesh = backend.name == "jax" and backend.device_count(param.variable) > 1
+        cause = "is not on such a distribution's mesh"
         if is_on_mesh and ops.dtype(param.variable) == "float64":
             cause = "is float64, whose parts JAX would round to float32"
         raise ValueError(

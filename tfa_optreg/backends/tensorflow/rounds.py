@@ -84,9 +84,21 @@ def _exchange(backend: Backend, members: Round, replica: int, has_moved: Array) 
         for variable, part in zip(variables, parts, strict=True):
             backend.assign(variable, tf.cast(tf.reshape(part, variable.shape), variable.dtype))
 
-    sent = tf.cond(has_moved, own_values, nothing)
-    gathered = tf.distribute.get_replica_context().all_gather(sent, 0)
+    gathered = _gathered(tf.cond(has_moved, own_values, nothing))
     backend.when(has_moved, assign_all)
+
+
+def _gathered(sent: tf.Tensor) -> tf.Tensor:
+    """What each replica sends, end to end.
+
+    Within a process it is copied. Every strategy numbers its collectives from the same start, so
+    a gather could meet the sum of an earlier strategy.
+    """
+    context = tf.distribute.get_replica_context()
+    if isinstance(context.strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return context.all_gather(sent, 0)
+    parts = context.merge_call(tf.distribute.Strategy.experimental_local_results, (sent,))
+    return tf.concat(parts, 0)
 
 
 def _results_of(param: Param) -> list[tf.Variable]:

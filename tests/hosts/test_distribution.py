@@ -190,7 +190,7 @@ def test_each_replica_orthogonalizes_its_own_matrices(host, mirrored):
 
 
 _TWO_STRATEGIES = """
-import numpy as np, tensorflow as tf
+import keras, tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 import tfa_optreg as tfa
@@ -205,6 +205,18 @@ for optimizer_class in (tfa.optimizers.Adam, tfa.optimizers.Muon, tfa.optimizers
     for _ in range(2):
         tf.function(lambda: strategy.run(step))()
     print(optimizer.iterations.numpy(), end="")
+
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+with strategy.scope():
+    float8_scale = keras.Variable(0.0)
+    float8_scale.overwrite_with_gradient = True
+    optimizer = tfa.optimizers.Adam()
+    optimizer.build([float8_scale])
+def step():
+    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    optimizer.apply([tf.cast(replica + 1, "float32")], [float8_scale])
+tf.function(lambda: strategy.run(step))()
+assert [copy.numpy() for copy in float8_scale.value.values] == [2, 2]
 """
 
 

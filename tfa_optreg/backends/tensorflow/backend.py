@@ -33,6 +33,7 @@ from tfa_optreg.backends.tensorflow.variables import (
     copies_of,
     device_of,
     filled,
+    gathered_from_replicas,
     inside_xla,
     is_shard,
     replica_id,
@@ -424,7 +425,7 @@ class TensorFlowBackend(Backend):
         if context.num_replicas_in_sync == 1:
             return values
         as_rows = [tf.convert_to_tensor(value)[None] for value in values]
-        return [tf.reduce_max(context.all_gather(row, 0), 0) for row in as_rows]
+        return [tf.reduce_max(gathered_from_replicas(context, row), 0) for row in as_rows]
 
     # Replicas
 

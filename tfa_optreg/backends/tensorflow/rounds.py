@@ -14,7 +14,11 @@ import tensorflow as tf
 from tfa_optreg import ops
 from tfa_optreg.backends import in_v1_graph
 from tfa_optreg.backends.base import Backend
-from tfa_optreg.backends.tensorflow.variables import inside_xla, is_making_variables
+from tfa_optreg.backends.tensorflow.variables import (
+    gathered_from_replicas,
+    inside_xla,
+    is_making_variables,
+)
 from tfa_optreg.ops import Array
 from tfa_optreg.step import sharing
 from tfa_optreg.step.options import EMA
@@ -84,21 +88,9 @@ def _exchange(backend: Backend, members: Round, replica: int, has_moved: Array) 
         for variable, part in zip(variables, parts, strict=True):
             backend.assign(variable, tf.cast(tf.reshape(part, variable.shape), variable.dtype))
 
-    gathered = _gathered(tf.cond(has_moved, own_values, nothing))
+    sent = tf.cond(has_moved, own_values, nothing)
+    gathered = gathered_from_replicas(tf.distribute.get_replica_context(), sent)
     backend.when(has_moved, assign_all)
-
-
-def _gathered(sent: tf.Tensor) -> tf.Tensor:
-    """What each replica sends, end to end.
-
-    Within a process it is copied. Every strategy numbers its collectives from the same start, so
-    a gather could meet the sum of an earlier strategy.
-    """
-    context = tf.distribute.get_replica_context()
-    if isinstance(context.strategy, tf.distribute.MultiWorkerMirroredStrategy):
-        return context.all_gather(sent, 0)
-    parts = context.merge_call(tf.distribute.Strategy.experimental_local_results, (sent,))
-    return tf.concat(parts, 0)
 
 
 def _results_of(param: Param) -> list[tf.Variable]:

@@ -207,9 +207,21 @@ def summed_over_replicas(
     return [sums[index] for index in range(len(gradients))]
 
 
+def gathered_from_replicas(context: tf.distribute.ReplicaContext, sent: tf.Tensor) -> tf.Tensor:
+    """What each replica sends, joined along the first axis.
+
+    Mirrored replicas in one process copy it. Every strategy numbers its collectives from the same
+    start, so a gather could meet the sum of an earlier strategy.
+    """
+    if not isinstance(context.strategy, tf.distribute.MirroredStrategy):
+        return context.all_gather(sent, 0)
+    parts = context.merge_call(tf.distribute.Strategy.experimental_local_results, (sent,))
+    return tf.concat(parts, 0)
+
+
 def _gathered_rows(context: tf.distribute.ReplicaContext, gradient: Gradient) -> tf.IndexedSlices:
-    values = context.all_gather(gradient.values, 0)
-    rows = context.all_gather(gradient.indices, 0)
+    values = gathered_from_replicas(context, gradient.values)
+    rows = gathered_from_replicas(context, gradient.indices)
     return tf.IndexedSlices(values, rows, gradient.dense_shape)
 
 
